@@ -1,0 +1,1 @@
+"""Fused, paged attention for `torch.compile`."""

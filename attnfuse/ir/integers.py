@@ -1,0 +1,95 @@
+"""What can be said of an integer expression without reading a tensor."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+from attnfuse.ir.build import ZERO
+from attnfuse.ir.expr import Expr, walk
+
+Interval = tuple[float, float]
+_ANYTHING = (-math.inf, math.inf)
+_INT64 = 2**63
+
+
+def split_linear(x: Expr, along: Expr) -> tuple[int, Expr] | None:
+    """`(c, rest)` such that x = c * along + rest, with `rest` free of that axis."""
+    if along not in x.axes:
+        return 0, x
+    if x is along:
+        return 1, ZERO
+    if x.kind != "int" or x.op not in ("add", "sub", "neg", "mul"):
+        return None
+    parts = [part for arg in x.args if (part := split_linear(arg, along)) is not None]
+    if len(parts) != len(x.args):
+        return None
+    if x.op == "neg":
+        return -parts[0][0], -parts[0][1]
+    (slope, rest), (other_slope, other) = parts
+    if x.op != "mul":
+        combine = getattr(operator, x.op)
+        return combine(slope, other_slope), combine(rest, other)
+    if other_slope == 0 and other.is_const():
+        return slope * other.value, rest * other
+    if slope == 0 and rest.is_const():
+        return other_slope * rest.value, rest * other
+    return None
+
+
+def value_of(x: Expr, ints: Sequence[int]) -> int:
+    """The value of an expression of constants and parameters, such as an axis's size."""
+    if x.op == "const":
+        return x.value
+    if x.op == "param":
+        return ints[x.value]
+    return _ARITHMETIC[x.op](*(value_of(arg, ints) for arg in x.args))
+
+
+_ARITHMETIC = {
+    name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")
+}
+SIZE_OPS = frozenset(_ARITHMETIC) | {"const", "param"}
+
+
+def intervals(roots: Sequence[Expr], ints: Sequence[int] | None = None) -> dict[Expr, Interval]:
+    """Inclusive bounds of every node. Without `ints`, a parameter may be anything."""
+    known: dict[Expr, Interval] = {}
+    for node in walk(*roots):
+        low, high = _ANYTHING
+        if node.op == "param" and ints is not None:
+            low = high = ints[node.value]
+        elif node.kind == "int":
+            low, high = _interval(node, [known[arg] for arg in node.args])
+        # Past 64 bits a kernel wraps round, so nothing is known.
+        wraps = node.op in ("add", "sub", "mul", "neg", "abs") and max(-low, high) >= _INT64
+        known[node] = _ANYTHING if wraps else (low, high)
+    return known
+
+
+def _interval(node: Expr, args: list[Interval]) -> Interval:
+    match node.op, args:
+        case "const", _:
+            return node.value, node.value
+        case ("axis", [(_, size)]) | ("checked", [_, (_, size)]):
+            return 0, max(size - 1, 0)
+        case "add", [(a, b), (c, d)]:
+            return a + c, b + d
+        case "sub", [(a, b), (c, d)]:
+            return a - d, b - c
+        case "neg", [(a, b)]:
+            return -b, -a
+        case "abs", [(a, b)]:
+            return max(a, -b, 0), max(-a, b)
+        case "min", [(a, b), (c, d)]:
+            return min(a, c), min(b, d)
+        case "max", [(a, b), (c, d)]:
+            return max(a, c), max(b, d)
+        case "where", [_, (a, b), (c, d)]:
+            return min(a, c), max(b, d)
+        case "mod", [(a, b), (c, d)] if c > 0:
+            return 0, min(b, d - 1) if a >= 0 else d - 1
+        case ("mul" | "floordiv") as op, [(a, b), (c, d)] if math.isfinite(a + b + c + d):
+            if op == "mul" or c > 0:
+                corners = [_ARITHMETIC[op](x, y) for x in (a, b) for y in (c, d)]
+                return min(corners), max(corners)
+    return _ANYTHING

@@ -1,0 +1,287 @@
+"""The three things a kernel can be asked for: attention, a mask's summary, and cache writes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from attnfuse.errors import IndexOutOfRange, ProgramError
+from attnfuse.ir import limits
+from attnfuse.ir.build import ONE, TRUE, ZERO
+from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, find, walk
+from attnfuse.ir.integers import SIZE_OPS, intervals, value_of
+from attnfuse.ir.primitives import PRIMITIVES
+
+P = TypeVar("P", bound="Program")
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KEY_TILE = 64  # keys to one entry of a summary
+SUMMARY_ROWS = 1024  # beyond this, neighbouring rows share an entry, so a summary stays linear
+SOME_VISIBLE, SOME_MASKED = 1, 2  # the bits of an entry
+
+_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
+_KERNEL_OPS = frozenset(PRIMITIVES) | {"const", "param", "axis", "load", "dot"}
+
+
+@dataclass(frozen=True)
+class Program:
+    """Called with one tensor for each operand, and a list of ints that `param` nodes refer to."""
+
+    operands: tuple[Operand, ...]
+
+    @cached_property
+    def expressions(self) -> tuple[Expr, ...]:
+        return tuple(_expressions(self))
+
+    @cached_property
+    def loads(self) -> tuple[Expr, ...]:
+        return tuple(find("load", *self.expressions))
+
+    @cached_property
+    def int_count(self) -> int:
+        return 1 + max((node.value for node in find("param", *self.expressions)), default=-1)
+
+    @cached_property
+    def checks(self) -> tuple[Expr, ...]:
+        """The `checked` nodes that a launch verifies over all their axes, before any write."""
+        found = find("checked", *self.expressions)
+        known = intervals(found)
+        return tuple(
+            node
+            for node in found
+            if known[node.args[0]][0] < 0 or known[node.args[0]][1] >= known[node.args[1]][0]
+        )
+
+    def map(self: P, change: Callable[[Expr], Expr]) -> P:
+        """The same program with every expression changed."""
+        return _map(self, change)
+
+    def validate(self) -> None:
+        """Raise a ProgramError unless every lowering can take this program."""
+        nodes = list(walk(*self.expressions))
+        axes = [node for node in nodes if node.op == "axis"]
+        limits.check("operands", len(self.operands))
+        limits.check("program nodes", len(nodes))
+        limits.check("axes", len(axes))
+        names = [operand.name for operand in self.operands] + [a.value for a in axes]
+        _require(all(map(_NAME.fullmatch, names)), "names must be short lower-case identifiers")
+        _require(len(set(names)) == len(names), "two operands or axes have the same name")
+        _require(all(o.dtype in DTYPE_NAMES for o in self.operands), "an unsupported dtype")
+        _require(all(a.size.ops <= SIZE_OPS for a in axes), "a size is not plain arithmetic")
+        for node in nodes:
+            _require(node.op in _KERNEL_OPS, f"{node.op} cannot run in a kernel")
+        ranks: dict[Operand, int] = {}
+        for node in self.loads:
+            limits.check("tensor rank", len(node.args))
+            _require(node.value in self.operands, f"{node.value.name} is not an operand")
+            rank = ranks.setdefault(node.value, len(node.args))
+            _require(rank == len(node.args), f"{node.value.name} is used with two ranks")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A result's shape, and where each element goes in it."""
+
+    shape: tuple[Expr, ...]
+    index: tuple[Expr, ...]
+
+    def sizes(self, ints: Sequence[int]) -> list[int]:
+        return [value_of(size, ints) for size in self.shape]
+
+
+@dataclass(frozen=True)
+class Site(Program):
+    """out[batch, rows, feature] = sum over key of softmax(score) * weight * value.
+
+    Keys and values do not depend on `rows`, so all the rows of one batch entry (a query's
+    position, then its head within a group) share one pass over them.
+    """
+
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]  # outermost first
+    key: Expr
+    feature: Expr
+    score: Expr  # of batch, rows and key; holds one or more dot(feature, query, key) nodes
+    value: Expr  # of batch, key and feature
+    dtype: torch.dtype
+    out: Layout
+    # Two float32 tensors of this layout, stacked: each row's largest score m, and the sum of
+    # exp(score - m), both with the sink. A row with no key holds -inf and 0.
+    stats: Layout | None = None
+    weight: Expr = ONE  # a factor on the probabilities, free of dots
+    sink: Expr | None = None  # of batch and rows: a logit that joins the denominator alone
+    # A row whose scores are all -inf has NaN probabilities, unless `empty_is_zero`.
+    empty_is_zero: bool = False
+    # False where the source overwrites a NaN probability with zero. A row of NaN
+    # probabilities gives NaN if this holds for any of its keys, else zero.
+    keeps_nan: Expr = TRUE
+    # Ragged batches: how much of rows[0] and of `key` each batch entry has. Both are clamped
+    # to the axis. Nothing past them is checked, read or written.
+    query_count: Expr | None = None
+    key_count: Expr | None = None
+    # A batch entry's bits must not depend on the other entries, the axes' sizes or the threads.
+    invariant: bool = False
+
+    @cached_property
+    def products(self) -> tuple[Expr, ...]:
+        return tuple(find("dot", self.score))
+
+    def validate(self) -> None:
+        super().validate()
+        outer = self.batch + self.rows
+        _distinct_axes(*outer, self.key, self.feature)
+        _require(self.dtype in FLOAT_DTYPES, f"the result cannot be {self.dtype}")
+        _require(bool(self.products), "the score holds no dot product")
+        limits.check("score products", len(self.products))
+        _scoped("score", self.score, "float", *outer, self.key, dots=True)
+        _scoped("value", self.value, "float", *self.batch, self.key, self.feature)
+        _scoped("weight", self.weight, "float", *outer, self.key)
+        _scoped("keeps_nan", self.keeps_nan, "bool", *outer, self.key)
+        _scoped("sink", self.sink, "float", *outer)
+        _scoped("query_count", self.query_count, "int", *self.batch)
+        _scoped("key_count", self.key_count, "int", *self.batch)
+        _require(self.query_count is None or bool(self.rows), "query_count needs a row axis")
+        for feature, query, key in (product.args for product in self.products):
+            _distinct_axes(*outer, self.key, feature)
+            _scoped("a query", query, "float", *outer, feature)
+            _scoped("a key", key, "float", *self.batch, self.key, feature)
+        for layout, axes in ((self.out, (*outer, self.feature)), (self.stats, outer)):
+            if layout is not None:
+                limits.check("tensor rank", len(layout.shape))
+                _require(len(layout.shape) == len(layout.index), "a layout's ranks differ")
+                for size, index in zip(layout.shape, layout.index):
+                    _require(size.kind == "int" and size.ops <= SIZE_OPS, "a shape is not plain")
+                    _scoped("a result's index", index, "int", *axes)
+        for node in find("load", *self.expressions):
+            _require("dot" not in node.ops, "an index depends on a score")
+
+
+@dataclass(frozen=True)
+class Summary(Program):
+    """A uint8 tensor [batch entries, row blocks, key tiles] that says how each tile is masked.
+
+    `batch` and `rows` are flattened, and row r falls in block r // ceil(rows / SUMMARY_ROWS).
+    An entry has SOME_VISIBLE if `visible` holds anywhere in it, and SOME_MASKED unless `open`
+    holds everywhere in it. Blocks past the last row hold zero.
+    """
+
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]
+    key: Expr
+    visible: Expr
+    open: Expr
+
+    def shape(self, ints: Sequence[int]) -> list[int]:
+        batch, rows = (
+            math.prod(value_of(a.size, ints) for a in axes) for axes in (self.batch, self.rows)
+        )
+        tiles = (value_of(self.key.size, ints) + KEY_TILE - 1) // KEY_TILE
+        return [batch, torch.sym_min(rows, SUMMARY_ROWS), tiles]
+
+    def validate(self) -> None:
+        super().validate()
+        _distinct_axes(*self.batch, *self.rows, self.key)
+        for condition in (self.visible, self.open):
+            _scoped("a mask", condition, "bool", *self.batch, *self.rows, self.key)
+
+
+@dataclass(frozen=True)
+class Store:
+    """For every point of `axes` where `when` holds: target = value, cast as Tensor.to does."""
+
+    axes: tuple[Expr, ...]  # the last is the one to vectorise
+    target: Expr  # a load
+    value: Expr
+    when: Expr = TRUE
+
+
+@dataclass(frozen=True)
+class Update(Program):
+    """Stores that touch disjoint elements and read no target. Their targets come first among
+    the operands. A plain load stored in its own dtype is copied bit for bit."""
+
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def targets(self) -> tuple[Operand, ...]:
+        return tuple(dict.fromkeys(store.target.value for store in self.stores))
+
+    def validate(self) -> None:
+        super().validate()
+        _require(bool(self.stores), "an update needs a store")
+        for store in self.stores:
+            _distinct_axes(*store.axes)
+            _require(store.target.op == "load", "a store's target must be a tensor element")
+            _scoped("a target", store.target, "float", *store.axes)
+            _scoped("a stored value", store.value, "float", *store.axes)
+            _scoped("a store's condition", store.when, "bool", *store.axes)
+        _require(self.operands[: len(self.targets)] == self.targets, "targets must come first")
+        for store in self.stores:
+            read = {n.value for n in find("load", store.value, store.when, *store.target.args)}
+            _require(not read & set(self.targets), "an update reads a tensor that it writes")
+
+
+def index_error(check: Expr, ints: Sequence[int], index: int | None = None) -> IndexOutOfRange:
+    """The error for a failed entry of `Program.checks`, naming the tensors that hold the index."""
+    outermost = walk(check.args[0], stop=lambda node: node.op == "load")
+    names = dict.fromkeys(node.value.name for node in outermost if node.op == "load")
+    source = f" in {' or '.join(names)}" if names else ""
+    size = check.args[1]
+    bound = f" for size {value_of(size, ints)}" if size.ops <= SIZE_OPS else ""
+    shown = "an index" if index is None else f"index {index}"
+    return IndexOutOfRange(f"attnfuse: {shown}{source} is out of range{bound}")
+
+
+def flat_index(axes: Sequence[Expr]) -> Expr:
+    """The row-major position of a point of these axes."""
+    position = ZERO
+    for one in axes:
+        position = position * one.size + one
+    return position
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ProgramError(message)
+
+
+def _distinct_axes(*axes: Expr) -> None:
+    _require(all(one.op == "axis" for one in axes), "expected an axis")
+    _require(len(set(axes)) == len(axes), "an axis has two roles")
+
+
+def _scoped(what: str, x: Expr | None, kind: str, *axes: Expr, dots: bool = False) -> None:
+    if x is not None:
+        _require(x.kind == kind, f"{what} must be {kind}, not {x.kind}")
+        _require(dots or "dot" not in x.ops, f"{what} cannot hold a dot product")
+        stray = sorted(one.value for one in x.axes - set(axes))
+        _require(not stray, f"{what} cannot depend on {', '.join(stray)}")
+
+
+def _expressions(part: Any) -> Iterator[Expr]:
+    if isinstance(part, Expr):
+        yield part
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from _expressions(item)
+    elif isinstance(part, Program | Layout | Store):
+        for field in dataclasses.fields(part):
+            yield from _expressions(getattr(part, field.name))
+
+
+def _map(part: Any, change: Callable[[Expr], Expr]) -> Any:
+    if isinstance(part, Expr):
+        return change(part)
+    if isinstance(part, tuple):
+        return tuple(_map(item, change) for item in part)
+    if isinstance(part, Program | Layout | Store):
+        fields = dataclasses.fields(part)
+        return type(part)(**{f.name: _map(getattr(part, f.name), change) for f in fields})
+    return part

@@ -1,0 +1,217 @@
+"""The lowering to plain PyTorch: slow, short, and the definition of what the others compute."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir.build import TRUE, all_of, apply
+from attnfuse.ir.evaluate import Evaluator
+from attnfuse.ir.expr import Expr, Operand, find
+from attnfuse.ir.program import (
+    KEY_TILE,
+    SOME_MASKED,
+    SOME_VISIBLE,
+    SUMMARY_ROWS,
+    Layout,
+    Program,
+    Site,
+    Summary,
+    Update,
+    flat_index,
+    index_error,
+)
+from attnfuse.kernels.geometry import Geometry
+from attnfuse.kernels.lowering import (
+    AttentionKernel,
+    GradientKernel,
+    SummaryKernel,
+    Tensors,
+    UpdateKernel,
+)
+from attnfuse.torch_internals import assert_on_device, autograd_inside_an_op
+
+_SCORES_AT_ONCE = 2**22
+
+
+def attention(site: Site, geometry: Geometry) -> AttentionKernel:
+    def run(tensors: Tensors, summary: Tensor | None, out: Tensor, stats: Tensor | None) -> None:
+        _check(site, geometry, tensors)
+        for at in _pieces(site, geometry, dict(zip(site.operands, tensors))):
+            with torch.autocast(geometry.device.type, enabled=False):
+                weights, top, total = _weights(site, at)
+                result = at.contract(site.key, weights, at(site.value))
+            out[_places(site.out, at, result)] = result.to(out.dtype)
+            if site.stats is not None and stats is not None:
+                for half, numbers in zip(stats, (top, total)):
+                    half[_places(site.stats, at, numbers)] = numbers
+
+    return run
+
+
+def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> GradientKernel:
+    def run(
+        tensors: Tensors,
+        summary: Tensor | None,
+        stats: Tensor,
+        d_out: Tensor,
+        delta: Tensor,
+        results: Tensors,
+    ) -> None:
+        assert site.stats is not None
+        operands = dict(zip(site.operands, tensors))
+        with autograd_inside_an_op(), torch.autocast(geometry.device.type, enabled=False):
+            leaves = [operands[o].detach().float().requires_grad_() for o in wanted]
+            fixed = {o: tensor.detach() for o, tensor in operands.items()}
+            for at in _pieces(site, geometry, fixed | dict(zip(wanted, leaves))):
+                top, total, shift = (_read(t, site.stats, at) for t in (*stats, delta))
+                live = total > 0
+
+                def probability(score: Tensor) -> Tensor:
+                    exponent = torch.where(live, score - top, -math.inf)  # noqa: B023
+                    return exponent.exp() / torch.where(live, total, 1.0)  # noqa: B023
+
+                d_weights = at.contract(site.feature, _read(d_out, site.out, at), at(site.value))
+                # Its gradient at fixed stats is p * (weight * dp - delta) for each score.
+                loss = (
+                    probability(_scores(site, at)) * (at(site.weight) * d_weights - shift)
+                ).sum()
+                if site.sink is not None:
+                    loss = loss - (probability(at(site.sink)) * shift).sum()
+                if loss.requires_grad:
+                    found = torch.autograd.grad(loss, leaves, materialize_grads=True)
+                    for result, gradient in zip(results, found):
+                        result += gradient
+
+    return run
+
+
+def summary(program: Summary, geometry: Geometry) -> SummaryKernel:
+    def run(tensors: Tensors, result: Tensor) -> None:
+        _check(program, geometry, tensors)
+        result.zero_()
+        axes = (*program.batch, *program.rows, program.key)
+        operands = dict(zip(program.operands, tensors))
+        rows = math.prod(map(geometry.size, program.rows))
+        block = apply("floordiv", flat_index(program.rows), -(-rows // SUMMARY_ROWS))
+        index = (flat_index(program.batch), block, program.key // KEY_TILE)
+        for window in _row_windows(program.rows, axes, geometry):
+            at = Evaluator(axes, operands, geometry.ints, geometry.device, window)
+            places = torch.broadcast_tensors(*map(at, index))
+            for bit, condition in ((SOME_VISIBLE, program.visible), (SOME_MASKED, ~program.open)):
+                holds = at(condition).expand(at.shape(axes))
+                result[tuple(place[holds] for place in places)] |= bit
+
+    return run
+
+
+def update(program: Update, geometry: Geometry) -> UpdateKernel:
+    def run(tensors: Tensors) -> None:
+        _check(program, geometry, tensors)
+        operands = dict(zip(program.operands, tensors))
+        for store in program.stores:
+            at = Evaluator(store.axes, operands, geometry.ints, geometry.device)
+            target = operands[store.target.value]
+            value = at.element(store.value) if store.value.op == "load" else at(store.value)
+            value = value.to(target.dtype)
+            if target.dtype.itemsize == 1:  # fp8 cannot be indexed
+                target, value = target.view(torch.uint8), value.view(torch.uint8)
+            parts = [t.expand(at.shape(store.axes)) for t in (value, *map(at, store.target.args))]
+            if store.when is not TRUE:
+                parts = [part[at(store.when).expand(part.shape)] for part in parts]
+            target[tuple(parts[1:])] = parts[0]
+
+    return run
+
+
+def source(program: Site | Summary | Update, geometry: Geometry) -> str:
+    return "# The reference lowering interprets the program, and generates no code.\n"
+
+
+def _check(program: Program, geometry: Geometry, tensors: Tensors) -> None:
+    operands = dict(zip(program.operands, tensors))
+    for check in program.checks:
+        index, size = check.args
+        counted = []
+        if isinstance(program, Site):
+            counts = zip((program.key, *program.rows[:1]), (program.key_count, program.query_count))
+            counted = [a < count for a, count in counts if count is not None and a in check.axes]
+        outside = all_of(counted) & ((index < 0) | (index >= size))
+        at = Evaluator(find("axis", outside, index), operands, geometry.ints, geometry.device)
+        if geometry.device.type != "cpu":
+            assert_on_device(~at(outside).any(), str(index_error(check, geometry.ints)))
+        elif at(outside).any():
+            culprits, chosen = torch.broadcast_tensors(at(index), at(outside))
+            raise index_error(check, geometry.ints, int(culprits[chosen][0]))
+
+
+def _row_windows(
+    rows: tuple[Expr, ...], axes: tuple[Expr, ...], geometry: Geometry, count: int | None = None
+) -> Iterator[dict[Expr, tuple[int, int]]]:
+    """Cut the outermost row axis, so that memory stays linear."""
+    if not rows:
+        yield {}
+        return
+    others = math.prod(geometry.size(axis) for axis in axes if axis is not rows[0])
+    step = max(1, _SCORES_AT_ONCE // max(others, 1))
+    count = geometry.size(rows[0]) if count is None else count
+    for start in range(0, count, step):
+        yield {rows[0]: (start, min(step, count - start))}
+
+
+def _pieces(
+    site: Site, geometry: Geometry, operands: Mapping[Operand, Tensor]
+) -> Iterator[Evaluator]:
+    scored = (*site.batch, *site.rows, site.key)
+    axes = tuple(dict.fromkeys((*scored, site.feature, *(p.args[0] for p in site.products))))
+
+    def evaluator(windows: dict[Expr, tuple[int, int]]) -> Evaluator:
+        return Evaluator(axes, operands, geometry.ints, geometry.device, windows)
+
+    def count(axis: Expr, expr: Expr | None, windows: dict[Expr, tuple[int, int]]) -> int:
+        size = geometry.size(axis)
+        return size if expr is None else min(max(int(evaluator(windows)(expr)), 0), size)
+
+    counts = [c for c in (site.query_count, site.key_count) if c is not None]
+    ragged = [axis for axis in site.batch if any(axis in c.axes for c in counts)]
+    for entry in itertools.product(*(range(geometry.size(axis)) for axis in ragged)):
+        windows = {axis: (position, 1) for axis, position in zip(ragged, entry)}
+        windows[site.key] = (0, count(site.key, site.key_count, windows))
+        queries = count(site.rows[0], site.query_count, windows) if site.rows else None
+        if site.invariant and site.rows:  # PyTorch's rounding depends on the shapes
+            cuts = [{site.rows[0]: (row, 1)} for row in range(queries or 0)]
+        else:
+            cuts = list(_row_windows(site.rows, scored, geometry, queries))
+        yield from (evaluator(windows | cut) for cut in cuts)
+
+
+def _scores(site: Site, at: Evaluator) -> Tensor:
+    return at(site.score).expand(at.shape((*site.batch, *site.rows, site.key)))
+
+
+def _weights(site: Site, at: Evaluator) -> tuple[Tensor, Tensor, Tensor]:
+    """The factor on each value, and each row's maximum and sum."""
+    scores, dim = _scores(site, at), at.axes.index(site.key)
+    sink = torch.full(at.shape(site.batch + site.rows), -math.inf, device=at.device)
+    if site.sink is not None:
+        sink = at(site.sink).expand_as(sink)
+    logits = torch.cat([scores, sink], dim)
+    top = logits.amax(dim, keepdim=True)
+    shifted = (logits - torch.where(top == -math.inf, 0.0, top)).exp()
+    total = shifted.sum(dim, keepdim=True)
+    probabilities = shifted.narrow(dim, 0, scores.shape[dim]) / total
+    if site.empty_is_zero:
+        probabilities = torch.where(total == 0, 0.0, probabilities)
+    cleared = probabilities.isnan() & ~at(site.keeps_nan)
+    return torch.where(cleared, 0.0, probabilities * at(site.weight)), top, total
+
+
+def _places(layout: Layout, at: Evaluator, values: Tensor) -> tuple[Tensor, ...]:
+    return tuple(torch.broadcast_tensors(values, *map(at, layout.index))[1:])
+
+
+def _read(tensor: Tensor, layout: Layout, at: Evaluator) -> Tensor:
+    found = tensor[tuple(map(at, layout.index))]
+    return (found if layout.index else found.view(at.shape([]))).float()

@@ -1,0 +1,198 @@
+"""Running a program on real tensors. A call's checks and kernel are found once per geometry."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from attnfuse import kernels
+from attnfuse.errors import ProgramError
+from attnfuse.ir import text
+from attnfuse.ir.expr import Operand
+from attnfuse.ir.program import Program, Site, Summary, Update
+from attnfuse.ir.visibility import visibility
+from attnfuse.kernels.geometry import Geometry, bind
+from attnfuse.kernels.lowering import Lowering
+
+P = TypeVar("P", bound=Program)
+
+_MOST_PLANS = 512  # a growing cache meets a new geometry at every step
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    program: Any
+    geometry: Geometry
+    lowering: str
+    kernel: Any
+    shape: list[int]  # of the result
+    summary_shape: tuple[int, ...] | None
+
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+# Called with the plan and the arguments of every launch, while a report or a dump is being made.
+observers: list[Callable[[Plan, Sequence[Tensor]], None]] = []
+
+
+def parse(source: str, expected: type[P]) -> P:
+    program = text.loads(source)
+    if not isinstance(program, expected):
+        raise ProgramError(f"attnfuse: expected {expected.__name__}, not {type(program).__name__}")
+    return program
+
+
+def attention(
+    source: str,
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    summary: Tensor | None = None,
+    kernel: str | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The result, and the stats if the site has them. `kernel` forces a lowering."""
+    plan = _plan(Site, source, tensors, ints, kernel)
+    site, device = plan.program, plan.geometry.device
+    if summary is not None:
+        _require(summary, "the summary", plan.summary_shape, torch.uint8, device)
+    ragged = site.query_count is not None  # rows that belong to no sequence are not written
+    if out is None:
+        out = (torch.zeros if ragged else torch.empty)(plan.shape, dtype=site.dtype, device=device)
+    else:
+        _require(out, "out", plan.shape, site.dtype, device)
+    stats = None
+    if site.stats is not None:
+        stats = torch.empty([2, *site.stats.sizes(ints)], dtype=torch.float32, device=device)
+        if ragged:
+            stats[0], stats[1] = -math.inf, 0.0
+    plan.kernel(tensors, summary, out, stats)
+    return out, stats
+
+
+def summarize(source: str, tensors: Sequence[Tensor], ints: Sequence[int]) -> Tensor:
+    plan = _plan(Summary, source, tensors, ints, None)
+    result = torch.empty(plan.shape, dtype=torch.uint8, device=plan.geometry.device)
+    plan.kernel(tensors, result)
+    return result
+
+
+def update(
+    source: str,
+    caches: Sequence[Tensor],
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    kernel: str | None = None,
+) -> None:
+    # A source that overlaps a cache must be read before the cache changes.
+    written = [cache.untyped_storage().data_ptr() for cache in caches]
+    sources = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in tensors]
+    plan = _plan(Update, source, [*caches, *sources], ints, kernel)
+    if len(caches) != len(plan.program.targets):
+        raise ProgramError(f"attnfuse: the update writes {len(plan.program.targets)} caches")
+    plan.kernel([*caches, *sources])
+
+
+def gradients(
+    source: str,
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    summary: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    d_out: Tensor,
+    d_sum: Tensor | None,
+    wanted: Sequence[int],
+    kernel: str | None = None,
+) -> list[Tensor]:
+    """The gradients of the operands at the positions `wanted`. `d_sum` is that of stats[1]."""
+    plan = _plan(Site, source, tensors, ints, kernel, tuple(wanted))
+    site, device = plan.program, plan.geometry.device
+    d_out, stats = d_out.contiguous(), stats.contiguous()
+    _require(d_out, "the result's gradient", plan.shape, site.dtype, device)
+    _require(stats, "the stats", [2, *site.stats.sizes(ints)], torch.float32, device)
+    if summary is not None:
+        _require(summary, "the summary", plan.summary_shape, torch.uint8, device)
+    delta = _row_sums(site, out.float() * d_out)
+    if d_sum is not None:
+        delta = delta - d_sum * stats[1]
+    results = [torch.zeros(tensors[n].shape, dtype=torch.float32, device=device) for n in wanted]
+    plan.kernel(tensors, summary, stats, d_out, delta.contiguous(), results)
+    return [result.to(tensors[n].dtype) for result, n in zip(results, wanted)]
+
+
+def _row_sums(site: Site, products: Tensor) -> Tensor:
+    """Sum a tensor laid out like the result over its features, into the layout of the stats."""
+    assert site.stats is not None
+    rows = [dim for dim, entry in enumerate(site.out.index) if site.feature not in entry.axes]
+    if tuple(site.out.index[dim] for dim in rows) != site.stats.index or len(rows) == products.ndim:
+        raise ProgramError("attnfuse: for gradients, stats must be the result less its features")
+    return products.sum([dim for dim in range(products.ndim) if dim not in rows])
+
+
+def _require(
+    tensor: Tensor, name: str, shape: Sequence[int] | None, dtype: torch.dtype, device: torch.device
+) -> None:
+    fits = shape is not None and tensor.shape == tuple(shape) and tensor.is_contiguous()
+    if not fits or tensor.dtype != dtype or tensor.device != device:
+        raise ProgramError(f"attnfuse: {name} must be contiguous {dtype} {shape} on {device}")
+
+
+def _plan(
+    kind: type[Program],
+    source: str,
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    kernel: str | None,
+    wanted: tuple[int, ...] | None = None,
+) -> Plan:
+    kernel = kernel or kernels.forced()
+    layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    key = (kind, source, kernel, wanted, *ints, *layouts)
+    plan = _plans.get(key)
+    if plan is None:
+        plan = _new_plan(parse(source, kind), tensors, ints, kernel, wanted)
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        _plans[key] = plan
+    for observer in observers:
+        observer(plan, tensors)
+    return plan
+
+
+def _new_plan(
+    program: Program,
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    kernel: str | None,
+    wanted: tuple[int, ...] | None,
+) -> Plan:
+    geometry = bind(program, tensors, ints)
+    shape, summary_shape = [], None
+    if isinstance(program, Site):
+        summary = visibility(program).summary
+        shape = program.out.sizes(ints)
+        summary_shape = None if summary is None else tuple(summary.shape(ints))
+    elif isinstance(program, Summary):
+        shape = program.shape(ints)
+
+    def make(lowering: Lowering) -> Any:
+        if isinstance(program, Summary):
+            return lowering.summary(program, geometry)
+        if isinstance(program, Update):
+            return lowering.update(program, geometry)
+        assert isinstance(program, Site)
+        if wanted is None:
+            return lowering.attention(program, geometry)
+        return lowering.gradients(program, geometry, _differentiable(program, wanted))
+
+    name, run = kernels.prepare(kernels.choose(geometry.device, kernel), make)
+    return Plan(program, geometry, name, run, shape, summary_shape)
+
+
+def _differentiable(site: Site, wanted: tuple[int, ...]) -> tuple[Operand, ...]:
+    floats = [n for n, operand in enumerate(site.operands) if operand.dtype.is_floating_point]
+    if site.stats is None or not set(wanted) <= set(floats) or len(set(wanted)) != len(wanted):
+        raise ProgramError("attnfuse: gradients need stats, and distinct floating-point operands")
+    return tuple(site.operands[n] for n in wanted)

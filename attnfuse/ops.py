@@ -1,0 +1,119 @@
+"""`torch.ops.attnfuse`: the traceable face of the kernels.
+
+Each op takes a program as text (see `attnfuse.ir.text`), its tensors and its ints. They are plain
+`Library` ops, which cost a third of a `custom_op` to call, and only the one that returns stats
+pays for autograd.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse import launch
+from attnfuse.errors import ProgramError
+from attnfuse.ir.program import Site, Summary, Update
+
+library = torch.library.Library("attnfuse", "FRAGMENT")
+_CALL = "str program, Tensor[] tensors, SymInt[] ints"
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = schema.partition("(")[0]
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
+    return getattr(torch.ops.attnfuse, name).default
+
+
+def _attention(
+    program: str, tensors: list[Tensor], ints: list[int], summary: Tensor | None
+) -> Tensor:
+    return launch.attention(program, tensors, ints, summary)[0]
+
+
+def _fake_attention(
+    program: str, tensors: list[Tensor], ints: list[int], summary: Tensor | None
+) -> Tensor:
+    site = launch.parse(program, Site)
+    return tensors[0].new_empty(site.out.sizes(ints), dtype=site.dtype)
+
+
+def _with_stats(
+    program: str, tensors: list[Tensor], ints: list[int], summary: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    _stats_shape(program, ints)
+    return launch.attention(program, tensors, ints, summary)
+
+
+def _fake_with_stats(
+    program: str, tensors: list[Tensor], ints: list[int], summary: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    stats = tensors[0].new_empty(_stats_shape(program, ints), dtype=torch.float32)
+    return _fake_attention(program, tensors, ints, summary), stats
+
+
+def _stats_shape(program: str, ints: list[int]) -> list[int]:
+    stats = launch.parse(program, Site).stats
+    if stats is None:
+        raise ProgramError("attnfuse: the program does not say how to lay out its stats")
+    return [2, *stats.sizes(ints)]
+
+
+def _fake_summary(program: str, tensors: list[Tensor], ints: list[int]) -> Tensor:
+    return tensors[0].new_empty(launch.parse(program, Summary).shape(ints), dtype=torch.uint8)
+
+
+def _fake_update(
+    program: str, caches: list[Tensor], tensors: list[Tensor], ints: list[int]
+) -> None:
+    launch.parse(program, Update)
+
+
+def _fake_gradients(program: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+    return [tensors[n].new_empty(tensors[n].shape) for n in rest[-1]]
+
+
+attention = define(f"attention({_CALL}, Tensor? summary) -> Tensor", _attention, _fake_attention)
+attention_with_stats = define(
+    f"attention_with_stats({_CALL}, Tensor? summary) -> (Tensor, Tensor)",
+    _with_stats,
+    _fake_with_stats,
+)
+mask_summary = define(f"mask_summary({_CALL}) -> Tensor", launch.summarize, _fake_summary)
+kv_update = define(
+    "kv_update(str program, Tensor(a!)[] caches, Tensor[] tensors, SymInt[] ints) -> ()",
+    launch.update,
+    _fake_update,
+)
+site_gradients = define(
+    f"site_gradients({_CALL}, Tensor? summary, Tensor out, Tensor stats, Tensor d_out, "
+    "Tensor? d_sum, int[] wanted) -> Tensor[]",
+    launch.gradients,
+    _fake_gradients,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.program, tensors, ctx.ints, summary = inputs
+    ctx.wanted = [n for n, tensor in enumerate(tensors) if tensor.requires_grad]
+    ctx.save_for_backward(*tensors, summary, *output)
+
+
+def _backward(ctx: Any, d_out: Tensor, d_stats: Tensor) -> tuple[Any, ...]:
+    """The maximum counts as a constant, which is right for the result and the log-sum-exp."""
+    *tensors, summary, out, stats = ctx.saved_tensors
+    found = site_gradients(
+        ctx.program, tensors, ctx.ints, summary, out, stats, d_out, d_stats[1], ctx.wanted
+    )
+    by_position = dict(zip(ctx.wanted, found))
+    return None, [by_position.get(n) for n in range(len(tensors))], None if ctx.ints else [], None
+
+
+def _refuse_backward(ctx: Any, *gradients: Any) -> None:
+    raise RuntimeError("attnfuse: fused attention has no double backward")
+
+
+torch.library.register_autograd(attention_with_stats, _backward, setup_context=_save, lib=library)
+torch.library.register_autograd(site_gradients, _refuse_backward, lib=library)

@@ -1,0 +1,1 @@
+"""Capture a graph, recognise its attention, rewrite it. Imports no kernel."""
