@@ -1,0 +1,32 @@
+"""Fixtures that run a test on each lowering, on the device that suits it."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported, and one process cannot both interpret and compile.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1":
+    from tests import interpreter
+
+    interpreter.install()
+
+_TRITON = [pytest.mark.gpu, pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")]
+
+
+@pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=_TRITON)])
+def kernel(request, monkeypatch):
+    """The name of the lowering that every op takes during the test."""
+    monkeypatch.setenv("ATTNFUSE_KERNEL", request.param)
+    return request.param
+
+
+@pytest.fixture
+def device(kernel):
+    compiled = kernel == "triton" and os.environ.get("TRITON_INTERPRET") != "1"
+    return torch.device("cuda" if compiled else "cpu")
