@@ -1,0 +1,91 @@
+"""Expressions brought closer to the machine: a load becomes a fetch at one offset.
+
+These nodes exist only on the way to C++:
+
+    fetch    `value` is an Operand, and args[0] an offset in elements
+    stride   `value` is (operand, dimension)
+    literal  an integer that is written into the source
+    local    a vector that the template supplies; `value` is its C++ name
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+
+from attnfuse.ir.build import ZERO, const
+from attnfuse.ir.expr import Expr, walk
+from attnfuse.ir.integers import SIZE_OPS
+from attnfuse.kernels.cpu.arguments import Arguments
+
+# How deep in the loops an axis changes.
+ENTRY, ROW, LANE, FEATURE = range(4)
+
+
+def literal(number: int) -> Expr:
+    return Expr("literal", "int", value=number)
+
+
+def local(name: str) -> Expr:
+    return Expr("local", "float", value=name)
+
+
+def integer(op: str, *args: Expr) -> Expr:
+    """Arithmetic that is not folded, so that a size of one gives the same source as any other."""
+    return Expr(op, "int", args)
+
+
+def is_size(x: Expr) -> bool:
+    return x.ops <= SIZE_OPS
+
+
+class Addresses:
+    def __init__(
+        self, arguments: Arguments, depths: Mapping[Expr, int], supplied: Mapping[Expr, Expr]
+    ) -> None:
+        self._arguments, self._depths, self._done = arguments, depths, dict(supplied)
+
+    def __call__(self, root: Expr) -> Expr:
+        for node in walk(root, stop=lambda n: n in self._done or n.op == "axis"):
+            if node not in self._done:
+                self._done[node] = node if node.op == "axis" else self._lower(node)
+        return self._done[root]
+
+    def _depth(self, x: Expr) -> int:
+        return max((self._depths[axis] for axis in x.axes), default=-1)
+
+    def _lower(self, node: Expr) -> Expr:
+        args = tuple(self._done[arg] for arg in node.args)
+        if node.op == "load":
+            return Expr("fetch", node.kind, (self._offset(node, args),), node.value)
+        if node.op == "detach":
+            return args[0]
+        if node.op == "given":
+            return local(node.value)
+        if node.op in ("floordiv", "mod") and self._depth(node) == FEATURE and is_size(args[1]):
+            return integer(node.op, args[0], literal(self._arguments.assume_of(args[1], int)))
+        if node.op == "div" and "local" in args[0].ops and _invertible(args[1]):
+            return Expr("mul", "float", (args[0], const(1 / args[1].value)))
+        return Expr(node.op, node.kind, args, node.value)
+
+    def _offset(self, load: Expr, index: tuple[Expr, ...]) -> Expr:
+        """A sum from the outermost term inwards, so that each partial sum can be hoisted."""
+        terms, innermost = [], max(self._depth(load), LANE)
+        for dim, entry in enumerate(index):
+            along_lanes = self._depth(entry) == innermost
+            unit = along_lanes and self._arguments.has_unit_stride(load.value, dim)
+            stride = Expr("stride", "int", value=(load.value, dim))
+            terms += [part if unit else integer("mul", part, stride) for part in _summands(entry)]
+        terms.sort(key=self._depth)
+        return reduce(lambda total, term: integer("add", total, term), terms) if terms else ZERO
+
+
+def _summands(x: Expr) -> Iterator[Expr]:
+    if x.op == "add" and x.args[0].axes != x.args[1].axes:
+        for arg in x.args:
+            yield from _summands(arg)
+    elif x is not ZERO:
+        yield x
+
+
+def _invertible(divisor: Expr) -> bool:
+    """A product's own rounding error is far above that of multiplying it by a reciprocal."""
+    return divisor.is_const() and 2.0**-100 < abs(divisor.value) < 2.0**100

@@ -1,0 +1,64 @@
+"""Calling a built kernel: the hot path."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from attnfuse.ir.program import Program, index_error
+
+Entry = Callable[[bytes, bytes], "Status"]
+
+_OUT_OF_MEMORY = -1
+_forked = False
+
+
+class Status(ctypes.Structure):
+    _fields_ = (("code", ctypes.c_int64), ("index", ctypes.c_int64))
+
+
+def entry_point(library: ctypes.CDLL) -> Entry:
+    run = library.run
+    run.argtypes, run.restype = (ctypes.c_char_p, ctypes.c_char_p), Status
+    return run
+
+
+def thread_count() -> int:
+    # OpenMP's threads do not survive a fork, and a child that asks for them waits forever.
+    return 1 if _forked or not _parallel() else torch.get_num_threads()
+
+
+def caller(
+    run: Entry, numbers: bytes, program: Program, ints: Sequence[int]
+) -> Callable[[int, list[int]], None]:
+    """A function of the thread count and the tensors' addresses. It releases the GIL."""
+    parallel = _parallel()
+
+    def call(threads: int, addresses: list[int]) -> None:
+        status = run(struct.pack(f"Pq{len(addresses)}P", parallel, threads, *addresses), numbers)
+        if status.code == _OUT_OF_MEMORY:
+            raise MemoryError("attnfuse: there is no memory for a kernel's scratch space")
+        if status.code:
+            raise index_error(program.checks[status.code - 1], ints, status.index)
+
+    return call
+
+
+@cache
+def _parallel() -> int:
+    """The address of GOMP_parallel in PyTorch's OpenMP runtime; LLVM's and Intel's have it too."""
+    library = next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"), None)
+    function = getattr(ctypes.CDLL(library and str(library)), "GOMP_parallel", None)
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)

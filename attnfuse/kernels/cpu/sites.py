@@ -1,0 +1,140 @@
+"""The struct of a site's expressions that the forward and backward templates share."""
+
+import math
+from functools import reduce
+
+import torch
+
+from attnfuse.ir.build import ONE, const, exact_in, load
+from attnfuse.ir.expr import Expr, Operand, walk
+from attnfuse.ir.integers import split_linear
+from attnfuse.ir.program import SUMMARY_ROWS, Site, Summary
+from attnfuse.ir.visibility import visibility
+from attnfuse.kernels.cpu.addresses import ENTRY, FEATURE, LANE, ROW, integer, literal, local
+from attnfuse.kernels.cpu.arguments import Arguments
+from attnfuse.kernels.cpu.isa import InstructionSet
+from attnfuse.kernels.cpu.lanes import UNIT
+from attnfuse.kernels.cpu.printer import Struct, element_type, product
+
+# The tensors of a call that are not the program's own. No program can have these names.
+SUMMARY = Operand("<summary>", torch.uint8)
+STATS = Operand("<stats>", torch.float32)
+
+DOTS = "const vf* dots"
+_CACHE_LINE = 64
+
+
+def result_of(site: Site) -> Operand:
+    """The result, or in a backward kernel its gradient."""
+    return Operand("<result>", site.dtype)
+
+
+class SiteStruct(Struct):
+    def __init__(self, site: Site, arguments: Arguments, isa: InstructionSet) -> None:
+        self.site = site
+        self.result = load(result_of(site), *site.out.index)
+        # (feature, query, key) of each product, and then of the values: see block.h.
+        self.pairs = [*(dot.args for dot in site.products), (site.feature, self.result, site.value)]
+        depths = dict.fromkeys(site.batch, ENTRY) | dict.fromkeys(site.rows, ROW)
+        depths |= {site.key: LANE} | {feature: FEATURE for feature, _, _ in self.pairs}
+        dots = {dot: local(f"dots[{n}]") for n, dot in enumerate(site.products)}
+        super().__init__("Program", arguments, isa.lanes, depths, dots)
+        self.entry = self.stage("Entry", "entry", site.batch, None)
+        self.row = self.stage("Row", "row", site.rows, self.entry)
+        self.key = self.stage("Key", "place", [site.key], self.entry)
+        self._sizes()
+        self._products(isa)
+        self._scores()
+
+    def _sizes(self) -> None:
+        site = self.site
+        self.returns("entries", product(axis.size for axis in site.batch))
+        self.returns("rows", product(axis.size for axis in site.rows))
+        self.returns("keys", site.key.size)
+        self.returns("key_count", _counted(site.key, site.key_count), self.entry)
+        counts = [site.query_count, *[None] * len(site.rows)]
+        self.returns("row_count", product(map(_counted, site.rows, counts)), self.entry)
+        self.constant("bool", "RAGGED", site.query_count is not None)
+
+    def _products(self, isa: InstructionSet) -> None:
+        heads = [self.arguments.assume_of(feature.size, int) for feature, _, _ in self.pairs]
+        exact = [all(exact_in(x, torch.bfloat16) for x in pair[1:]) for pair in self.pairs]
+        self.constant("int", "PRODUCTS", len(self.site.products))
+        self.constant("int", "HEAD", heads)
+        self.constant("bool", "PAIRED", [isa.multiplies_bf16 and both for both in exact])
+        grains = []
+        for n, (feature, query, key) in enumerate(self.pairs):
+            self.returns("query", query, self.row, feature, before=f"Nth<{n}>")
+            self.returns("key", key, self.key, feature, before=f"Nth<{n}>")
+            grains.append(self._prefetch(n, feature, key))
+        self.constant("int", "GRAIN", grains)
+
+    def _prefetch(self, n: int, feature: Expr, key: Expr) -> int:
+        """Returns how many features one prefetch is sure to cover, or zero if there is none."""
+        body = self.function("void prefetch", self.key, feature, before=f"Nth<{n}>")
+        grains = []
+        for node in walk(*body.take(key), stop=lambda x: x.op == "fetch"):
+            if node.op == "fetch" and self.site.key in node.axes:
+                (offset,) = node.args
+                if body.lanes[offset].slope is UNIT and body.lanes.is_scalar(offset):
+                    body.add(f"__builtin_prefetch({body.place(node)});")
+                    whole = split_linear(offset, feature) is not None
+                    line = _CACHE_LINE // node.value.dtype.itemsize
+                    grains.append(max(line, self.width) if whole else self.width)
+        return min(grains, default=0)
+
+    def _scores(self) -> None:
+        site, seen = self.site, visibility(self.site)
+        self.returns("first", seen.first, self.row)
+        self.returns("stop", seen.stop, self.row)
+        self.returns("ceiling", const(seen.ceiling))
+        self.returns("score", site.score, self.row, site.key, after=DOTS)
+        self.returns("open_score", seen.open_score, self.row, site.key, after=DOTS)
+        self.returns("weight", site.weight, self.row, site.key)
+        self.returns("sink", const(-math.inf) if site.sink is None else site.sink, self.row)
+        self.constant("bool", "WEIGHTED", site.weight is not ONE)
+        self.constant("bool", "HAS_SINK", site.sink is not None)
+        self.constant("bool", "SUMMARIZED", seen.summary is not None)
+        if seen.summary is not None:
+            position = self.arguments.positions[SUMMARY]
+            self.function("const u8* summary").add(f"return tensor<u8>({position});")
+            self.returns("summary_line", _summary_line(seen.summary), self.row)
+
+
+def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Struct:
+    struct = SiteStruct(site, arguments, isa)
+    struct.constant("bool", "INVARIANT", site.invariant)
+    struct.constant("bool", "HAS_STATS", site.stats is not None)
+    struct.constant("bool", "EMPTY_IS_ZERO", site.empty_is_zero)
+    struct.returns("keeps_nan", site.keeps_nan, struct.row, site.key)
+
+    body = struct.function("void write_result", struct.row, site.feature, after="vf x")
+    place = body.place(*body.take(struct.result))
+    body.add(f"write({place}, narrow<{element_type(result_of(site))}>(x), n);")
+    if site.stats is not None:
+        body = struct.function("void write_stats", struct.row, after="float top, float sum")
+        for half, name in enumerate(("top", "sum")):
+            (fetch,) = body.take(load(STATS, half, *site.stats.index))
+            body.add(f"{body.pointer(fetch)}[{body.value(fetch.args[0])}] = {name};")
+    return struct
+
+
+def _counted(axis: Expr, count: Expr | None) -> Expr:
+    if count is None:
+        return axis.size
+    return integer("max", integer("min", count, axis.size), literal(0))
+
+
+def _summary_line(summary: Summary) -> Expr:
+    """The row's place among the summary's batch entries and row blocks."""
+
+    def flat(axes: tuple[Expr, ...]) -> Expr:
+        return reduce(lambda x, a: integer("add", integer("mul", x, a.size), a), axes, literal(0))
+
+    rows = product(axis.size for axis in summary.rows)
+    padded = integer("add", rows, literal(SUMMARY_ROWS - 1))
+    block = integer(
+        "floordiv", flat(summary.rows), integer("floordiv", padded, literal(SUMMARY_ROWS))
+    )
+    blocks = integer("min", rows, literal(SUMMARY_ROWS))
+    return integer("add", integer("mul", flat(summary.batch), blocks), block)

@@ -1,0 +1,284 @@
+// Attention with an online softmax.
+#pragma once
+
+#include "direct.h"
+
+namespace attnfuse {
+
+// A row's weights are exp(score - base), and the base moves only when a score passes it by this
+// much. Most tiles then need no reduction across lanes and no rescaling.
+constexpr float SLACK = 6;
+
+// What one row has gathered from one split of its keys.
+template <class P>
+struct Partial {
+  vf top, sum;  // lane by lane
+  float base;
+  alignas(64) float result[Features<P>::VALUES];
+
+  void clear() {
+    top = splat(-INF), sum = vf{}, base = -INF;
+    for (int d = 0; d < Features<P>::VALUES; d += W) at(result + d) = vf{};
+  }
+  INLINE void rebase(float higher) {
+    if (base > -INF) {
+      vf factor = exp_weight(splat(base - higher));
+      sum *= factor;
+      for (int d = 0; d < Features<P>::VALUES; d += W) at(result + d) *= factor;
+    }
+    base = higher;
+  }
+  void absorb(const Partial& other) {
+    if (other.base > base) rebase(other.base);
+    vf factor = other.base > -INF ? exp_weight(splat(other.base - base)) : splat(1.0f);
+    top = greater(top, other.top);
+    sum = fma(other.sum, factor, sum);
+    for (int d = 0; d < Features<P>::VALUES; d += W) at(result + d) = fma(at(other.result + d), factor, at(result + d));
+  }
+};
+
+// One thread's scratch memory, and the steps that it takes on a block of rows.
+template <class P>
+struct Forward : Block<P> {
+  using B = Block<P>;
+  using F = Features<P>;
+  using B::p, B::e, B::rows, B::count, B::picked, B::spans, B::active, B::start, B::keys;
+  static constexpr int VALUE = F::VALUE;
+
+  bool direct;
+  alignas(64) float dots[P::PRODUCTS][CHUNK * TILE];  // the first becomes scores, then weights
+  alignas(64) float transposed[F::QUERIES * TILE];
+  alignas(64) float values[TILE * F::VALUES];
+  alignas(64) float queries[F::ROWS * F::QUERIES];
+  Partial<P> partials[F::ROWS];
+
+  Matrix queries_of(int i) { return {queries + F::start(i), F::QUERIES}; }
+  Matrix results() { return {partials[0].result, sizeof(Partial<P>) / sizeof(float)}; }
+
+  void begin(const P& program, i64 entry, i64 first_row, i64 most_rows) {
+    B::begin(program, entry, first_row, most_rows);
+    // The two paths round differently, and which is taken depends on the other rows.
+    direct = !P::INVARIANT && count <= DIRECT_ROWS;
+    each<P::PRODUCTS>([&](auto i) {
+      constexpr int I = i.value;
+      if (P::PAIRED[I] && !direct) this->template stage_queries<I, P::PAIRED[I]>(queries_of(I));
+      else this->template stage_queries<I, false>(queries_of(I));
+    });
+    clear();
+  }
+  OUTLINE void clear() {
+    for (int i = 0; i < count; i++) partials[i].clear();
+  }
+
+  OUTLINE void attend(i64 split, i64 splits) {
+    auto [first, stop] = B::tiles();
+    i64 tiles = stop - first;
+    for (i64 tile = first + tiles * split / splits; tile < first + tiles * (split + 1) / splits; tile++) {
+      if (!B::enter(tile)) continue;
+      if (direct) attend_directly();
+      else attend_staged();
+    }
+  }
+
+  void attend_directly() {
+    if constexpr (!P::INVARIANT) {
+      each<P::PRODUCTS>([&](auto i) {
+        constexpr int I = i.value;
+        each_group(active, [&](auto m, int first) {
+          dot_directly<I, decltype(m)::value>(*this, queries_of(I), first, dots[I] + first * TILE);
+        });
+      });
+      score({0, active});
+      exponentiate<false>({0, active});
+      each_group(active, [&](auto m, int first) {
+        weigh_directly<decltype(m)::value>(*this, dots[0] + first * TILE, first, results());
+      });
+    }
+  }
+
+  void attend_staged() {
+    constexpr bool paired = P::PAIRED[VALUE];
+    each<P::PRODUCTS>([&](auto i) {
+      constexpr int I = i.value;
+      this->template stage_transposed<I>(transposed + F::start(I) * TILE);
+    });
+    this->template stage_upright<VALUE, paired>({values, F::VALUES});
+    for (int first = 0; first < active; first += CHUNK) {
+      Range chunk{first, min(first + CHUNK, active)};
+      each<P::PRODUCTS>([&](auto i) {
+        constexpr int I = i.value;
+        this->template multiply_keys<I>(queries_of(I), transposed + F::start(I) * TILE, chunk, dots[I]);
+      });
+      score(chunk);
+      exponentiate<paired>(chunk);
+      Matrix sums = results();
+      sums.picked = picked + first;
+      B::each_band(chunk, [&](Range band, Range depth) {
+        if (paired) depth = {depth.first / 2, (depth.stop + 1) / 2};
+        multiply<paired ? PAIRED : PLAIN>({dots[0], TILE}, {values, F::VALUES}, sums, band, {0, P::HEAD[VALUE]}, depth, true);
+      });
+    }
+  }
+
+  // Turns dots into scores, and moves the base of each row that has outgrown it.
+  OUTLINE void score(Range chunk) {
+    for (int i = chunk.first; i < chunk.stop; i++) {
+      const auto& row = rows[picked[i]].at;
+      auto span = spans[i];
+      int line = (i - chunk.first) * TILE;
+      vf top = splat(-INF), x[P::PRODUCTS];
+      auto take = [&](int k) INLINED {
+        UNROLL for (int n = 0; n < P::PRODUCTS; n++) x[n] = at(dots[n] + line + k);
+      };
+      auto give = [&](int k, vf s) INLINED { top = greater(s, top), at(dots[0] + line + k) = s; };
+      if (span.open && span.stop - span.first == TILE) {
+        _Pragma("GCC unroll 4") for (int k = 0; k < TILE; k += W) take(k), give(k, p.open_score(e, row, start + k, W, x));
+      } else {
+        ROLLED for (int k = 0; k < TILE; k += W) {
+          vf s = splat(-INF);
+          if (k < span.stop && k + W > span.first) {
+            int n = lanes_left(start + k, keys);
+            take(k);
+            vf found = span.open ? p.open_score(e, row, start + k, n, x) : p.score(e, row, start + k, n, x);
+            s = B::within(span, k) ? found : s;
+          }
+          give(k, s);
+        }
+      }
+      Partial<P>& partial = partials[picked[i]];
+      partial.top = greater(top, partial.top);
+      if (any_above(top, splat(partial.base + SLACK))) partial.rebase(greatest_lane(top));
+    }
+  }
+
+  // Turns scores into the factors on the values.
+  template <bool Paired>
+  OUTLINE void exponentiate(Range chunk) {
+    for (int i = chunk.first; i < chunk.stop; i++) {
+      Partial<P>& partial = partials[picked[i]];
+      float* line = dots[0] + (i - chunk.first) * TILE;
+      vf base = splat(partial.base > -INF ? partial.base : 0.0f), sum{};
+      _Pragma("GCC unroll 2") for (int k = 0; k < TILE; k += 2 * W) {
+        vf a = exp_weight(at(line + k) - base), b = exp_weight(at(line + k + W) - base);
+        sum += a + b;
+        if constexpr (P::WEIGHTED) a = weighted(i, k, a), b = weighted(i, k + W, b);
+        if constexpr (Paired) at(line + k / 2) = pack_pairs(a, b);
+        else at(line + k) = a, at(line + k + W) = b;
+      }
+      partial.sum += sum;
+    }
+  }
+  vf weighted(int i, int k, vf x) const {
+    if (k >= spans[i].stop) return vf{};
+    vf weight = p.weight(e, rows[picked[i]].at, start + k, lanes_left(start + k, keys));
+    return B::within(spans[i], k) ? x * weight : vf{};
+  }
+
+  // Writes the rows, after going back for the hidden keys of those that need them.
+  void finish() {
+    bool again = false;
+    for (int i = 0; i < count; i++) {
+      if (B::misses_keys(top_of(i))) {
+        B::show_all(rows[i]);
+        partials[i].clear();
+        again = true;
+      } else {
+        B::hide_all(rows[i]);
+      }
+    }
+    if (again) attend(0, 1);
+    for (int i = 0; i < count; i++) write_row(i);
+  }
+
+  INLINE float top_of(int i) const { return max(greatest_lane(partials[i].top), p.sink(e, rows[i].at)); }
+
+  void write_row(int i) {
+    const auto& row = rows[i].at;
+    const Partial<P>& partial = partials[i];
+    float sum = sum_of_lanes(partial.sum), factor = 1;
+    if constexpr (P::HAS_STATS || P::HAS_SINK) {  // measure from the true maximum
+      float top = top_of(i), shift = top == -INF ? 0 : top;
+      factor = exp_weight(partial.base - shift);
+      sum *= factor;
+      if constexpr (P::HAS_SINK) sum += exp_weight(p.sink(e, row) - shift);
+      if constexpr (P::HAS_STATS) p.write_stats(e, row, sum != sum && top < INF ? sum : top, sum);
+    }
+    bool normal = sum > 0;
+    vf scale = splat(factor / sum);
+    vf fill = splat(normal || (sum == 0 && P::EMPTY_IS_ZERO) || !keeps_nan(row) ? 0.0f : NOT_A_NUMBER);
+    for (int d = 0; d < P::HEAD[VALUE]; d += W) {
+      int n = P::HEAD[VALUE] % W ? min(W, P::HEAD[VALUE] - d) : W;
+      p.write_result(e, row, d, n, normal ? at(partial.result + d) * scale : fill);
+    }
+  }
+  OUTLINE bool keeps_nan(const typename P::Row& row) const {
+    for (i64 j = 0; j < keys; j += W) {
+      int n = lanes_left(j, keys);
+      if (any(p.keeps_nan(e, row, j, n) & first_lanes(n))) return true;
+    }
+    return false;
+  }
+};
+
+// Into how many parts to cut the keys, so that every thread has several items, and as many.
+inline i64 count_splits(i64 blocks, i64 keys, i64 threads) {
+  if (threads == 1 || blocks >= 4 * threads) return 1;
+  i64 splits = ceil_div(2 * threads, blocks);
+  while (blocks * splits % threads) splits++;
+  return clamp(keys / (2 * TILE), 1, splits);
+}
+
+template <class P>
+i64 forward(Arguments arguments, Threads threads) {
+  P p{arguments};
+  i64 entries = p.entries(), rows = p.rows(), keys = p.keys();
+  if (entries == 0 || rows == 0) return DONE;
+  // Reading a key costs about as much as eight rows' arithmetic on it.
+  threads = threads.worth(double(entries) * (rows + 8) * (keys + 8) * Features<P>::ALL / 8);
+  i64 wanted = threads.count > 1 ? entries * rows / (4 * threads.count) : rows;
+  i64 size = even_block<P>(rows, clamp(wanted / CHUNK * CHUNK, CHUNK, Features<P>::ROWS));
+
+  // In a ragged batch, ends[n] counts the blocks up to and including entry n.
+  Buffer<i64> ends(P::RAGGED ? entries : 0);
+  if (!ends) return OUT_OF_MEMORY;
+  i64 each_entry = ceil_div(rows, size), blocks = P::RAGGED ? 0 : entries * each_entry;
+  if constexpr (P::RAGGED)
+    for (i64 n = 0; n < entries; n++) ends[n] = blocks += ceil_div(p.row_count(p.entry(n)), size);
+  if (blocks == 0) return DONE;
+
+  i64 splits = P::INVARIANT ? 1 : count_splits(blocks, keys, threads.count), kept = min(size, rows);
+  Buffer<Forward<P>> scratch(threads.count);
+  Buffer<Partial<P>> saved(splits > 1 ? blocks * splits * kept : 0);
+  Buffer<i64> arrived(splits > 1 ? blocks : 0);
+  if (!scratch || !saved || !arrived) return OUT_OF_MEMORY;
+  for (i64 n = 0; splits > 1 && n < blocks; n++) arrived[n] = 0;
+
+  threads.share(blocks * splits, [&](i64 item, i64 thread) {
+    i64 block = item / splits, entry = block / each_entry, end = (entry + 1) * each_entry;
+    if constexpr (P::RAGGED) {
+      entry = 0;
+      for (i64 last = entries - 1; entry < last;) {
+        i64 middle = (entry + last) / 2;
+        if (ends[middle] > block) last = middle;
+        else entry = middle + 1;
+      }
+      end = ends[entry];
+    }
+    // An entry's last rows go first: under a causal mask they take longest.
+    Forward<P>& work = scratch[thread];
+    work.begin(p, entry, (end - 1 - block) * size, size);
+    work.attend(item % splits, splits);
+    if (splits > 1) {
+      for (int i = 0; i < work.count; i++) saved[item * kept + i] = work.partials[i];
+      // Whoever comes last merges the splits, in their own order.
+      if (__atomic_add_fetch(&arrived[block], 1, __ATOMIC_ACQ_REL) < splits) return;
+      work.clear();
+      for (i64 part = block * splits; part < (block + 1) * splits; part++)
+        for (int i = 0; i < work.count; i++) work.partials[i].absorb(saved[part * kept + i]);
+    }
+    work.finish();
+  });
+  return DONE;
+}
+
+}  // namespace attnfuse

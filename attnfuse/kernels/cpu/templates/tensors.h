@@ -1,0 +1,136 @@
+// Moving a tensor's elements to and from vectors. Only the first n lanes ever touch memory.
+#pragma once
+
+#include "floats.h"
+
+namespace attnfuse {
+
+using f32 = float;
+using f64 = double;
+enum class boolean : u8 {};
+enum class e4m3 : u8 {};
+enum class e5m2 : u8 {};
+enum class f16 : u16 {};
+enum class bf16 : u16 {};
+
+template <int Bytes>
+using Unsigned = std::conditional_t<Bytes == 1, u8, std::conditional_t<Bytes == 2, u16, std::conditional_t<Bytes == 4, u32, u64>>>;
+
+// W elements as the tensor holds them.
+template <class T>
+struct Raw {
+  using Word = Unsigned<sizeof(T)>;
+  Vector<Word> words;
+};
+
+template <class T>
+INLINE Raw<T> read(const T* p, int n) {
+  Raw<T> x;
+  if (n == W) __builtin_memcpy(&x.words, p, sizeof x.words);
+  else x.words = read_part<decltype(x.words)>(p, n * sizeof(T));
+  return x;
+}
+
+// Clamped or wrapped indices are mostly consecutive after all.
+INLINE bool consecutive(vl offsets, int n) {
+  return !any(~(offsets == ramp(offsets[0], 1)) & first_lanes(n));
+}
+
+template <class T>
+OUTLINE Raw<T> read(const T* p, vl offsets, int n) {
+  if (consecutive(offsets, n)) return read(p + offsets[0], n);
+  T elements[W] = {};
+  i64 places[W];
+  __builtin_memcpy(places, &offsets, sizeof places);
+  for (int lane = 0; lane < n; lane++) elements[lane] = p[places[lane]];
+  return read(elements, W);
+}
+
+template <int Run, int N, class T, class Offset>
+INLINE auto join_runs(const T* p, int lane, int n, Offset offset) {
+  using Word = typename Raw<T>::Word;
+  if constexpr (N == Run) {
+    Vector<Word, N> run{};
+    if (n >= lane + N) __builtin_memcpy(&run, p + offset(lane), sizeof run);
+    else if (n > lane) __builtin_memcpy(&run, p + offset(lane), (n - lane) * sizeof(T));
+    return run;
+  } else {
+    return join<Word, N / 2>(join_runs<Run, N / 2>(p, lane, n, offset), join_runs<Run, N / 2>(p, lane + N / 2, n, offset), Indices<N>{});
+  }
+}
+
+// Elements that are consecutive in runs, as in a split head size. offset(lane) is a run's start.
+template <int Run, class T, class Offset>
+INLINE Raw<T> read_runs(const T* p, int n, Offset offset) {
+  return {join_runs<Run, W>(p, 0, n, offset)};
+}
+
+INLINE vf widen(Raw<f32> x) { return vf(x.words); }
+INLINE vf widen(Raw<f64> x) { return __builtin_convertvector(Vector<f64>(x.words), vf); }
+INLINE vf widen(Raw<bf16> x) { return vf(extend(x.words) << 16); }
+INLINE vf widen(Raw<f16> x) { return from_half(x.words); }
+INLINE vf widen(Raw<e5m2> x) { return from_half(extend_sign(x.words) << 8); }
+INLINE vf widen(Raw<e4m3> x) {
+  // As a half whose top exponent bit is clear, it is 256 times too small. Only the NaN, all
+  // ones, carries into that bit when one is added; the shift left a copy of the sign there.
+  Vector<u16> shifted = extend_sign(x.words) << 7;
+  return from_half(shifted ^ ((shifted + 0x80) & 0x4000)) * 256.0f;
+}
+INLINE vi widen(Raw<boolean> x) { return extend(x.words) != 0; }
+INLINE vl widen(Raw<u8> x) { return to_long(vi(extend(x.words))); }
+INLINE vl widen(Raw<i8> x) { return to_long(vi(extend(x.words) << 24) >> 24); }
+INLINE vl widen(Raw<i16> x) { return to_long(vi(extend(x.words) << 16) >> 16); }
+INLINE vl widen(Raw<i32> x) { return to_long(vi(x.words)); }
+INLINE vl widen(Raw<i64> x) { return bits<vl>(x); }
+
+template <class T>
+INLINE auto element(const T* p) {
+  if constexpr (std::is_same_v<T, boolean>) return u8(*p) != 0;
+  else if constexpr (std::is_integral_v<T>) return i64(*p);
+  else if constexpr (std::is_floating_point_v<T>) return float(*p);
+  else return widen(Raw<T>{{typename Raw<T>::Word(*p)}})[0];
+}
+
+// What Tensor.to does.
+template <class T>
+INLINE Raw<T> narrow(vf x) {
+  using Words = decltype(Raw<T>::words);
+  if constexpr (std::is_same_v<T, f32>) return {Words(x)};
+  else if constexpr (std::is_same_v<T, f64>) return {Words(__builtin_convertvector(x, Vector<f64>))};
+  else if constexpr (std::is_same_v<T, f16>) return {to_half(x)};
+  else if constexpr (std::is_same_v<T, bf16>) return {__builtin_convertvector(vu(round_bf16(x)) >> 16, Words)};
+  else if constexpr (std::is_same_v<T, e5m2>) return {__builtin_convertvector((to_small_float<5, 2>(x, 0x7C)), Words)};
+  else return {__builtin_convertvector((to_small_float<4, 3>(x, E4M3_OVERFLOW)), Words)};
+}
+
+template <class T>
+INLINE void write(T* p, Raw<T> x, int n) {
+  if (n == W) __builtin_memcpy(p, &x.words, sizeof x.words);
+  else __builtin_memcpy(p, &x.words, n * sizeof(T));
+}
+
+template <class T>
+OUTLINE void write(T* p, vl offsets, Raw<T> x, int n, vi chosen = splat(true)) {
+  if (all(chosen) && consecutive(offsets, n)) return write(p + offsets[0], x, n);
+  for (int lane = 0; lane < n; lane++)
+    if (chosen[lane]) p[offsets[lane]] = bits<T>(x.words[lane]);
+}
+
+// Adding to a gradient: at consecutive places, at any places, or all at one place.
+template <class T>
+INLINE void add(T* p, vf x, int n) {
+  if constexpr (std::is_same_v<T, f32>) write(p, narrow<f32>(widen(read(p, n)) + x), n);
+  else for (int lane = 0; lane < n; lane++) p[lane] += x[lane];
+}
+template <class T>
+INLINE void add_sum(T* p, vf x, int n) {
+  *p += sum_of_lanes(first_lanes(n) ? x : vf{});
+}
+template <class T>
+OUTLINE void add(T* p, vl offsets, vf x, int n) {
+  if (consecutive(offsets, n)) return add(p + offsets[0], x, n);
+  if (!any(~(offsets == splat(offsets[0])) & first_lanes(n))) return add_sum(p + offsets[0], x, n);
+  for (int lane = 0; lane < n; lane++) p[offsets[lane]] += x[lane];
+}
+
+}  // namespace attnfuse

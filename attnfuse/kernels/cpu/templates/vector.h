@@ -1,0 +1,279 @@
+// Vectors of the machine's width. Only this file knows about instruction sets.
+//
+// Vector extensions and a few lines of assembly stand in for <immintrin.h>, which alone would
+// take longer to parse than a kernel takes to build.
+#pragma once
+
+#include <stdint.h>
+
+#include <type_traits>
+#include <utility>
+
+#define INLINE inline __attribute__((always_inline))
+#define OUTLINE __attribute__((noinline))
+#define INLINED __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+#define X86 (ISA_AVX512 || ISA_AVX2)
+#ifndef __has_builtin
+#define __has_builtin(name) 0
+#endif
+#if ISA_NEON
+#include <arm_neon.h>
+#endif
+
+namespace attnfuse {
+
+using i8 = int8_t;
+using i16 = int16_t;
+using i32 = int32_t;
+using i64 = int64_t;
+using u8 = uint8_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+
+// W lanes to a vector; PANEL vectors across a block of accumulators, as the registers allow.
+#if ISA_AVX512
+constexpr int W = 16, PANEL = 4;
+#elif ISA_AVX2
+constexpr int W = 8, PANEL = 2;
+#elif ISA_NEON
+constexpr int W = 4, PANEL = 4;
+#else
+constexpr int W = 4, PANEL = 2;
+#endif
+
+constexpr float INF = __builtin_inff(), NOT_A_NUMBER = __builtin_nanf("");
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N = W>
+using Vector = typename VectorOf<T, N>::type;
+using vf = Vector<float>;
+using vi = Vector<i32>;  // also a condition: all ones or all zeros in each lane
+using vu = Vector<u32>;
+
+template <int N>
+struct Nth {
+  static constexpr int value = N;
+};
+template <int N>
+using Indices = std::make_integer_sequence<int, N>;
+
+template <class To, class From>
+INLINE To bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class V, class F, int... I>
+INLINE V tabulate(F lane, std::integer_sequence<int, I...>) {
+  return V{lane(I)...};
+}
+template <class V, class T, int... I>
+INLINE V repeat(T x, std::integer_sequence<int, I...>) {
+  return V{((void)I, x)...};
+}
+INLINE vf splat(float x) { return repeat<vf>(x, Indices<W>{}); }
+INLINE vi splat(bool x) { return vi{} - i32(x); }
+INLINE vi lane_numbers() {
+  return tabulate<vi>([](int lane) INLINED { return lane; }, Indices<W>{});
+}
+INLINE vi first_lanes(int n) { return lane_numbers() < n; }
+
+// Scratch memory is aligned, and is always floats.
+INLINE vf& at(float* p) { return *reinterpret_cast<vf*>(p); }
+INLINE vf at(const float* p) { return *reinterpret_cast<const vf*>(p); }
+
+// Lane i of the result is lane Pick::from(i) of a and b laid end to end.
+template <class Pick, class V, int... I>
+INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(a, b, Pick::from(I)...);
+#else
+  return __builtin_shuffle(a, b, vi{Pick::from(I)...});
+#endif
+}
+template <class Pick, class V>
+INLINE V shuffle(V a, V b) {
+  return shuffle<Pick>(a, b, Indices<W>{});
+}
+
+template <class T, int N, int... I>
+INLINE Vector<T, 2 * N> join(Vector<T, N> a, Vector<T, N> b, std::integer_sequence<int, I...>) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return Vector<T, 2 * N>{(I < N ? a[I % N] : b[I % N])...};
+#endif
+}
+
+// a * b + c. The compiler may fuse nothing by itself: a score must round as it is written.
+INLINE vf fma(vf a, vf b, vf c) {
+#if X86 && __has_builtin(__builtin_elementwise_fma)
+  return __builtin_elementwise_fma(a, b, c);
+#elif ISA_AVX512
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif ISA_AVX2
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#elif ISA_NEON
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// The greater of the two. A NaN in b comes through.
+INLINE vf greater(vf a, vf b) {
+#if X86
+  vf result;
+  asm("vmaxps %2, %1, %0" : "=v"(result) : "v"(a), "v"(b));
+  return result;
+#else
+  return a > b ? a : b;
+#endif
+}
+
+INLINE bool any(vi condition) {
+#if ISA_AVX512
+  u16 mask;
+  asm("vpmovd2m %1, %0" : "=k"(mask) : "v"(condition));
+  return mask;
+#elif ISA_AVX2
+  return __builtin_ia32_movmskps256(vf(condition));
+#else
+  auto halves = bits<Vector<u64, 2>>(condition);
+  return halves[0] | halves[1];
+#endif
+}
+INLINE bool all(vi condition) { return !any(~condition); }
+
+INLINE bool any_above(vf a, vf b) {
+#if ISA_AVX512
+  u16 mask;
+  asm("vcmpltps %1, %2, %0" : "=k"(mask) : "v"(a), "v"(b));
+  return mask;
+#else
+  return any(a > b);
+#endif
+}
+
+// The first `bytes` bytes at p, then zeros. Touches nothing beyond them.
+template <class V>
+INLINE V read_part(const void* p, int bytes) {
+  V result{};
+#if ISA_AVX512 && !defined(__SANITIZE_ADDRESS__)
+  if constexpr (sizeof(V) >= 16 && sizeof(V) <= 64) {
+    u64 mask = (u64(1) << bytes) - 1;
+    asm("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(result) : "m"(*(const char(*)[sizeof(V)])p), "Yk"(mask));
+    return result;
+  }
+#endif
+  __builtin_memcpy(&result, p, bytes);
+  return result;
+}
+
+#if X86
+#ifdef __clang__
+#define FOLDED "v"  // given the choice, clang would spill a register to make a memory operand
+#else
+#define FOLDED "vm"
+#endif
+#define CONVERSION(To, name, From, instruction)          \
+  INLINE To name(From x) {                               \
+    To result;                                           \
+    asm(instruction " %1, %0" : "=v"(result) : FOLDED(x)); \
+    return result;                                       \
+  }
+CONVERSION(vu, extend, Vector<u8>, "vpmovzxbd")
+CONVERSION(vu, extend, Vector<u16>, "vpmovzxwd")
+CONVERSION(Vector<u16>, extend_sign, Vector<u8>, "vpmovsxbw")
+CONVERSION(vf, from_half, Vector<u16>, "vcvtph2ps")
+#else
+INLINE vu extend(Vector<u16> x) { return __builtin_convertvector(x, vu); }
+INLINE vu extend(Vector<u8> x) { return extend(__builtin_convertvector(x, Vector<u16>)); }
+INLINE Vector<u16> extend_sign(Vector<u8> x) {
+  return __builtin_convertvector(Vector<i8>(x), Vector<u16>);
+}
+#if ISA_NEON
+INLINE vf from_half(Vector<u16> x) { return vcvt_f32_f16(bits<float16x4_t>(x)); }
+#else
+INLINE vf from_half(Vector<u16> x) {
+  vu size = (extend(x) & 0x7FFF) << 13;
+  vu finite = vu(vf(size) * 0x1p112f);
+  return vf((size >= 0x0F800000 ? size | 0x7F800000 : finite) | (extend(x) >> 15 << 31));
+}
+#endif
+#endif
+
+// A lane can hold two bf16 numbers in the place of one float, and multiply both at once.
+#if ISA_BF16
+INLINE vf dot_pairs(vf a, vf b, vf sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+// Pairs of neighbours among the lanes of a, then of b.
+INLINE vf pack_pairs(vf a, vf b) {
+  vf result;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(result) : "v"(a), "v"(b));
+  return result;
+}
+#else
+vf dot_pairs(vf a, vf b, vf sum);  // never called
+vf pack_pairs(vf a, vf b);
+#endif
+// Pairs of one lane of a and the same lane of b, which bf16 must hold exactly.
+INLINE vf zip_pairs(vf a, vf b) { return vf((vu(a) >> 16) | (vu(b) & 0xFFFF0000)); }
+
+// Cut two vectors into blocks of S lanes: Even takes each one's even blocks in turn, Odd the rest.
+template <int S>
+struct Even {
+  static constexpr int from(int i) { return i & S ? W + i - S : i; }
+};
+template <int S>
+struct Odd {
+  static constexpr int from(int i) { return i & S ? W + i : i + S; }
+};
+
+template <int S = 1>
+INLINE void transpose(vf (&rows)[W]) {
+  if constexpr (S < W) {
+    UNROLL for (int i = 0; i < W; i++) {
+      if (i & S) continue;
+      vf a = rows[i], b = rows[i + S];
+      rows[i] = shuffle<Even<S>>(a, b);
+      rows[i + S] = shuffle<Odd<S>>(a, b);
+    }
+    transpose<2 * S>(rows);
+  }
+}
+
+// Sums of lanes for N vectors at once. With S = 1 and N = W, lane i is the sum of parts[i]; the
+// work can be staged by folding N results of one call in another, with S multiplied by N.
+template <int S, int N>
+INLINE vf fold(const vf* parts) {
+  if constexpr (N == 1) {
+    return parts[0];
+  } else {
+    vf a = fold<S, N / 2>(parts), b = fold<S, N / 2>(parts + N / 2);
+    return shuffle<Even<S * N / 2>>(a, b) + shuffle<Odd<S * N / 2>>(a, b);
+  }
+}
+
+template <int S = W / 2>
+INLINE float sum_of_lanes(vf x) {
+  if constexpr (S == 0) return x[0];
+  else return sum_of_lanes<S / 2>(x + shuffle<Odd<S>>(x, x));
+}
+template <int S = W / 2>
+INLINE float greatest_lane(vf x) {
+  if constexpr (S == 0) return x[0];
+  else return greatest_lane<S / 2>(greater(x, shuffle<Odd<S>>(x, x)));
+}
+
+}  // namespace attnfuse
