@@ -32,14 +32,18 @@ def thread_count() -> int:
     return 1 if _forked or not _parallel() else torch.get_num_threads()
 
 
+def addresses(tensors: Sequence[torch.Tensor | None]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 def caller(
     run: Entry, numbers: bytes, program: Program, ints: Sequence[int]
 ) -> Callable[[int, list[int]], None]:
     """A function of the thread count and the tensors' addresses. It releases the GIL."""
     parallel = _parallel()
 
-    def call(threads: int, addresses: list[int]) -> None:
-        status = run(struct.pack(f"Pq{len(addresses)}P", parallel, threads, *addresses), numbers)
+    def call(threads: int, pointers: list[int]) -> None:
+        status = run(struct.pack(f"Pq{len(pointers)}P", parallel, threads, *pointers), numbers)
         if status.code == _OUT_OF_MEMORY:
             raise MemoryError("attnfuse: there is no memory for a kernel's scratch space")
         if status.code:

@@ -1,6 +1,7 @@
 """The struct of a site's expressions that the forward and backward templates share."""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 
 import torch
@@ -15,6 +16,7 @@ from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.isa import InstructionSet
 from attnfuse.kernels.cpu.lanes import UNIT
 from attnfuse.kernels.cpu.printer import Struct, element_type, product
+from attnfuse.kernels.geometry import Geometry
 
 # The tensors of a call that are not the program's own. No program can have these names.
 SUMMARY = Operand("<summary>", torch.uint8)
@@ -27,6 +29,11 @@ _CACHE_LINE = 64
 def result_of(site: Site) -> Operand:
     """The result, or in a backward kernel its gradient."""
     return Operand("<result>", site.dtype)
+
+
+def result_shapes(site: Site, geometry: Geometry) -> dict[Operand, Sequence[int]]:
+    stats = [] if site.stats is None else [2, *site.stats.sizes(geometry.ints)]
+    return {SUMMARY: (), result_of(site): site.out.sizes(geometry.ints), STATS: stats}
 
 
 class SiteStruct(Struct):

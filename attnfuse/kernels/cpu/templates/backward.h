@@ -1,0 +1,185 @@
+// Gradients, recomputing each tile's probabilities from the rows' maxima and sums.
+//
+// The values being one more product, their dots are dp, and the gradient of their "key" is that
+// of the values. The cotangents are those of ir/derivative.py.
+#pragma once
+
+#include "block.h"
+
+namespace attnfuse {
+
+template <class P>
+struct Backward : Block<P> {
+  using B = Block<P>;
+  using F = Features<P>;
+  using B::p, B::e, B::rows, B::count, B::picked, B::spans, B::active, B::start, B::keys;
+  static constexpr int VALUE = F::VALUE, SIDES = VALUE + 1;
+
+  struct Stats {
+    float top, scale, delta;  // the scale is one over the sum, or zero if that is not positive
+  } stats[F::ROWS];
+  alignas(64) float dots[SIDES][CHUNK * TILE];  // become their cotangents; the last, the weights
+  alignas(64) float transposed[F::ALL * TILE];
+  alignas(64) float upright[TILE * F::QUERIES];
+  alignas(64) float d_keys[TILE * F::ALL];
+  alignas(64) float queries[F::ROWS * F::ALL];
+  alignas(64) float paired_queries[F::ROWS * F::ALL];
+  alignas(64) float d_queries[F::ROWS * F::QUERIES];
+
+  // Each product has a matrix of its own within these arrays.
+  static Matrix part(float* data, int height, int i) { return {data + height * F::start(i), F::width(i)}; }
+
+  void run(const P& program, i64 entry, i64 first_row, i64 most_rows) {
+    B::begin(program, entry, first_row, most_rows);
+    for (int i = 0; i < count; i++) begin_row(i);
+    each<SIDES>([&](auto i) {
+      constexpr int I = i.value;
+      this->template stage_queries<I, false>(part(queries, F::ROWS, I));
+      if constexpr (P::PAIRED[I]) this->template stage_queries<I, true>(part(paired_queries, F::ROWS, I));
+      if constexpr (P::WANTS_QUERY[I]) clear(part(d_queries, F::ROWS, I), B::count);
+    });
+    auto [first, stop] = B::tiles();
+    for (i64 tile = first; tile < stop; tile++)
+      if (B::enter(tile)) visit_tile();
+    each<VALUE>([&](auto i) {
+      constexpr int I = i.value;
+      if constexpr (P::WANTS_QUERY[I])
+        for (int row = 0; row < B::count; row++)
+          each_vector<I>(part(d_queries, F::ROWS, I).row(row), [&](int d, int n, vf x) {
+            B::p.add_to_query(Nth<I>{}, B::e, B::rows[row].at, d, n, x);
+          });
+    });
+  }
+
+  void begin_row(int i) {
+    auto& row = rows[i];
+    float top = p.top(e, row.at), sum = p.sum(e, row.at), delta = p.delta(e, row.at);
+    bool live = sum > 0;
+    stats[i] = {top, live ? 1 / sum : 0, delta};
+    // A row without probabilities adds nothing, unless its result was NaN.
+    if (!live && delta == delta) return B::hide_all(row);
+    if (B::misses_keys(top)) B::show_all(row);
+    if constexpr (P::HAS_SINK) {
+      float share = live ? exp_weight(p.sink(e, row.at) - top) / sum : 0;
+      p.add_to_sink(e, row.at, 0, 1, splat(-share * delta));
+    }
+  }
+
+  static void clear(Matrix m, int height) { __builtin_memset(m.data, 0, sizeof(float) * height * m.stride); }
+
+  template <int I, class Visit>
+  INLINE static void each_vector(const float* line, Visit f) {
+    for (int d = 0; d < P::HEAD[I]; d += W) f(d, P::HEAD[I] % W ? min(W, P::HEAD[I] - d) : W, at(line + d));
+  }
+
+  void visit_tile() {
+    each<SIDES>([&](auto i) {
+      constexpr int I = i.value;
+      this->template stage_transposed<I>(transposed + F::start(I) * TILE);
+      if constexpr (P::WANTS_QUERY[I]) this->template stage_upright<I, false>(part(upright, TILE, I));
+      if constexpr (P::WANTS_KEY[I]) clear(part(d_keys, TILE, I), TILE);
+    });
+    for (int first = 0; first < active; first += CHUNK) visit_chunk({first, min(first + CHUNK, active)});
+    each<SIDES>([&](auto i) {
+      constexpr int I = i.value;
+      if constexpr (P::WANTS_KEY[I])
+        for (u64 left = B::seen; left; left &= left - 1) {
+          int k = __builtin_ctzll(left);
+          each_vector<I>(part(d_keys, TILE, I).row(k), [&](int d, int n, vf x) {
+            B::p.add_to_key(Nth<I>{}, B::e, B::places[k], d, n, x);
+          });
+        }
+    });
+  }
+
+  void visit_chunk(Range chunk) {
+    each<SIDES>([&](auto i) {
+      constexpr int I = i.value;
+      Matrix staged = part(P::PAIRED[I] ? paired_queries : queries, F::ROWS, I);
+      this->template multiply_keys<I>(staged, transposed + F::start(I) * TILE, chunk, dots[I]);
+    });
+    differentiate(chunk);
+    each<SIDES>([&](auto i) {
+      constexpr int I = i.value;
+      Matrix d_dots{dots[I], TILE};
+      Range features{0, P::HEAD[I]};
+      if constexpr (P::WANTS_KEY[I]) {
+        Matrix staged = part(queries, F::ROWS, I);
+        staged.picked = B::picked + chunk.first;
+        Range depth{0, chunk.stop - chunk.first}, needed = B::hull_of(chunk.first, chunk.stop);
+        multiply<TRANSPOSED>(d_dots, staged, part(d_keys, TILE, I), needed, features, depth, true);
+      }
+      if constexpr (P::WANTS_QUERY[I]) {
+        Matrix sums = part(d_queries, F::ROWS, I);
+        sums.picked = B::picked + chunk.first;
+        B::each_band(chunk, [&](Range band, Range depth) {
+          multiply<PLAIN>(d_dots, part(upright, TILE, I), sums, band, features, depth, true);
+        });
+      }
+    });
+  }
+
+  OUTLINE void differentiate(Range chunk) {
+    for (int i = chunk.first; i < chunk.stop; i++) {
+      const auto& row = rows[picked[i]].at;
+      auto span = spans[i];
+      Stats stat = stats[picked[i]];
+      int line = (i - chunk.first) * TILE;
+      auto step = [&](int k, int n, bool open, auto keep) INLINED {
+        i64 j = start + k;
+        vf x[SIDES], d_dots[SIDES];
+        UNROLL for (int side = 0; side < SIDES; side++) x[side] = at(dots[side] + line + k);
+        vf score = open ? p.open_score(e, row, j, n, x) : p.score(e, row, j, n, x);
+        // Summed in another order than before, a score can pass its row's maximum.
+        vf probability = exp_weight(-greater(vf{}, stat.top - score)) * stat.scale;
+        probability = keep(probability, stat.scale > 0);
+        vf weight = P::WEIGHTED ? p.weight(e, row, j, n) : splat(1.0f);
+        vf d_score = keep(probability * (weight * x[VALUE] - stat.delta), true);
+        p.add_to_score(e, row, j, n, x, d_score, keep(probability * x[VALUE], true));
+        if (open) p.open_d_dots(e, row, j, n, x, d_score, d_dots);
+        else p.d_dots(e, row, j, n, x, d_score, d_dots);
+        d_dots[VALUE] = probability * weight;
+        UNROLL for (int side = 0; side < SIDES; side++) at(dots[side] + line + k) = keep(d_dots[side], true);
+      };
+      if (span.open && span.stop - span.first == TILE && stat.scale > 0) {
+        _Pragma("GCC unroll 2") for (int k = 0; k < TILE; k += W) step(k, W, true, [](vf x, bool) INLINED { return x; });
+        continue;
+      }
+      ROLLED for (int k = 0; k < TILE; k += W) {
+        if (k < span.stop && k + W > span.first) {
+          vi inside = B::within(span, k);
+          step(k, lanes_left(start + k, keys), span.open, [&](vf x, bool live) INLINED { return inside & splat(live) ? x : vf{}; });
+        } else {
+          UNROLL for (int side = 0; side < SIDES; side++) at(dots[side] + line + k) = vf{};
+        }
+      }
+    }
+  }
+};
+
+// The work is cut into parts that add to no common memory, each done in a fixed order by one
+// thread. See partition.py.
+template <class P>
+i64 backward(Arguments arguments, Threads threads) {
+  P p{arguments};
+  i64 entries = p.entries(), rows = p.rows(), parts = p.parts();
+  if (entries == 0 || rows == 0) return DONE;
+  i64 wanted = p.splits_rows() ? rows / (2 * parts) : Features<P>::ROWS;
+  i64 size = even_block<P>(rows, clamp(wanted, CHUNK, Features<P>::ROWS));
+  Buffer<Backward<P>> scratch(threads.count);
+  if (!scratch) return OUT_OF_MEMORY;
+  threads.share(parts, [&](i64 part, i64 thread) {
+    P own{{arguments.tensors + part * p.table_step(), arguments.numbers}};
+    for (i64 entry = 0; entry < entries; entry++) {
+      auto e = p.entry(entry);
+      for (i64 block = 0; block * size < p.row_count(e); block++) {
+        // Blocks are dealt back and forth, which evens out a causal mask.
+        i64 turn = block / parts % 2 ? parts - 1 - block % parts : block % parts;
+        if ((p.unit(e) + turn * p.splits_rows()) % parts == part) scratch[thread].run(own, entry, block * size, size);
+      }
+    }
+  });
+  return DONE;
+}
+
+}  // namespace attnfuse
