@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from attnfuse import launch
-from attnfuse.errors import ProgramError
+from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir.program import Site, Summary, Update
+from attnfuse.torch_internals import assert_on_device
 
 library = torch.library.Library("attnfuse", "FRAGMENT")
 _CALL = "str program, Tensor[] tensors, SymInt[] ints"
@@ -75,6 +76,23 @@ def _fake_gradients(program: str, tensors: list[Tensor], *rest: Any) -> list[Ten
     return [tensors[n].new_empty(tensors[n].shape) for n in rest[-1]]
 
 
+def _checked_index(index: Tensor, size: int) -> Tensor:
+    outside = (index < 0) | (index >= size)
+    if index.device.type != "cpu":
+        assert_on_device(~outside.any(), f"attnfuse: an index is out of range for size {size}")
+    elif outside.any():
+        raise IndexOutOfRange(
+            f"attnfuse: index {index[outside][0]} is out of range for size {size}"
+        )
+    return index.clamp(0, size - 1).contiguous()
+
+
+# For indices that PyTorch's own operators go on to use: Inductor would check them mid-write.
+checked_index = define(
+    "checked_index(Tensor index, SymInt size) -> Tensor",
+    _checked_index,
+    lambda index, size: index.new_empty(index.shape),
+)
 attention = define(f"attention({_CALL}, Tensor? summary) -> Tensor", _attention, _fake_attention)
 attention_with_stats = define(
     f"attention_with_stats({_CALL}, Tensor? summary) -> (Tensor, Tensor)",

@@ -1,10 +1,20 @@
 """Every private PyTorch API that attnfuse uses, so that an upgrade has one file to check."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
+import sympy
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+DispatchMode = TorchDispatchMode
+OpOverload = torch._ops.OpOverload
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 
 real_tensors = _disable_current_modes
 assert_on_device = torch._assert_async
@@ -20,3 +30,151 @@ def autograd_inside_an_op() -> Iterator[None]:
     included = torch._C._dispatch_tls_local_include_set()
     with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
         yield
+
+
+# Reading Dynamo's graph
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
+EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+AUTOCAST_SWITCHES = (
+    torch.amp.autocast_mode._enter_autocast,
+    torch.amp.autocast_mode._exit_autocast,
+    torch.set_autocast_enabled,
+    torch.set_autocast_dtype,
+)
+
+
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    """False for subclasses, sparse and nested tensors, and vmap's wrappers."""
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def op_name(target: Any) -> str:
+    """`add_` for aten.add_.Tensor, and `library::name` outside ATen."""
+    return target._schema.name.removeprefix("aten::")
+
+
+def arguments(target: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, bool]]:
+    """The name and value of each argument of an operator, and whether it is written."""
+    for position, formal in enumerate(target._schema.arguments):
+        default = formal.default_value if formal.has_default_value() else None
+        actual = args[position] if position < len(args) else kwargs.get(formal.name, default)
+        yield formal.name, actual, formal.alias_info is not None and formal.alias_info.is_write
+
+
+def is_composite(target: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return target.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+        target.name(), key
+    )
+
+
+@contextmanager
+def fake_execution(fake_mode: Any) -> Iterator[None]:
+    """Run operators on fake tensors as Dynamo did, leaving autocast's state as it was found."""
+    with ExitStack() as stack:
+        for device in ("cpu", "cuda"):
+            enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+            stack.callback(torch.set_autocast_enabled, device, enabled)
+            stack.callback(torch.set_autocast_dtype, device, dtype)
+        stack.enter_context(fake_mode)
+        stack.enter_context(enable_python_dispatcher())
+        if fake_mode.shape_env is not None:
+            stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
+def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> fx.Node:
+    copy = graph.node_copy(node, lookup)
+    if hasattr(node, "_dynamo_source"):
+        copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    return copy
+
+
+# Symbolic sizes
+
+
+def symbolic(number: Any) -> Any:
+    """A SymInt, SymFloat or SymBool as sympy, or as a Python number if it is constant."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    expr = number.node.expr
+    if expr.free_symbols:
+        return expr
+    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)]
+    return kind(expr)
+
+
+def symbols_of(number: Any) -> list[sympy.Expr]:
+    """Its expression before and after the shape environment's replacements."""
+    return [number.node._expr, number.node.expr]
+
+
+def example_of(shape_env: Any, expr: sympy.Expr) -> int | None:
+    """The value in the call being compiled; None if it depends on a tensor's contents."""
+    values = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
+    value = expr.xreplace(values)
+    return int(value) if not getattr(value, "free_symbols", None) else None
+
+
+def always(shape_env: Any, condition: Any) -> bool:
+    return bool(shape_env._maybe_evaluate_static(condition))
+
+
+def guard(shape_env: Any, condition: Any) -> bool:
+    """Decide by the example, and make the compiled graph depend on the answer."""
+    return bool(shape_env.evaluate_expr(condition))
+
+
+def to_symint(shape_env: Any, expr: sympy.Expr) -> torch.SymInt:
+    return shape_env.create_symintnode(expr, hint=example_of(shape_env, expr))
+
+
+def emit_symbolic(graph: fx.Graph, expr: sympy.Expr, known: Mapping[sympy.Expr, fx.Node]) -> Any:
+    """Append the nodes that compute an expression from those of its symbols."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    proxies = {symbol: fx.Proxy(known[symbol], tracer) for symbol in expr.free_symbols}
+    result = sympy_interp(PythonReferenceAnalysis, proxies, expr)
+    return result.node if isinstance(result, fx.Proxy) else result
+
+
+# Inductor
+
+
+def inductor_config(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's own reading of `mode=` and `options=`, with its errors."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+
+
+def inductor_setting(name: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, name, None)
+
+
+def inductor_option_names() -> list[str]:
+    from torch._inductor import config
+
+    return list(config.get_config_copy())
+
+
+def inductor_compile(module: fx.GraphModule, inputs: Any, config: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=config)

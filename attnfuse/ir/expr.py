@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 
@@ -60,7 +60,7 @@ class Expr:
     """
 
     __slots__ = ("__weakref__", "args", "axes", "kind", "op", "ops", "value")
-    _interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[Any, Expr]] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
     op: str

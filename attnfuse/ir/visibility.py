@@ -12,7 +12,7 @@ from functools import lru_cache
 import torch
 
 from attnfuse.ir.build import TRUE, ZERO, all_of, apply, const, exact_in, rebuild
-from attnfuse.ir.expr import Expr, find, walk
+from attnfuse.ir.expr import Expr, find, substitute, walk
 from attnfuse.ir.integers import split_linear
 from attnfuse.ir.program import Site, Summary
 
@@ -91,6 +91,12 @@ def _gate(score: Expr, key: Expr, half: bool = False) -> _Gate:
             inner = _gate(kept, key)
             visible = (*inner.visible, (condition, fill.value))
             return _Gate(inner.plain, visible, (*inner.open, condition))
+    if score.op == "where" and score.args[1].is_const():  # a clamp
+        beyond, bound, main = score.args
+        if beyond in (main < bound, main > bound):
+            inner, is_floor = _gate(main, key), beyond is (main < bound)
+            plain = substitute(score, {main: inner.plain})
+            return inner.moved(plain, floor=bound.value if is_floor else -math.inf)
     if len(score.args) == 2 and sum(map(_scored, score.args)) == 1:
         leads = _scored(score.args[0])
         main, other = score.args if leads else score.args[::-1]

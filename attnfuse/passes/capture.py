@@ -1,0 +1,196 @@
+"""Dynamo's graph to a Trace, by running each node once more on fake tensors.
+
+The trace is only for matching. Compiling it would lose hooks, `no_grad` regions and
+`autograd.Function`s, so rewrites are spliced into Dynamo's own graph instead.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from attnfuse import torch_internals as internals
+from attnfuse.passes.record import Recorder
+from attnfuse.passes.trace import (
+    OPAQUE,
+    Op,
+    Storage,
+    Trace,
+    Value,
+    map_tree,
+    memory_order,
+    values_in,
+)
+
+_METADATA = {"size", "stride", "dim", "numel", "storage_offset", "is_contiguous", "getattr", "len"}
+
+
+class _Mismatch(Exception):
+    """The trace did not reproduce what Dynamo saw."""
+
+
+def capture(module: fx.GraphModule) -> Trace | None:
+    """None if the graph holds no tensor to trace."""
+    examples = internals.tree_leaves([n.meta.get("example_value") for n in module.graph.nodes])
+    fakes = [t for t in examples if isinstance(t, Tensor) and internals.is_plain_fake(t)]
+    if not fakes:
+        return None
+    fake_mode, grad_enabled = fakes[0].fake_mode, torch.is_grad_enabled()  # type: ignore[attr-defined]
+    # The math backend spells SDPA in products and a softmax, which the general rules then read.
+    with internals.fake_execution(fake_mode), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        return _Interpreter(Trace(module, fake_mode), grad_enabled).run()
+
+
+def reads_only_metadata(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", node.target)
+    example = node.meta.get("example_value")
+    is_query = isinstance(name, str) and (name in _METADATA or name.startswith("sym_"))
+    return (is_query or node.target is operator.getitem) and not _tensors(example)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class _Interpreter:
+    def __init__(self, trace: Trace, grad_enabled: bool) -> None:
+        self.trace, self.grad_enabled = trace, grad_enabled
+        self.actual: dict[fx.Node, Any] = {}
+        self.storages: dict[int, Storage] = {}  # by the storage of Dynamo's examples
+        self.wrapped: dict[Storage, Value] = {}  # what a tensor subclass may alias
+        self.outer_grad_modes: list[bool] = []
+
+    def run(self) -> Trace:
+        for node in self.trace.module.graph.nodes:
+            self.actual[node] = actual = self._evaluate(node, node.meta.get("example_value"))
+            self.trace.results[node] = result = map_tree(actual, Tensor, self._value)
+            if isinstance(result, Value):
+                result.node = result.node or node
+                example = node.meta.get("example_value")
+                if isinstance(example, Tensor) and internals.is_plain_fake(example):
+                    self.storages.setdefault(internals.storage_id(example), result.storage)
+        return self.trace
+
+    def _value(self, tensor: Tensor) -> Value | Tensor:
+        return self.trace.values.get(id(tensor), tensor)
+
+    def _evaluate(self, node: fx.Node, example: Any) -> Any:
+        if node.op in ("placeholder", "get_attr"):
+            return map_tree(example, Tensor, lambda tensor: self._adopt(tensor, None))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.actual.__getitem__)
+        if node.target in internals.AUTOCAST_SWITCHES:
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        if node.target is internals.SET_GRAD_ENABLED:
+            self.grad_enabled = bool(args[0])
+        elif node.target is internals.ENTER_INFERENCE_MODE:
+            self.outer_grad_modes.append(self.grad_enabled)
+            self.grad_enabled = not args[0]
+        elif node.target is internals.EXIT_INFERENCE_MODE and self.outer_grad_modes:
+            self.grad_enabled = self.outer_grad_modes.pop()
+        if node.target is operator.getitem and isinstance(args[0], tuple | list):
+            return args[0][args[1]] if _tensors(args[0]) else example
+        tensors, results = _tensors((args, kwargs)), _tensors(example)
+        if reads_only_metadata(node) or not (tensors or results or node.op == "output"):
+            return example
+        is_write = node.target is operator.setitem or internals.is_operator(node.target)
+        plain = all(map(internals.is_plain_fake, tensors + results))
+        is_call = node.op in ("call_function", "call_method")
+        if (
+            is_call
+            and plain
+            and (results or is_write)
+            and not internals.is_higher_order(node.target)
+        ):
+            try:
+                return self._traced(node, args, kwargs, example)
+            except Exception:  # whatever cannot be replayed is still safe to leave alone
+                pass
+        return self._opaque(node, tensors, example, plain)
+
+    def _traced(self, node: fx.Node, args: Any, kwargs: Any, example: Any) -> Any:
+        if getattr(node.target, "__name__", node.target) in ("register_hook", "requires_grad_"):
+            raise _Mismatch
+        recorder = Recorder(self.trace, node, self.grad_enabled)
+        with recorder:
+            if isinstance(node.target, str):
+                result = getattr(args[0], node.target)(*args[1:], **kwargs)
+            else:
+                result = node.target(*args, **kwargs)
+            if isinstance(result, Tensor) and isinstance(example, Tensor):
+                result = self._with_strides(result, example, node)
+        for got, want in zip(_tensors(result), _tensors(example)):
+            if got.dtype != want.dtype or not _same_sizes(got.shape, want.shape):
+                raise _Mismatch
+        for op in recorder.ops:
+            self.trace.append(op)
+        map_tree(result, Tensor, recorder.value)
+        return result
+
+    def _with_strides(self, result: Tensor, example: Tensor, node: fx.Node) -> Tensor:
+        """SDPA's kernels lay their result out differently from its math backend."""
+        pairs = [
+            p for p, n in zip(zip(result.stride(), example.stride()), result.shape) if str(n) != "1"
+        ]
+        maker = self.trace.values[id(result)].root.op
+        if _same_sizes(*zip(*pairs)) if pairs else True:
+            return result
+        if maker is None or maker.owner is not node:
+            return result
+        order = memory_order(example.stride())
+        return result.permute(order).contiguous().permute([order.index(d) for d in sorted(order)])
+
+    def _opaque(self, node: fx.Node, tensors: list[Tensor], example: Any, plain: bool) -> Any:
+        """Assume the worst: it reads, keeps and writes everything it is given."""
+        inputs = values_in([self._value(tensor) for tensor in tensors])
+        op = Op(OPAQUE, node.target, tuple(inputs), {}, node, self.grad_enabled)
+        result = map_tree(example, Tensor, lambda tensor: self._adopt(tensor, op))
+        if node.op != "output" and node.target not in ("item", "tolist"):
+            op.written = list(inputs)
+        for value in inputs:
+            value.storage.escapes = True
+        if not plain and node.op != "output":
+            self.wrapped |= {value.storage: value for value in inputs + op.outputs}
+            name = getattr(node.target, "__name__", str(node.target))
+            if (
+                name.endswith("_")
+                or name == "setitem"
+                or hasattr(operator, f"__{name}__")
+                and name[0] == "i"
+            ):
+                op.written += self.wrapped.values()
+        self.trace.append(op)
+        for argument in node.all_input_nodes:
+            if argument.op == "get_attr":
+                self._capture_body(operator.attrgetter(str(argument.target))(self.trace.module))
+        return result
+
+    def _capture_body(self, body: Any) -> None:
+        if isinstance(body, fx.GraphModule) and all(
+            t.module is not body for t in self.trace.bodies
+        ):
+            trace = Trace(body, self.trace.fake_mode)
+            self.trace.bodies.append(_Interpreter(trace, self.grad_enabled).run())
+
+    def _adopt(self, example: Tensor, op: Op | None) -> Tensor:
+        """A tensor that comes from outside the trace."""
+        if not internals.is_plain_fake(example):
+            return example
+        storage = self.storages.setdefault(
+            internals.storage_id(example), Storage(is_input=op is None)
+        )
+        storage.escapes = True
+        storage.requires_grad |= example.requires_grad
+        tensor = example.detach()
+        self.trace.values[id(tensor)] = value = Value(tensor, storage, op)
+        if op is not None:
+            op.outputs.append(value)
+        return tensor
+
+
+def _same_sizes(ours: Any, theirs: Any) -> bool:
+    def example(size: Any) -> Any:
+        return size if isinstance(size, int) else size.node.hint or internals.symbolic(size)
+
+    return list(map(example, ours)) == list(map(example, theirs))

@@ -1,0 +1,95 @@
+"""Operators that the trace spells in simpler ones. A rule declines by returning NotImplemented."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _options(like: Tensor, given: dict[str, Any]) -> dict[str, Any]:
+    return {"dtype": given.get("dtype") or like.dtype, "device": given.get("device") or like.device}
+
+
+def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A tensor that lends only its shape must not count as read."""
+
+    def rule(like: Tensor, *fill: Any, **given: Any) -> Tensor:
+        if not like.is_contiguous() or given.get("memory_format") == torch.channels_last:
+            return NotImplemented
+        return make(like.shape, *fill, **_options(like, given))
+
+    return rule
+
+
+def _new(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda like, *args, **given: make(*args, **_options(like, given))
+
+
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The inference path of nn.MultiheadAttention. Its mask hides wherever it is not zero."""
+    projections = zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3))
+    q, k, v = (F.linear(*p).unflatten(-1, (heads, -1)).transpose(1, 2) for p in projections)
+    scores = q @ k.mT * (width // heads) ** -0.5
+    if mask is not None:
+        per_key = mask_type == 1 and mask.ndim == 2
+        scores = scores.masked_fill((mask[:, None, None] if per_key else mask).bool(), -torch.inf)
+    weights = scores.softmax(-1)
+    out = F.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    if not need_weights:
+        return out, query.new_empty(0)
+    return out, weights.mean(1) if average_weights else weights
+
+
+def _encoder_layer(
+    x: Tensor, width: int, heads: int, *rest: Any, mask: Any = None, mask_type: Any = None
+) -> Tensor:
+    """The inference path of nn.TransformerEncoderLayer."""
+    projections, (gelu, norm_first, eps) = rest[:4], rest[4:7]
+    first_norm, second_norm, up, down = (rest[n : n + 2] for n in range(7, 15, 2))
+    mask, mask_type = (
+        (*rest[15:], mask, mask_type)[:2] if len(rest) != 16 else (rest[15], mask_type)
+    )
+
+    def attend(h: Tensor) -> Tensor:
+        options = {"mask": mask, "need_weights": False, "mask_type": mask_type}
+        return _multi_head_attention(h, h, h, width, heads, *projections, **options)[0]  # type: ignore[misc]
+
+    def feed_forward(h: Tensor) -> Tensor:
+        return F.linear((F.gelu if gelu else F.relu)(F.linear(h, *up)), *down)
+
+    for block, (gain, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        if norm_first:
+            x = x + block(F.layer_norm(x, [width], gain, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), [width], gain, bias, eps)
+    return x
+
+
+_FACTORIES: dict[str, Callable[..., Tensor]] = {
+    "zeros": torch.zeros,
+    "ones": torch.ones,
+    "full": torch.full,
+    "empty": torch.empty,
+}
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    **{f"{name}_like": _like(make) for name, make in _FACTORIES.items()},
+    **{f"new_{name}": _new(make) for name, make in _FACTORIES.items()},
+    "_native_multi_head_attention": _multi_head_attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
+}

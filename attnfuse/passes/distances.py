@@ -1,0 +1,71 @@
+"""Biases that depend only on the distance between query and key become one short table.
+
+T5's bucketed look-up then costs one contiguous load a score, with its logarithms computed by
+PyTorch, once for each distance, and nothing of size queries x keys.
+"""
+
+from torch import Tensor
+
+from attnfuse.ir import build
+from attnfuse.ir.expr import Expr, substitute, walk
+from attnfuse.ir.integers import split_linear
+from attnfuse.passes.indices import Index
+from attnfuse.passes.reader import Reader, is_fragile, is_scored
+from attnfuse.passes.sizes import tidy
+
+
+def tabulate_distances(reader: Reader, x: Expr) -> Expr:
+    tables: dict[Expr, Expr] = {}
+
+    def is_settled(node: Expr) -> bool:
+        if node not in tables and not is_scored(node) and _is_costly(reader, node):
+            # A mask stays outside the table, where tiles can be skipped by it.
+            masks = node.op in ("add", "where", "round_bf16", "round_f16") and node.kind == "float"
+            table = None if masks else _table(reader, node)
+            if table is not None:
+                tables[node] = table
+        return node in tables or node.op == "dot"
+
+    for _ in walk(x, stop=is_settled):
+        pass
+    return substitute(x, tables)
+
+
+def _is_costly(reader: Reader, x: Expr) -> bool:
+    lookups = (
+        n for n in walk(x) if n.op == "checked" and reader.key in n.axes and n.axes & reader.rows
+    )
+    return reader.key in x.axes and (any(True for _ in lookups) or is_fragile(x))
+
+
+def _table(reader: Reader, x: Expr) -> Expr | None:
+    space, key = reader.space, reader.key
+    assert key is not None
+    for row in (axis for axis in space.extents if axis in reader.rows & x.axes):
+        longest = tidy(space.extents[row] - 1)
+        distance = space.axis("distance", tidy(space.extents[key] + longest))
+        shifted = _by_distance(x, row, key, distance - space.scalar(longest))
+        if shifted is not None:
+            others = [axis for axis in space.extents if axis in shifted.axes - {distance}]
+            table = reader.operands.tabulate(shifted, [*others, distance])
+            table = reader.operands.shared(Tensor.contiguous, table)
+            place = Index.of([(key, 1), (row, -1)], longest)
+            return reader.operands.load(table, (*map(space.along, others), place), None)
+    return None
+
+
+def _by_distance(x: Expr, row: Expr, key: Expr, distance: Expr) -> Expr | None:
+    """`x` with key - row replaced by `distance`, if it uses them in no other way."""
+    found: dict[Expr, Expr] = {}
+
+    def is_linear(node: Expr) -> bool:
+        by_key = split_linear(node, key) if node.axes & {row, key} else None
+        by_row = None if by_key is None else split_linear(by_key[1], row)
+        if by_key is not None and by_row is not None and by_key[0] == -by_row[0]:
+            found[node] = distance * build.const(by_key[0]) + by_row[1]
+        return node in found
+
+    for _ in walk(x, stop=is_linear):
+        pass
+    shifted = substitute(x, found)
+    return None if shifted.axes & {row, key} else shifted

@@ -1,0 +1,159 @@
+"""The tensors and sizes that a program takes from the graph, and the call that passes them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.errors import ProgramError
+from attnfuse.ir import build, text
+from attnfuse.ir.evaluate import Evaluator
+from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, find, rewrite
+from attnfuse.ir.program import Program
+from attnfuse.passes.indices import Index, Point, Space
+from attnfuse.passes.record import derive
+from attnfuse.passes.sizes import Size
+from attnfuse.passes.trace import OPAQUE, Decline, Op, Trace, Value
+
+
+@dataclass(frozen=True)
+class Call:
+    text: str
+    values: tuple[Value, ...]
+    ints: tuple[Size, ...]
+
+    @property
+    def program(self) -> Any:
+        return text.loads(self.text)
+
+
+class Operands:
+    """The leaves of one program, which will run in the place of the op `at`."""
+
+    def __init__(self, trace: Trace, space: Space, at: Op, device: torch.device) -> None:
+        self.trace, self.space, self.at, self.device = trace, space, at, device
+        self.values: dict[Operand, Value] = {}
+        self.delays: dict[Operand, list[Op]] = {}  # writes that must wait for the program
+
+    def load(self, value: Value, point: Point, time: int | None, may_delay: bool = False) -> Expr:
+        """An element of `value` as it was at `time`; None for a value that a rewrite made."""
+        if value.dtype not in DTYPE_NAMES:
+            raise Decline(f"it reads a {value.dtype} tensor")
+        writes = [] if time is None else value.storage.writes_between(time, self.at.time)
+        if writes and not (may_delay and self._can_wait(writes)):
+            raise Decline(
+                f"`{writes[0].describe()}` writes to one of its inputs after it has been read",
+                "move the write before or after the whole attention",
+            )
+        if value.device != self.device:
+            if value.sizes:
+                raise Decline("its tensors are on different devices")
+            value = self.shared(Tensor.to, value, self.device)
+        operand = next((o for o, known in self.values.items() if known is value), None)
+        operand = operand or Operand(f"t{len(self.values)}", value.dtype)
+        self.values[operand] = value
+        self.delays.setdefault(operand, []).extend(writes)
+        shape = self.space.sizes.shape(value)
+        return build.load(operand, *map(self._provable, point, shape))
+
+    def steady(self, value: Value, time: int) -> Value:
+        """`value`, once it is known to hold at the program what it held at `time`."""
+        if value.storage.writes_between(time, self.at.time):
+            raise Decline("an index is overwritten after it has been used")
+        return value
+
+    def shared(self, compute: Callable[..., Any], *args: Any, key: Any = None) -> Any:
+        """`derive`, done once for all the sites that ask for the same thing."""
+        values = [arg for arg in args if isinstance(arg, Value)]
+        versions = [len(value.storage.writes_between(0, self.at.time)) for value in values]
+        names = [arg if isinstance(arg, Value) else str(arg) for arg in args]
+        key = (key or compute, *names, *versions, self.at.grad_enabled)
+        if key not in self.trace.shared:
+            self.trace.shared[key] = derive(self.trace, compute, *args)
+        return self.trace.shared[key]
+
+    def tabulate(self, x: Expr, axes: Sequence[Expr], expand: bool = True) -> Value:
+        """A tensor of `x` with one dimension for each axis, computed by PyTorch's own operators."""
+        operands = list(dict.fromkeys(node.value for node in find("load", x)))
+        values = [self.values[operand] for operand in operands]
+        ints = [self.space.sizes.symint(size) for size in self.space.params]
+
+        def compute(*tensors: Tensor) -> Tensor:
+            at = _RaisingEvaluator(axes, dict(zip(operands, tensors)), ints, self.device)
+            return at(x).expand(at.shape(axes)) if expand else at(x)
+
+        used = [(n, self.space.params[n.value]) for n in find("param", x, *axes)]
+        return self.shared(compute, *values, key=(x, *axes, *used, expand))
+
+    def delayed_writes(self, *roots: Expr) -> list[Op]:
+        return [op for node in find("load", *roots) for op in self.delays[node.value]]
+
+    def call(self, program: Program, names: dict[Operand | str, str]) -> Call:
+        """Number the operands and sizes in order of use, so that equal layers get equal text.
+
+        `names` gives axes their names and operands a stem; named operands come first.
+        """
+        used = dict.fromkeys(node.value for node in find("load", *program.expressions))
+        renamed: dict[Operand, Operand] = {}
+        stems: list[str] = []
+        for operand in dict.fromkeys([*(name for name in names if name in used), *used]):
+            stem = names.get(operand) or _stem(self.values[operand])
+            renamed[operand] = Operand(f"{stem}{stems.count(stem) or ''}", operand.dtype)
+            stems.append(stem)
+        params = [node.value for node in find("param", *program.expressions)]
+
+        def rename(node: Expr) -> Expr | None:
+            if node.op == "load":
+                return build.load(renamed[node.value], *node.args)
+            if node.op == "axis":
+                return build.axis(names.get(node.value, node.value), node.size)
+            return build.param(params.index(node.value)) if node.op == "param" else None
+
+        closed = replace(
+            program.map(lambda x: rewrite(x, rename)), operands=tuple(renamed.values())
+        )
+        try:
+            text.loads(source := text.dumps(closed))
+        except ProgramError as error:
+            raise Decline(f"it is beyond the kernels: {error}") from None
+        values = tuple(self.values[operand] for operand in renamed)
+        return Call(source, values, tuple(self.space.params[n] for n in params))
+
+    def _provable(self, index: Index, size: Size) -> Expr:
+        """A launch bounds each index by intervals, which overshoot for related variables."""
+        if len(index.terms) > 1 and any(variable.op != "axis" for variable, _ in index.terms):
+            index = self.space.clamp(index, size)
+        return self.space.expr(index)
+
+    def _can_wait(self, writes: list[Op]) -> bool:
+        """Whether these writes give the same results if they run just after the program."""
+        start, stop = writes[0].time, self.at.time + 1
+        for op in writes:
+            storages = {value.storage for value in op.written}
+            if op.name == OPAQUE or op.outputs or len(storages) > 1:
+                return False
+            (target,) = storages
+            readers = [reader for reader in target.reads if start <= reader.time < stop]
+            sources = [value.storage for value in op.inputs if value.storage is not target]
+            if any(reader not in writes for reader in readers) or target.requires_grad:
+                return False
+            if any(source.writes_between(op.time, stop) for source in sources):
+                return False
+        return True
+
+
+def _stem(value: Value) -> str:
+    if value.dtype == torch.bool:
+        return "mask"
+    return "index" if not value.dtype.is_floating_point else "bias" if value.sizes else "scale"
+
+
+class _RaisingEvaluator(Evaluator):
+    def _compute(self, node: Expr) -> Tensor:
+        if node.op != "checked":
+            return super()._compute(node)
+        size = node.args[1]
+        bound = size.value if size.is_const() else self.ints[size.value]
+        return torch.ops.attnfuse.checked_index(self(node.args[0]), bound)

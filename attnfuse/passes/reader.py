@@ -1,0 +1,195 @@
+"""The element of a traced tensor at a symbolic point, as an expression.
+
+Reading walks back through the operators that made the tensor. Where it cannot go on, or going on
+would not pay, the tensor becomes an operand, so stopping is always correct.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from attnfuse import torch_internals as internals
+from attnfuse.ir import build
+from attnfuse.ir.expr import Expr, find, kind_of, walk
+from attnfuse.passes import views
+from attnfuse.passes.indices import Point, axes_of
+from attnfuse.passes.operands import Operands
+from attnfuse.passes.trace import OPAQUE, Decline, Op, Value
+
+_DEEPEST = 100  # operators between a site and an operand
+_INEXACT = frozenset({"exp", "log", "tanh", "sqrt"})
+_SCORED = frozenset({"dot", "softmax", "reduce"})
+
+
+class Role(enum.Enum):
+    """What a tensor is read as, which decides how far back it pays to look."""
+
+    SCORE = enum.auto()  # scores, weights, masks, biases and indices
+    QUERY = enum.auto()
+    KEY = enum.auto()  # keys and values
+    STORED = enum.auto()  # what a cache write stores
+    QUANTISED = enum.auto()  # the same, before its cast to the cache's dtype
+
+
+# (reader, op, its result, point, role) -> the element
+Rule = Callable[["Reader", Op, Value, Point, Role], Expr]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def is_scored(x: Expr) -> bool:
+    return bool(x.ops & _SCORED)
+
+
+def is_fragile(x: Expr) -> bool:
+    """Whether a last-bit difference in a transcendental function could flip a discrete result."""
+    steps = (n for n in walk(x) if n.op in ("to_int", "floor") and not is_scored(n))
+    tests = (n for n in walk(x) if n.op in ("lt", "le", "eq") and not is_scored(n))
+    return bool(x.ops & _INEXACT) and any(
+        n.ops & _INEXACT for nodes in (steps, tests) for n in nodes
+    )
+
+
+class Reader:
+    def __init__(self, operands: Operands, needs_grad: bool, stops: set[Value]) -> None:
+        self.operands, self.space, self.sizes = operands, operands.space, operands.space.sizes
+        self.needs_grad = needs_grad
+        self.stops = stops  # values that an earlier attempt found better left as operands
+        self.product: Op | None = None  # of the weights and the values
+        self.weights_side = 0
+        self.key: Expr | None = None
+        self.rows: frozenset[Expr] = frozenset()
+        self.features: set[Expr] = set()
+        self.sink_columns_before = 0
+        self.origins: dict[Expr, list[Value]] = {}
+        self.obstacles: dict[Value, Decline] = {}
+        self._known: dict[tuple[Any, ...], Expr] = {}
+        self._depth = 0
+
+    def read(self, value: Value, point: Point, time: int, role: Role = Role.SCORE) -> Expr:
+        key = (value, point, time if value.storage.writes else None, role)
+        if key not in self._known:
+            self._depth += 1
+            try:
+                found = self._look_through(value, point, time, role)
+            except Decline as obstacle:
+                self.obstacles.setdefault(value, obstacle)
+                found = None
+            finally:
+                self._depth -= 1
+            if found is None:
+                found = self.operands.load(value, point, time, may_delay=role is Role.KEY)
+            self._known[key] = found
+        return self._known[key]
+
+    def computed(self, value: Value, point: Point, role: Role) -> Expr:
+        """An element as its operator first made it, with no falling back on a load."""
+        assert value.op is not None
+        return self._apply(value.op, value, point, role)
+
+    def argument(self, op: Op, actual: Any, point: Point, role: Role = Role.SCORE) -> Expr:
+        """A tensor or a number that `op` broadcasts to `point`."""
+        if isinstance(actual, Value):
+            return self.read(actual, views.broadcast(self.space, point, actual), op.time, role)
+        number = internals.symbolic(actual)
+        if isinstance(number, bool | int | float):
+            return build.const(number)
+        if isinstance(actual, torch.SymInt):
+            return self.space.scalar(self.sizes.of(actual))
+        if isinstance(actual, torch.SymFloat):
+            scalar = self.operands.shared(_scalar_tensor, actual, self.operands.device)
+            return self.operands.load(scalar, (), None)
+        raise Decline(f"`{op.describe()}` takes a {type(actual).__name__}")
+
+    def is_quadratic(self, point: Point) -> bool:
+        axes = axes_of(point)
+        return self.key in axes and bool(axes & self.rows)
+
+    def _look_through(self, value: Value, point: Point, time: int, role: Role) -> Expr | None:
+        storage, op = value.storage, value.op
+        if op is None or op.name == OPAQUE or value in self.stops or self._depth > _DEEPEST:
+            return None
+        if self.needs_grad and any(user.name == OPAQUE and user.written for user in value.users):
+            return None  # it may carry a hook
+        if value.parent is not None:
+            if op.name not in views.MAPS:
+                raise Decline(f"there is no rule for `{op.describe()}`")
+            found = self.read(value.parent, views.to_source(self.space, value, point), time, role)
+            return self._behind_no_grad(op, found)
+        if storage.is_input or len(storage.roots) > 1:
+            return None
+        writes = storage.writes_between(0, time)
+        if writes:
+            found = self._after_write(writes[-1], value, point, role)
+        else:
+            found = self._behind_no_grad(op, self._apply(op, value, point, role))
+        if found is None or not self._pays(found, point, role):
+            return None
+        self.origins.setdefault(found, []).append(value)
+        return found
+
+    def _apply(self, op: Op, result: Value, point: Point, role: Role) -> Expr:
+        if op.pure_name not in RULES or "out" in op.kwargs:
+            raise Decline(f"there is no rule for `{op.describe()}`")
+        if result.dtype.is_complex:
+            raise Decline("it computes with complex numbers")
+        found = RULES[op.pure_name](self, op, result, point, role)
+        assert found.kind == kind_of(result.dtype), f"{op.name} was read as {found.kind}"
+        return found
+
+    def _after_write(self, op: Op, root: Value, point: Point, role: Role) -> Expr:
+        if op.name == OPAQUE or op.written != [op.args[0]] or op.outputs:
+            raise Decline(f"`{op.describe()}` may change it in place")
+        if self.needs_grad and root.storage.requires_grad and not op.grad_enabled:
+            raise Decline("it is changed in place under no_grad")
+        view = op.written[0]
+        while self.needs_grad and view.parent is not None and view.op is not None:
+            if view.op.name == "detach":
+                raise Decline("it is changed in place through a detached view")
+            view = view.parent
+        covered, place = views.from_source(self.space, op.written[0], point)
+        if covered is build.FALSE:
+            return self.read(root, point, op.time, role)
+        new = self._apply(op, op.written[0], place, role)
+        return (
+            new
+            if covered is build.TRUE
+            else build.where(covered, new, self.read(root, point, op.time, role))
+        )
+
+    def _behind_no_grad(self, op: Op, found: Expr) -> Expr | None:
+        cuts = op.name == "detach" or not op.grad_enabled
+        if not (self.needs_grad and cuts and found.kind == "float"):
+            return found
+        sources = (self.operands.values[node.value] for node in find("load", found))
+        if not any(source.storage.requires_grad for source in sources):
+            return found
+        return build.apply("detach", found) if is_scored(found) else None
+
+    def _pays(self, found: Expr, point: Point, role: Role) -> bool:
+        """Kernels recompute what is quadratic or nearly free; PyTorch computes the rest once."""
+        if (
+            role is not Role.SCORE
+            or is_scored(found)
+            or found.op == "load"
+            or self.is_quadratic(point)
+        ):
+            return True
+        along_keys = self.key in axes_of(point)
+        return not found.ops & _INEXACT and (along_keys or "load" not in found.ops)
+
+
+def _scalar_tensor(number: float, device: torch.device) -> torch.Tensor:
+    # Inductor turns a product with a symbolic float into tensor arithmetic, with no guard on it.
+    return torch.ones((), dtype=torch.float32, device=device) * number

@@ -1,0 +1,190 @@
+"""Cache writes as address maps on the tensor that owns the memory.
+
+    k_cache = pool[layer, 0]; k_cache.index_copy_(2, positions, k)
+    v_cache = pool[layer, 1]; v_cache.index_copy_(2, positions, v)
+        ->  attnfuse.kv_update(program, [pool], [k, v, positions])
+
+A write through a view makes Inductor copy the whole pool, and a mutating op that is handed a view
+can write at the wrong offset. So only whole graph inputs are ever handed over.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnfuse.ir import build
+from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, find
+from attnfuse.ir.integers import intervals
+from attnfuse.ir.program import Store, Update
+from attnfuse.passes import views
+from attnfuse.passes.gathers import SCATTERS
+from attnfuse.passes.indices import Grid, Point, Space, Split
+from attnfuse.passes.operands import Call, Operands
+from attnfuse.passes.reader import Reader, Role
+from attnfuse.passes.record import derive, derive_write
+from attnfuse.passes.sizes import Sizes
+from attnfuse.passes.trace import Decline, Op, Trace, Value
+
+_SOURCES = {"copy": "src", "index_copy": "source", "scatter": "src", "index_put": "values"}
+
+
+@dataclass(eq=False)
+class Write:
+    originals: list[Op]  # the new op runs in the place of the last
+    replacement: Op
+    call: Call | None  # None for PyTorch's own write on the base tensor
+    reason: str = ""  # why the fused op was not safe
+
+
+def is_cache_write(op: Op) -> bool:
+    if op.pure_name not in _SOURCES or len(op.written) != 1 or op.written[0] is not op.args[0]:
+        return False
+    target, source = op.written[0], op.named.get(_SOURCES[op.pure_name])
+    if not isinstance(source, Value) or op.named.get("accumulate") or op.named.get("reduce"):
+        return False
+    floats = all(v.dtype.is_floating_point and v.dtype in DTYPE_NAMES for v in (target, source))
+    plain = (
+        floats and torch.float64 not in (target.dtype, source.dtype) and len(target.root.sizes) > 1
+    )
+    return (
+        plain
+        and target.root.op is None
+        and target.storage.is_input
+        and not target.storage.requires_grad
+    )
+
+
+def rewrite_writes(
+    trace: Trace, sizes: Sizes, writes: list[Op], delays: dict[Op, Op]
+) -> list[Write]:
+    """Pair each write with the next where one launch can do both, as for a key and a value."""
+    done: list[Write] = []
+    pending = list(writes)
+    while pending:
+        paired = len(pending) > 1 and _can_join(*pending[:2], delays)
+        for count in (2, 1)[not paired :]:
+            try:
+                done.append(_rewrite(trace, sizes, pending[:count]))
+                break
+            except Decline:
+                continue
+        del pending[:count]
+    return done
+
+
+def _can_join(first: Op, second: Op, delays: dict[Op, Op]) -> bool:
+    """Whether the first write can wait for the second."""
+    cache = first.written[0].storage
+    unread = not any(first.time < op.time < second.time for op in cache.reads)
+    independent = all(v.storage is not cache for v in second.inputs if v is not second.written[0])
+    same_device = first.written[0].device == second.written[0].device
+    return unread and independent and same_device and delays.get(first) is delays.get(second)
+
+
+def _rewrite(trace: Trace, sizes: Sizes, ops: list[Op]) -> Write:
+    aliased = any(len(op.written[0].storage.roots) > 1 for op in ops)
+    if aliased and len(ops) > 1:
+        raise Decline("PyTorch's own write takes one cache")
+    grids = [Grid(sizes.shape(_written_shape(trace, op))) for op in ops]
+    if any(0 in pieces for grid in grids for pieces in grid.pieces):
+        raise Decline("it writes nothing")
+    stops = {value for op in ops for value in _copies_of(op.written[0], op)}
+    for _ in range(16):
+        space = Space(sizes)
+        reader = Reader(Operands(trace, space, ops[-1], ops[0].written[0].device), False, stops)
+        try:
+            stores = [
+                _store(reader, op, grid, f"s{n}") for n, (op, grid) in enumerate(zip(ops, grids))
+            ]
+        except Split as request:
+            for grid in grids:
+                grid.split(request)
+            continue
+        if aliased:
+            return _native(reader, ops[0], stores[0], "another input shares the cache's storage")
+        return _fused(reader, ops, stores)
+    raise Decline("its views are too tangled")
+
+
+def _written_shape(trace: Trace, op: Op) -> Value:
+    """A value with the shape of what is written."""
+    if op.pure_name != "index_put":
+        return op.named[{"copy": "self", "index_copy": "source", "scatter": "index"}[op.pure_name]]
+    if any(
+        index is not None and index.dtype not in (torch.int64, torch.int32) for index in op.args[1]
+    ):
+        raise Decline("it assigns by a boolean mask")
+    return derive(trace, torch.ops.aten.index.Tensor, op.args[0], op.args[1])
+
+
+def _copies_of(cache: Value, before: Op) -> list[Value]:
+    """A source must not be traced back into the cache that is being written."""
+    return [value for op in cache.storage.reads if op.time < before.time for value in op.outputs]
+
+
+def _store(reader: Reader, op: Op, grid: Grid, name: str) -> Store:
+    space, view = reader.space, op.written[0]
+    point = grid.lay_out(space, name)
+    axes = tuple(axis for axes in grid.axes for axis in axes)
+    reader.features = set(axes[-1:])
+    source = op.named[_SOURCES[op.pure_name]]
+    if source.storage is view.storage:
+        raise Decline("its source is a view of the cache itself")
+    if op.pure_name == "index_copy" and len(source.sizes) != len(view.sizes):
+        raise Decline("it copies a scalar")
+    # A cast is left to the store only if the cache's dtype is the one that it casts to.
+    role = Role.STORED if source.dtype == view.dtype else Role.QUANTISED
+    padded = (*[space.along(build.ZERO)] * (len(source.sizes) - len(point)), *point)
+    value = reader.argument(op, source, padded, role)
+    if op.pure_name in SCATTERS:
+        point = SCATTERS[op.pure_name](
+            space, op, point, lambda index, at: reader.read(index, at, op.time)
+        )
+    return Store(axes, reader.operands.load(view.root, _in_root(space, view, point), None), value)
+
+
+def _in_root(space: Space, view: Value, point: Point) -> Point:
+    while view.parent is not None and view.op is not None:
+        if view.op.name not in views.MAPS or view.op.name in ("expand", "unfold"):
+            raise Decline(f"it writes through `{view.op.describe()}`")
+        point, view = views.to_source(space, view, point), view.parent
+    return point
+
+
+def _fused(reader: Reader, ops: list[Op], stores: list[Store]) -> Write:
+    if len(stores) > 1 and not _disjoint(stores[0].target, stores[1].target):
+        raise Decline("the two writes may touch the same elements")
+    names: dict[Operand | str, str] = {store.target.value: "cache" for store in stores}
+    for store in stores:
+        for node in find("load", store.value):
+            if node.kind == "float" and node.axes:
+                names.setdefault(node.value, "new")
+    call = reader.operands.call(Update((), tuple(stores)), names)
+    count = len(call.program.targets)
+    ints = [reader.sizes.symint(size) for size in call.ints]
+    caches, sources = list(call.values[:count]), list(call.values[count:])
+    op = derive_write(
+        reader.operands.trace, torch.ops.attnfuse.kv_update, call.text, caches, sources, ints
+    )
+    return Write(ops, op, call)
+
+
+def _disjoint(first: Expr, second: Expr) -> bool:
+    if first.value != second.value:
+        return True
+    known = intervals([*first.args, *second.args])
+    pairs = [(known[a], known[b]) for a, b in zip(first.args, second.args)]
+    return any(a[1] < b[0] or b[1] < a[0] for a, b in pairs)
+
+
+def _native(reader: Reader, op: Op, store: Store, reason: str) -> Write:
+    operands, cache = reader.operands, op.written[0].root
+    indices = [operands.tabulate(index, store.axes, expand=False) for index in store.target.args]
+    values = operands.tabulate(store.value, store.axes)
+
+    def put(cache: Tensor, indices: list[Tensor], values: Tensor) -> None:
+        indices = torch.broadcast_tensors(*indices, values)[:-1]
+        torch.ops.aten.index_put_(cache, indices, values.to(cache.dtype))
+
+    return Write([op], derive_write(operands.trace, put, cache, indices, values), None, reason)
