@@ -4,6 +4,8 @@ As shipped it does bf16 arithmetic on the raw bits, misrounds casts to bf16 and 
 stray load or store pass.
 """
 
+import dataclasses
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -17,7 +19,6 @@ _AS_BITS = {
     "fp8e5": (torch.float8_e5m2, torch.int8, np.int8, np.uint8),
 }
 _spans: list[tuple[int, int]] = []  # the bytes that the running kernel's tensors cover
-_patched: dict[int, object] = {}  # the modules whose language is patched in this launch
 
 
 def _wrap(owner, name):
@@ -59,6 +60,10 @@ def _require_inside(pointers, mask):
 
 
 def install():
+    # The overflow checks are computed even though nothing asserts them.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
     def cast(self, source, target, rounding=None):
         numbers, target = _decoded(source).data, target.scalar
         if target.name in _AS_BITS:
@@ -96,22 +101,8 @@ def install():
     @_wrap(GridExecutor, "__call__")
     def _(original, self, *args, **kwargs):
         _spans.clear()
-        _patched.clear()
         for tensor in _tensors((*args, *kwargs.values())):
             last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
             length = (last + 1) * tensor.element_size() if tensor.numel() else 0
             _spans.append((tensor.data_ptr(), tensor.data_ptr() + length))
         return original(self, *args, **kwargs)
-
-    @_wrap(interpreter, "_patch_lang")
-    def _(original, function):
-        # It is repeated at every call of a jit function, and takes most of the time.
-        if id(function.__globals__) not in _patched:
-            _patched[id(function.__globals__)] = original(function)
-        return _patched[id(function.__globals__)]
-
-    @_wrap(interpreter, "_patch_lang_tensor")
-    def _(original, tensor, scope):
-        original(tensor, scope)
-        # Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses.
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))

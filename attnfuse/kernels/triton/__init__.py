@@ -1,0 +1,36 @@
+"""The lowering to Triton. The kernels are in `device`; the rest prints expressions and launches."""
+
+from attnfuse.ir.expr import Operand
+from attnfuse.ir.program import Site, Summary, Update
+from attnfuse.ir.visibility import visibility
+from attnfuse.kernels.geometry import Geometry
+from attnfuse.kernels.lowering import AttentionKernel, GradientKernel, SummaryKernel, UpdateKernel
+from attnfuse.kernels.triton.backward import Gradients
+from attnfuse.kernels.triton.forward import Attention, Forward
+from attnfuse.kernels.triton.pointwise import Summaries, Writes
+from attnfuse.kernels.triton.target import target_for
+
+
+def attention(site: Site, geometry: Geometry) -> AttentionKernel:
+    return Attention(site, geometry, target_for(site, geometry.device))
+
+
+def summary(summary: Summary, geometry: Geometry) -> SummaryKernel:
+    return Summaries(summary, geometry, target_for(summary, geometry.device))
+
+
+def update(update: Update, geometry: Geometry) -> UpdateKernel:
+    return Writes(update, geometry, target_for(update, geometry.device))
+
+
+def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> GradientKernel:
+    return Gradients(site, geometry, target_for(site, geometry.device), wanted)
+
+
+def source(program: Site | Summary | Update, geometry: Geometry) -> str:
+    target = target_for(program, geometry.device)
+    if isinstance(program, Site):
+        return Forward(program, geometry, target, visibility(program).summary is not None).source
+    if isinstance(program, Summary):
+        return Summaries(program, geometry, target).source
+    return Writes(program, geometry, target).source

@@ -1,0 +1,100 @@
+"""The primitives and conversions that take more than one Triton operation."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    divisor = tl.where(y == 0, 1, y)
+    rest = x % divisor
+    return tl.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
+@triton.jit
+def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    divisor = tl.where(y == 0, 1, y)
+    quotient = x // divisor  # Triton rounds towards zero
+    inexact = quotient * divisor != x
+    return tl.where(inexact & ((x < 0) != (divisor < 0)), quotient - 1, quotient)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Within a few ulps. A soft cap would multiply the error of the hardware's tanh."""
+    square = x * x
+    series = tl.fma(square, -929569 / 638512875, 21844 / 6081075)
+    series = tl.fma(series, square, -1382 / 155925)
+    series = tl.fma(series, square, 62 / 2835)
+    series = tl.fma(series, square, -17 / 315)
+    series = tl.fma(series, square, 2 / 15)
+    series = tl.fma(series, square, -1 / 3)
+    decay = tl.exp2(tl.abs(x) * -2.8853900817779268)
+    far = (1.0 - decay) / (1.0 + decay)
+    return tl.where(square < 0.25, tl.fma(series * square, x, x), tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def random(seed: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    both = seed ^ row
+    first = _mix(_mix(both.to(tl.uint32)) ^ (both >> 32).to(tl.uint32))
+    second = _mix(first ^ (seed >> 16).to(tl.uint32))
+    return (_mix(_mix(first + column.to(tl.uint32)) ^ second) >> 8).to(tl.float32) * (1 / 16777216)
+
+
+@triton.jit
+def from_e5m2(byte: tl.tensor) -> tl.tensor:
+    return (byte.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def from_e4m3(byte: tl.tensor) -> tl.tensor:
+    """For hardware without the type: the same fields in a float16, whose bias is 8 more."""
+    bits = byte.to(tl.uint16)
+    magnitude = bits & 0x7F
+    fields = tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7) | ((bits & 0x80) << 8)
+    return fields.to(tl.float16, bitcast=True) * 256.0
+
+
+@triton.jit
+def to_fp8(
+    x: tl.tensor,
+    MANTISSA: tl.constexpr,
+    LARGEST: tl.constexpr,
+    OVERFLOW: tl.constexpr,
+    INFINITY: tl.constexpr,
+) -> tl.tensor:
+    """The byte nearest to a float32, ties to even. The hardware's cast always saturates, and
+    PyTorch's does not, so the bytes for a number past LARGEST and for infinity are given."""
+    BIAS: tl.constexpr = (1 << (6 - MANTISSA)) - 1
+    DROPPED: tl.constexpr = 23 - MANTISSA
+    signed = x.to(tl.int32, bitcast=True)
+    bits = signed & 0x7FFFFFFF
+    finite = tl.minimum(bits, 0x7F000000)
+    rounded = finite + ((1 << (DROPPED - 1)) - 1) + ((finite >> DROPPED) & 1)
+    normal = (rounded >> DROPPED) - ((127 - BIAS) << MANTISSA)
+    # Adding a number whose last place is the smallest subnormal lets the adder do the rounding.
+    ANCHOR: tl.constexpr = (128 - BIAS + DROPPED) << 23
+    anchor = tl.full(x.shape, ANCHOR, tl.int32).to(tl.float32, bitcast=True)
+    subnormal = (tl.abs(x) + anchor).to(tl.int32, bitcast=True) - ANCHOR
+    byte = tl.where(bits < ((128 - BIAS) << 23), subnormal, normal)
+    byte = tl.where(byte > LARGEST, OVERFLOW, byte)
+    byte = tl.where(bits > 0x7F800000, 0x7F, tl.where(bits == 0x7F800000, INFINITY, byte))
+    return (byte | ((signed >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def spread(x: tl.tensor, like: tl.tensor) -> tl.tensor:
+    return tl.broadcast_to(x, like.shape)

@@ -1,0 +1,68 @@
+"""Running in Triton's interpreter (TRITON_INTERPRET=1), whose faults are mended for the launch."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+_lock = threading.Lock()  # the interpreter keeps the running program in globals
+
+
+@triton.jit
+def _square_in_bf16(place: tl.tensor) -> None:
+    x = tl.full((16, 16), 1.006, tl.float32).to(tl.bfloat16)
+    tl.store(place + tl.arange(0, 16), tl.sum(tl.dot(x, x), 1))
+
+
+ACTIVE = isinstance(_square_in_bf16, interpreter.InterpretedFunction)
+
+
+@cache
+def computes_bf16() -> bool:
+    result = torch.zeros(16, dtype=torch.float32, device="cpu")
+    with mended():
+        _square_in_bf16[(1,)](result)
+    return result[0].item() == (16 * 1.0078125) ** 2
+
+
+@contextmanager
+def mended() -> Iterator[None]:
+    """For one launch."""
+    mends: list[tuple[Any, str, Callable[..., Any]]] = [
+        (interpreter.interpreter_builder, "create_splat", _splat),
+        (interpreter, "_patch_lang_tensor", _patch_tensor),
+        (interpreter, "_patch_lang", partial(_patch_language, {})),
+    ]
+    with _lock, numpy.errstate(all="ignore"), ExitStack() as undo:
+        for owner, name, mend in mends:
+            original = getattr(owner, name)
+            undo.callback(setattr, owner, name, original)
+            setattr(owner, name, partial(mend, original))
+        yield
+
+
+def _splat(original: Callable[..., Any], shape: Any, scalar: Any) -> Any:
+    """A comparison keeps its arguments' type, so a scalar one would be spread as numbers."""
+    if scalar.data.dtype == bool:
+        scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+    return original(shape, scalar)
+
+
+def _patch_tensor(original: Callable[..., Any], tensor: Any, scope: Any) -> None:
+    """Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _patch_language(done: dict[str, Any], original: Callable[..., Any], function: Any) -> Any:
+    """It would be repeated at every call of a jit function, and take most of the time."""
+    if function.__module__ not in done:
+        done[function.__module__] = original(function)
+    return done[function.__module__]

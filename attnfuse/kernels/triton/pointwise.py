@@ -1,0 +1,173 @@
+"""Index checks, cache writes and mask summaries: their generated code and their launches."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from attnfuse.ir.build import all_of, const
+from attnfuse.ir.expr import Expr, find
+from attnfuse.ir.program import Program, Site, Store, Summary, Update, index_error
+from attnfuse.kernels.geometry import Geometry
+from attnfuse.kernels.lowering import Tensors
+from attnfuse.kernels.triton import runtime
+from attnfuse.kernels.triton.device import pointwise
+from attnfuse.kernels.triton.printer import NARROW, Function, Module, Point
+from attnfuse.kernels.triton.runtime import Arguments, Launch, Static
+from attnfuse.kernels.triton.target import Target
+
+_BLOCK = 1024  # elements to a program: eight for each thread, a vector load of halves
+_SUMMARY_BLOCKS = 32
+
+
+def _extent(axes: Sequence[Expr]) -> Expr:
+    return math.prod((one.size for one in axes), start=const(1))
+
+
+class _Jobs:
+    """Boxes of axes, each with a generated body, for one launch."""
+
+    def __init__(self, program: Program, geometry: Geometry, target: Target) -> None:
+        self.module = Module(program.operands, geometry, target)
+        self.blocks = self._elements = 0
+        self._constants: list[dict[str, Any]] = []
+
+    def add(self, axes: Sequence[Expr], body: Callable[[Function], None], **constants: Any) -> bool:
+        """Whether the box holds anything."""
+        module, n, outer, inner = self.module, len(self._constants), axes[:-1], axes[-1:]
+        height, width = (math.prod(map(module.geometry.size, part)) for part in (outer, inner))
+        if not height * width:
+            return False
+        module.define(f"counts_{n}", [], [_extent(outer), _extent(inner)])
+        module.unflatten(f"outer_{n}", outer)
+        module.unflatten(f"inner_{n}", inner)
+        body(module.function(f"run_{n}", Point("r", tuple(outer)), Point("f", tuple(inner))))
+        # Few block shapes, since each is a binary.
+        across = next(
+            (size for size in (1, 16, 64, 128) if width <= size), 256 if outer else _BLOCK
+        )
+        down = _BLOCK // across
+        self._constants.append({"OUTER": down, "INNER": across, **constants})
+        self.blocks = max(self.blocks, -(-height // down) * -(-width // across))
+        self._elements = max(self._elements, height * width)
+        return True
+
+    def finish(self, **constants: Any) -> tuple[Arguments, Static]:
+        code = runtime.load(self.module.source())
+        names = ("counts", "outer", "inner", "run")
+        jobs = tuple(
+            Static(**{name: getattr(code, f"{name}_{n}") for name in names}, **own)
+            for n, own in enumerate(self._constants)
+        )
+        wide = max(self._elements, self.blocks * _BLOCK) >= NARROW
+        static = Static(
+            jobs=jobs, JOBS=len(jobs), INDEX_DTYPE=tl.int64 if wide else tl.int32, **constants
+        )
+        return Arguments(self.module), static
+
+
+class Checks:
+    """Verifies `program.checks`: by an assertion on a GPU, and by raising in the interpreter."""
+
+    def __init__(self, program: Program, geometry: Geometry, target: Target) -> None:
+        self._geometry, self._asserts = geometry, not target.interpreted
+        self._jobs = jobs = _Jobs(program, geometry, target)
+        self._checks = []
+        for check in program.checks:
+            outside = _outside(program, check)
+            axes = find("axis", outside, check.args[0])
+            body = partial(self._print, outside, check.args[0])
+            # The message is part of the binary, so it holds no name and no size.
+            message = "attnfuse: an index is out of range"
+            if not jobs.module.is_redundant(check) and jobs.add(axes, body, MESSAGE=message):
+                self._checks.append(check)
+        if self._checks:
+            self._arguments, self._static = jobs.finish(ASSERTS=self._asserts)
+
+    @staticmethod
+    def _print(outside: Expr, index: Expr, function: Function) -> None:
+        function.returns([function(outside), function(index)])
+
+    def launches(self, tensors: Tensors, report: Tensor | None = None) -> list[Launch]:
+        if not self._checks:
+            return []
+        arguments = (self._arguments(tensors), report, self._static)
+        options = {"debug": True, "sanitize_overflow": False}  # assertions need `debug`
+        return [Launch(pointwise.verify, (self._jobs.blocks,), arguments, options)]
+
+    def __call__(self, tensors: Tensors) -> None:
+        device = self._geometry.device
+        if self._asserts:
+            runtime.run(self.launches(tensors), device)
+        elif self._checks:
+            report = torch.zeros(len(self._checks), 2, dtype=torch.int64, device=device)
+            runtime.run(self.launches(tensors, report), device)
+            for check, (failed, index) in zip(self._checks, report.tolist()):
+                if failed:
+                    raise index_error(check, self._geometry.ints, index)
+
+
+def _outside(program: Program, check: Expr) -> Expr:
+    """Where a check fails. What lies past a ragged batch's counts is exempt."""
+    index, size = check.args
+    counted = []
+    if isinstance(program, Site):
+        counts = zip((program.key, *program.rows[:1]), (program.key_count, program.query_count))
+        counted = [one < count for one, count in counts if count is not None and one in check.axes]
+    return all_of(counted) & ((index < 0) | (index >= size))
+
+
+class Writes:
+    def __init__(self, update: Update, geometry: Geometry, target: Target) -> None:
+        self.checks, self._device = Checks(update, geometry, target), geometry.device
+        self._jobs = _Jobs(update, geometry, target)
+        for store in update.stores:
+            self._jobs.add(store.axes, partial(self._print, store))
+        self.source = self._jobs.module.source()
+        self._arguments, self._static = self._jobs.finish()
+
+    @staticmethod
+    def _print(store: Store, function: Function) -> None:
+        function.store(store.target, store.value, store.when)
+
+    def launches(self, tensors: Tensors) -> list[Launch]:
+        blocks, arguments = self._jobs.blocks, (self._arguments(tensors), self._static)
+        return [Launch(pointwise.write, (blocks,), arguments)] if blocks else []
+
+    def __call__(self, tensors: Tensors) -> None:
+        self.checks(tensors)
+        runtime.run(self.launches(tensors), self._device)
+
+
+class Summaries:
+    def __init__(self, summary: Summary, geometry: Geometry, target: Target) -> None:
+        self.checks, self._device = Checks(summary, geometry, target), geometry.device
+        self._rows = math.prod(map(geometry.size, summary.rows))
+        module = Module(summary.operands, geometry, target)
+        module.unflatten("entry", summary.batch, masked=False)
+        module.unflatten("rows", summary.rows)
+        module.define("counts", [], [_extent(summary.rows), summary.key.size])
+        b, r = Point("b", summary.batch, masked=False), Point("r", summary.rows)
+        module.define(
+            "conditions", [b, r, Point("k", (summary.key,))], [summary.visible, ~summary.open]
+        )
+        self.source, self._arguments = module.source(), Arguments(module)
+        self._blocks = 1 if self._rows == 1 else _SUMMARY_BLOCKS
+        self._static = Static(runtime.load(self.source), BLOCKS=self._blocks)
+
+    def launches(self, tensors: Tensors, result: Tensor) -> list[Launch]:
+        if not result.numel():
+            return []
+        entries, blocks, tiles = result.shape
+        grid = (entries * -(-blocks // self._blocks) * tiles,)
+        rows_each = -(-self._rows // blocks)
+        arguments = (self._arguments(tensors), result, blocks, rows_each, tiles, self._static)
+        return [Launch(pointwise.summarise, grid, arguments)]
+
+    def __call__(self, tensors: Tensors, result: Tensor) -> None:
+        self.checks(tensors)
+        runtime.run(self.launches(tensors, result), self._device)

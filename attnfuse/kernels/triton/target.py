@@ -1,0 +1,56 @@
+"""What the lowering needs to know about the device."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from attnfuse.ir.program import Program, Site
+from attnfuse.kernels.lowering import Unavailable
+from attnfuse.kernels.triton import interpreter
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: str  # names a tuning table
+    processors: int
+    converts_fp8: bool = False
+
+    @property
+    def interpreted(self) -> bool:
+        return self.architecture == "interpreter"
+
+
+def target_for(program: Program, device: torch.device) -> Target:
+    if interpreter.ACTIVE:
+        if _uses_bf16(program) and not interpreter.computes_bf16():
+            raise Unavailable("Triton's interpreter computes wrongly in bfloat16")
+        return Target("interpreter", processors=4)
+    if device.type != "cuda":
+        raise Unavailable(f"for {device.type} tensors, TRITON_INTERPRET=1 must be set at start-up")
+    return _gpu(device)
+
+
+@cache
+def _gpu(device: torch.device) -> Target:
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Target("gfx942", properties.multi_processor_count)
+    capability = properties.major, properties.minor
+    if capability < (8, 0):
+        raise Unavailable("the Triton kernels need a GPU of compute capability 8.0 or later")
+    # The other generations, desktop Blackwell among them, have Ampere's matrix instructions.
+    architecture = {9: "sm_90", 10: "sm_100"}.get(properties.major, "sm_80")
+    return Target(architecture, properties.multi_processor_count, capability >= (8, 9))
+
+
+def fp32_precision(target: Target) -> str:
+    """Triton would default to tf32, which PyTorch uses only when the user allows it."""
+    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed and target.architecture.startswith("sm_") else "ieee"
+
+
+def _uses_bf16(program: Program) -> bool:
+    dtypes = [node.value.dtype for node in program.loads]
+    dtypes += [program.dtype] if isinstance(program, Site) else []
+    return torch.bfloat16 in dtypes or any("round_bf16" in x.ops for x in program.expressions)

@@ -1,0 +1,98 @@
+"""Tile sizes, warps and stages for each architecture.
+
+The entries are chosen from compiler output, to fit shared memory without spilling. They have not
+been timed.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Work = Literal["prefill", "decode", "backward"]
+SMALLEST = 16  # tl.dot takes no shorter side
+
+
+@dataclass(frozen=True)
+class Tiles:
+    own: int  # the rows, or for K and V's gradients the keys, that a program keeps
+    other: int  # how many of the others it takes at a time
+    warps: int
+    stages: int
+    step: int = 256  # a product over more features than this is streamed, so many at a time
+    width: int = 256  # wider results are shared between programs
+
+    @property
+    def window(self) -> int:
+        """How many tiles are classified at once."""
+        return 32
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+# For half precision, by the widest head: up to 64, 128, 256, and beyond. Then for float32.
+_Row = tuple[Tiles, Tiles, Tiles, Tiles, Tiles]
+_WIDE, _SINGLE = Tiles(16, 32, 4, 2, step=64), Tiles(32, 32, 8, 2, step=16, width=128)
+_DECODE: _Row = (
+    Tiles(16, 64, 4, 3),
+    Tiles(16, 64, 4, 3),
+    Tiles(16, 32, 4, 2),
+    _WIDE,
+    replace(_SINGLE, own=16),
+)
+_BACKWARD_WIDE = Tiles(32, 32, 8, 2, step=64, width=128)
+_BACKWARD_SINGLE = Tiles(32, 16, 8, 2, step=16, width=64)
+_AMPERE: dict[Work, _Row] = {
+    "prefill": (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2), _WIDE, _SINGLE),
+    "decode": _DECODE,
+    "backward": (
+        Tiles(64, 32, 4, 2),
+        Tiles(32, 32, 8, 2),
+        _BACKWARD_WIDE,
+        _BACKWARD_WIDE,
+        _BACKWARD_SINGLE,
+    ),
+}
+TABLES: dict[str, dict[Work, _Row]] = {
+    "sm_80": _AMPERE,
+    "sm_90": _AMPERE
+    | {
+        "prefill": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 2), _WIDE, _SINGLE)
+    },
+    "sm_100": _AMPERE,
+    "gfx942": _AMPERE,
+    # The interpreter's time goes by the number of operations, whatever their size.
+    "interpreter": dict.fromkeys(("prefill", "decode", "backward"), (Tiles(64, 64, 4, 1),) * 5),
+}
+
+
+def padded(size: int) -> int:
+    return max(SMALLEST, 1 << (size - 1).bit_length())
+
+
+def choose(architecture: str, work: Work, head_size: int, half: bool, crowded: bool) -> Tiles:
+    """`crowded` programs keep more tiles alive than scores: a bias, dropout, a second product."""
+    column = sum(head_size > limit for limit in (64, 128, 256)) if half else 4
+    tiles = TABLES[architecture][work][column]
+    return replace(tiles, other=min(tiles.other, 32)) if crowded else tiles
+
+
+def fallbacks(tiles: Tiles) -> list[Tiles]:
+    """These tiles, then ever smaller ones for a device or a program that they do not fit."""
+    shallow = replace(tiles, stages=min(tiles.stages, 2), other=min(tiles.other, 32))
+    least = Tiles(SMALLEST, SMALLEST, 4, 1, step=SMALLEST, width=64)
+    return list(dict.fromkeys([tiles, shallow, replace(shallow, stages=1), least]))
+
+
+def neighbours(tiles: Tiles) -> list[Tiles]:
+    """What autotuning tries."""
+    changes = [
+        {},
+        {"other": min(tiles.other * 2, 128)},
+        {"other": max(tiles.other // 2, SMALLEST)},
+        {"own": max(tiles.own // 2, SMALLEST), "warps": 4},
+        {"warps": 4 if tiles.warps == 8 else 8},
+        {"stages": tiles.stages + 1},
+        {"stages": max(tiles.stages - 1, 1)},
+    ]
+    return list(dict.fromkeys(replace(tiles, **change) for change in changes))
