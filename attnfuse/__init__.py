@@ -1,1 +1,17 @@
-"""Fused, paged attention for `torch.compile`."""
+"""A torch.compile backend that turns plain PyTorch attention into fused, paged kernels."""
+
+import importlib
+from types import ModuleType
+
+from attnfuse.errors import UnfusedAttention
+from attnfuse.explaining import explain
+from attnfuse.report.records import Report
+
+__all__ = ["Report", "UnfusedAttention", "explain"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`attnfuse.hf` needs transformers, and `attnfuse.serving` defines ops, so both load late."""
+    if name in ("hf", "serving"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,40 +1,72 @@
-import torch
-from attnfuse import ops, torch_internals as internals
-from attnfuse.passes.capture import capture
-from attnfuse.passes.plan import make_plan
-from attnfuse.passes.splice import Splicer
-import os
+"""The two `torch.compile` backends."""
+
+import functools
+import hashlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from attnfuse import ops  # noqa: F401  (the passes call them through torch.ops)
+from attnfuse import torch_internals as internals
+from attnfuse.errors import UnfusedAttention
+from attnfuse.options import Options, parse
+from attnfuse.passes.rewrite import Outcome, rewrite
+from attnfuse.report import describe, dump
 
 
-def rewrite(gm):
-    trace = capture(gm)
-    left = False
-    if trace is None:
-        return False
-    for t in trace.with_bodies():
-        plan = make_plan(t, t is trace)
-        for l in plan.left_alone:
-            left |= l.is_attention
-            if os.environ.get("DBG"):
-                print("  left:", l.is_attention, l.decline.reason)
-        if os.environ.get("DBG") == "2":
-            for f in plan.fusions[:1]:
-                print(f.calls[0].text)
-            for w in plan.writes:
-                print(w.call and w.call.text)
-        if plan.fusions or plan.writes:
-            t.module.graph = Splicer(t, plan.replacements, plan.delays).build()
-            t.module.recompile()
-            if os.environ.get("DBG") == "2":
-                print(t.module.code)
-    return left
+def inductor_backend(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`backend="attnfuse"`: rewrite, then compile with Inductor."""
+    settings = parse(mode, options)
+    outcome = transform(module, settings)
+    config = dict(settings.inductor)
+    if outcome.leaves_attention:  # Inductor's own attention templates miscompute some of it
+        config["pattern_matcher"] = False
+    # Inductor's caches would not notice a changed backward or fake implementation.
+    marked = "unsafe_marked_cacheable_functions"
+    config[marked] = config.get(marked, internals.inductor_setting(marked)) | {
+        "attnfuse": _source_hash()
+    }
+    return internals.inductor_compile(module, inputs, config)
 
 
-def eager_backend(gm, inputs):
-    rewrite(gm)
-    return gm.forward
+inductor_backend.reset = internals.reset_cuda_graphs  # type: ignore[attr-defined]
 
 
-def inductor_backend(gm, inputs):
-    left = rewrite(gm)
-    return internals.inductor_compile(gm, inputs, {"pattern_matcher": False} if left else {})
+def eager_backend(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`backend="attnfuse_eager"`: rewrite, then run the graph as it is."""
+    transform(module, parse(mode, options))
+    return module.forward
+
+
+def transform(module: fx.GraphModule, settings: Options) -> Outcome:
+    """Rewrite the graph in place, and tell the user whatever the options ask for."""
+    outcome = rewrite(module)
+    if settings.dump is not None:
+        dump.add(settings.dump, describe.graph(outcome, module))
+    if outcome.error is not None:
+        if settings.strict:
+            raise outcome.error
+        warnings.warn(f"attnfuse: {outcome.failure}", RuntimeWarning, stacklevel=2)
+    if settings.strict and (unfused := [s for s in describe.left_alone(outcome) if s.is_attention]):
+        raise UnfusedAttention("\n".join(["attnfuse: attention is not fused:", *map(str, unfused)]))
+    return outcome
+
+
+@functools.cache
+def _source_hash() -> str:
+    package = Path(__file__).parent
+    files = [package / "ops.py", *sorted(package.glob("ir/*.py")), *package.glob("serving/*.py")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

@@ -71,8 +71,10 @@ def attention(
     return out, stats
 
 
-def summarize(source: str, tensors: Sequence[Tensor], ints: Sequence[int]) -> Tensor:
-    plan = _plan(Summary, source, tensors, ints, None)
+def summarize(
+    source: str, tensors: Sequence[Tensor], ints: Sequence[int], kernel: str | None = None
+) -> Tensor:
+    plan = _plan(Summary, source, tensors, ints, kernel)
     result = torch.empty(plan.shape, dtype=torch.uint8, device=plan.geometry.device)
     plan.kernel(tensors, result)
     return result
@@ -152,7 +154,8 @@ def _plan(
     key = (kind, source, kernel, wanted, *ints, *layouts)
     plan = _plans.get(key)
     if plan is None:
-        plan = _new_plan(parse(source, kind), tensors, ints, kernel, wanted)
+        program = parse(source, kind)
+        plan = prepare(program, bind(program, tensors, ints), kernel, wanted)
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         _plans[key] = plan
@@ -161,15 +164,10 @@ def _plan(
     return plan
 
 
-def _new_plan(
-    program: Program,
-    tensors: Sequence[Tensor],
-    ints: Sequence[int],
-    kernel: str | None,
-    wanted: tuple[int, ...] | None,
+def prepare(
+    program: Program, geometry: Geometry, kernel: str | None, wanted: tuple[int, ...] | None = None
 ) -> Plan:
-    geometry = bind(program, tensors, ints)
-    shape, summary_shape = [], None
+    ints, shape, summary_shape = geometry.ints, [], None
     if isinstance(program, Site):
         summary = visibility(program).summary
         shape = program.out.sizes(ints)

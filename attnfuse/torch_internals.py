@@ -1,13 +1,16 @@
 """Every private PyTorch API that attnfuse uses, so that an upgrade has one file to check."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from traceback import FrameSummary
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import RestartAnalysis
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -34,6 +37,7 @@ def autograd_inside_an_op() -> Iterator[None]:
 
 # Reading Dynamo's graph
 
+RESTARTS = (RestartAnalysis,)  # requests to Dynamo, which no handler may swallow
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
@@ -97,6 +101,12 @@ def fake_execution(fake_mode: Any) -> Iterator[None]:
         yield
 
 
+def graph_break(module: fx.GraphModule) -> tuple[str, list[FrameSummary]] | None:
+    """Why and where Dynamo ended this graph before the function's end."""
+    cause: Any = getattr(module, "compile_subgraph_reason", None)
+    return (cause.reason, cause.user_stack) if cause is not None and cause.graph_break else None
+
+
 def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> fx.Node:
     copy = graph.node_copy(node, lookup)
     if hasattr(node, "_dynamo_source"):
@@ -128,6 +138,33 @@ def example_of(shape_env: Any, expr: sympy.Expr) -> int | None:
     values = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
     value = expr.xreplace(values)
     return int(value) if not getattr(value, "free_symbols", None) else None
+
+
+def guess(shape_env: Any, expr: sympy.Expr) -> int:
+    """The example, with each symbol that has none at a small value within its range."""
+    unknown = [symbol for symbol in expr.free_symbols if example_of(shape_env, symbol) is None]
+    ranges = {symbol: shape_env.var_to_range[symbol] for symbol in unknown}
+    chosen = {s: sympy.Integer(min(max(r.lower, 2), r.upper)) for s, r in ranges.items()}
+    return example_of(shape_env, expr.xreplace(chosen)) or 0
+
+
+def floor_divide(size: Any, divisor: Any) -> Any:
+    """sympy's own `//` makes a fraction, which the shape environment cannot reason about."""
+    from torch.utils._sympy.functions import FloorDiv
+
+    return FloorDiv(sympy.sympify(size), sympy.sympify(divisor))
+
+
+def fixed_by_guards(shape_env: Any) -> dict[sympy.Expr, sympy.Expr]:
+    """Symbols and quotients that can take only one value, though they are still spelled out."""
+    fixed = {}
+    for condition in (guard.expr for guard in (shape_env.guards if shape_env else ())):
+        if isinstance(condition, sympy.Eq):
+            rest, term = shape_env.replace(condition.lhs - condition.rhs).as_coeff_Add()
+            factor, unknown = term.as_coeff_Mul()
+            if unknown.free_symbols and not (unknown.is_Add or unknown.is_Mul):
+                fixed[unknown] = -rest / factor
+    return fixed
 
 
 def always(shape_env: Any, condition: Any) -> bool:
@@ -178,3 +215,9 @@ def inductor_compile(module: fx.GraphModule, inputs: Any, config: dict[str, Any]
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(module, inputs, config_patches=config)
+
+
+def reset_cuda_graphs() -> None:
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is not None:
+        trees.reset_cudagraph_trees()

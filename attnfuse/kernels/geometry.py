@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from attnfuse.errors import ProgramError
-from attnfuse.ir import limits
-from attnfuse.ir.expr import Expr, find
-from attnfuse.ir.integers import intervals, value_of
-from attnfuse.ir.program import Program, Site, index_error
+from attnfuse.ir.bounds import check_bounds
+from attnfuse.ir.expr import Expr
+from attnfuse.ir.integers import value_of
+from attnfuse.ir.program import Program
 
 
 @dataclass(frozen=True)
@@ -40,34 +40,7 @@ def bind(program: Program, tensors: Sequence[torch.Tensor], ints: Sequence[int])
     shapes = tuple(tuple(tensor.shape) for tensor in tensors)
     geometry = Geometry(tuple(ints), shapes, tuple(t.stride() for t in tensors), device)
     try:
-        _check_accesses(program, geometry)
+        check_bounds(program, shapes, ints)
     except ZeroDivisionError:
         raise ProgramError("attnfuse: a size is divided by zero") from None
     return geometry
-
-
-def _check_accesses(program: Program, geometry: Geometry) -> None:
-    ints = geometry.ints
-    for axis in find("axis", *program.expressions):
-        if geometry.size(axis) < 0:
-            raise ProgramError(f"attnfuse: axis {axis.value} has a negative size")
-    shapes = dict(zip(program.operands, geometry.shapes))
-    accesses = [(node.value.name, node.args, shapes[node.value]) for node in program.loads]
-    if isinstance(program, Site):
-        for feature in (program.feature, *(product.args[0] for product in program.products)):
-            limits.check("head size", geometry.size(feature))
-        layouts = [layout for layout in (program.out, program.stats) if layout is not None]
-        accesses += [("the result", part.index, tuple(part.sizes(ints))) for part in layouts]
-    known = intervals([entry for _, index, _ in accesses for entry in index], ints)
-    for name, index, shape in accesses:
-        if len(index) != len(shape):
-            raise ProgramError(f"attnfuse: {name} needs {len(index)} dimensions, not {len(shape)}")
-        if any(geometry.size(axis) == 0 for entry in index for axis in entry.axes):
-            continue
-        for dim, (entry, size) in enumerate(zip(index, shape)):
-            if entry.op == "checked" and size == 0:
-                raise index_error(entry, ints)
-            if known[entry][0] < 0 or known[entry][1] >= size:
-                raise ProgramError(
-                    f"attnfuse: index {entry} may leave dimension {dim} of {name}, of size {size}"
-                )

@@ -1,5 +1,6 @@
 """Where attention may be: the products that a softmax feeds, and how far their results reach."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -43,6 +44,15 @@ class Survey:
 
     def flow(self, value: Value) -> Flow:
         return self.flows.get(value.storage) or Flow(from_outside=value.storage.is_input)
+
+    def is_linear_attention(self, softmax: Op) -> bool:
+        """Whether it weighs a product of other weights, or the other way round."""
+        pairs = itertools.permutations(self.candidates, 2)
+        return any(
+            softmax in (*first.weights, *second.weights)
+            and first.product in self.flow(matrices(second.product)[1 - second.side]).products
+            for first, second in pairs
+        )
 
     def _visit(self, op: Op) -> None:
         flow = Flow()

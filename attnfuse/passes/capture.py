@@ -79,6 +79,8 @@ class _Interpreter:
     def _evaluate(self, node: fx.Node, example: Any) -> Any:
         if node.op in ("placeholder", "get_attr"):
             return map_tree(example, Tensor, lambda tensor: self._adopt(tensor, None))
+        args: Any
+        kwargs: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.actual.__getitem__)
         if node.target in internals.AUTOCAST_SWITCHES:
             return node.target(*args, **kwargs)  # type: ignore[operator]
@@ -153,12 +155,8 @@ class _Interpreter:
         if not plain and node.op != "output":
             self.wrapped |= {value.storage: value for value in inputs + op.outputs}
             name = getattr(node.target, "__name__", str(node.target))
-            if (
-                name.endswith("_")
-                or name == "setitem"
-                or hasattr(operator, f"__{name}__")
-                and name[0] == "i"
-            ):
+            augmented = name.startswith("i") and hasattr(operator, f"__{name}__")
+            if name.endswith("_") or name == "setitem" or augmented:
                 op.written += self.wrapped.values()
         self.trace.append(op)
         for argument in node.all_input_nodes:

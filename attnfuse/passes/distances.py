@@ -21,14 +21,20 @@ def tabulate_distances(reader: Reader, x: Expr) -> Expr:
         if node not in tables and not is_scored(node) and _is_costly(reader, node):
             # A mask stays outside the table, where tiles can be skipped by it.
             masks = node.op in ("add", "where", "round_bf16", "round_f16") and node.kind == "float"
-            table = None if masks else _table(reader, node)
-            if table is not None:
-                tables[node] = table
+            table = None if masks or _is_part_checked(node) else _table(reader, node)
+            if table is not None:  # an index keeps the bound that a launch relies on
+                is_index = node.op == "checked"
+                tables[node] = build.apply("checked", table, node.args[1]) if is_index else table
         return node in tables or node.op == "dot"
 
     for _ in walk(x, stop=is_settled):
         pass
     return substitute(x, tables)
+
+
+def _is_part_checked(x: Expr) -> bool:
+    parts = walk(x, stop=lambda node: node.op == "load")
+    return x.kind == "int" and x.op != "checked" and any(node.op == "checked" for node in parts)
 
 
 def _is_costly(reader: Reader, x: Expr) -> bool:
@@ -41,7 +47,7 @@ def _is_costly(reader: Reader, x: Expr) -> bool:
 def _table(reader: Reader, x: Expr) -> Expr | None:
     space, key = reader.space, reader.key
     assert key is not None
-    for row in (axis for axis in space.extents if axis in reader.rows & x.axes):
+    for row in [axis for axis in space.extents if axis in reader.rows & x.axes]:
         longest = tidy(space.extents[row] - 1)
         distance = space.axis("distance", tidy(space.extents[key] + longest))
         shifted = _by_distance(x, row, key, distance - space.scalar(longest))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from attnfuse.ir import build
 from attnfuse.ir.expr import Expr
 from attnfuse.passes.sizes import Size, Sizes, tidy
+from attnfuse.torch_internals import floor_divide
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,9 @@ class Space:
             rest = index
         stop = tidy(self.bounds(rest)[1] + 1)
         count = self.sizes.quotient(stop, divisor)
-        high = self.along(x // n, tidy((stop - 1) // divisor + 1) if count is None else count)
+        if count is None:
+            count = tidy(floor_divide(stop - 1, divisor) + 1)
+        high = self.along(x // n, count)
         self._divisions[x % n] = (x // n, divisor, rest)
         return quotient + high, self.along(x % n, divisor)
 
@@ -219,7 +222,7 @@ class Space:
             if axis in self.splittable and axis in coefficients:
                 inner = self.sizes.quotient(divisor, coefficients[axis])
                 outer = inner and self.sizes.quotient(self.extents[axis], inner)
-                if outer and outer != 1 and self.sizes.never_negative(inner - 2):
+                if inner and outer and outer != 1 and self.sizes.never_negative(inner - 2):
                     raise Split(axis, outer, inner)
 
     def _rejoin(self, flat: Index) -> Index:

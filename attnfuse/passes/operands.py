@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.errors import ProgramError
+from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir import build, text
+from attnfuse.ir.bounds import check_bounds
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, find, rewrite
 from attnfuse.ir.program import Program
@@ -98,7 +99,8 @@ class Operands:
         used = dict.fromkeys(node.value for node in find("load", *program.expressions))
         renamed: dict[Operand, Operand] = {}
         stems: list[str] = []
-        for operand in dict.fromkeys([*(name for name in names if name in used), *used]):
+        named = [name for name in names if isinstance(name, Operand) and name in used]
+        for operand in dict.fromkeys([*named, *used]):
             stem = names.get(operand) or _stem(self.values[operand])
             renamed[operand] = Operand(f"{stem}{stems.count(stem) or ''}", operand.dtype)
             stems.append(stem)
@@ -114,12 +116,15 @@ class Operands:
         closed = replace(
             program.map(lambda x: rewrite(x, rename)), operands=tuple(renamed.values())
         )
-        try:
-            text.loads(source := text.dumps(closed))
-        except ProgramError as error:
-            raise Decline(f"it is beyond the kernels: {error}") from None
         values = tuple(self.values[operand] for operand in renamed)
-        return Call(source, values, tuple(self.space.params[n] for n in params))
+        ints, sizes = tuple(self.space.params[n] for n in params), self.space.sizes
+        try:  # what a launch would refuse must be declined now
+            source = text.dumps(closed)
+            shapes = [sizes.examples(value.sizes) for value in values]
+            check_bounds(text.loads(source), shapes, sizes.examples(ints))
+        except (ProgramError, IndexOutOfRange) as error:
+            raise Decline(f"it is beyond the kernels: {error}") from None
+        return Call(source, values, ints)
 
     def _provable(self, index: Index, size: Size) -> Expr:
         """A launch bounds each index by intervals, which overshoot for related variables."""

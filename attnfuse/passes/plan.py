@@ -4,17 +4,11 @@ from dataclasses import dataclass, field
 
 from attnfuse.passes.candidates import Survey
 from attnfuse.passes.liveness import Liveness
-from attnfuse.passes.recognise import Fusion, Trivial, recognise
+from attnfuse.passes.reasons import LeftAlone, left_alone, other_reader
+from attnfuse.passes.recognise import Fusion, recognise
 from attnfuse.passes.sizes import Sizes
-from attnfuse.passes.trace import SOFTMAXES, Decline, Op, Trace, Value
+from attnfuse.passes.trace import Decline, Op, Trace, Value
 from attnfuse.passes.writes import Write, is_cache_write, rewrite_writes
-
-
-@dataclass(frozen=True)
-class LeftAlone:
-    softmax: Op
-    decline: Decline
-    is_attention: bool
 
 
 @dataclass
@@ -42,27 +36,20 @@ def make_plan(trace: Trace, rewrite_caches: bool) -> Plan:
     sizes, survey, plan = Sizes(trace.fake_mode.shape_env), Survey(trace), Plan(trace)
     live = Liveness(trace, {})
     reasons: dict[Op, Decline] = {}
+    fused: set[Op] = set()
     for candidate in survey.candidates:
-        taken = any(fusion.candidate.product is candidate.product for fusion in plan.fusions)
-        if candidate.product in live.ops and not taken:
+        if candidate.product in live.ops and candidate.product not in fused:
             try:
                 plan.fusions.append(recognise(trace, sizes, survey, candidate))
+                fused.add(candidate.product)
             except Decline as decline:
                 reasons |= {op: decline for op in candidate.weights if op not in reasons}
     plan.fusions.sort(key=lambda fusion: fusion.root.op.time if fusion.root.op else 0)
     live = _drop_shared_scores(plan, reasons)
     if rewrite_caches:
-        writes = [op for op in trace.ops if is_cache_write(op)]
-        if (
-            not survey.candidates
-        ):  # a write that reads its own cache is one that Inductor gets wrong
-            writes = [op for op in writes if op.written[0].storage.reads[0] is not op]
+        writes = [op for op in trace.ops if is_cache_write(op, bool(survey.candidates))]
         plan.writes = rewrite_writes(trace, sizes, writes, plan.delays)
-    plan.left_alone = [
-        found
-        for op in survey.softmaxes
-        if op in live.ops and (found := _left_alone(op, survey, reasons))
-    ]
+    plan.left_alone = left_alone(trace, survey, live, reasons)
     return plan
 
 
@@ -77,46 +64,4 @@ def _drop_shared_scores(plan: Plan, reasons: dict[Op, Decline]) -> Liveness:
             return live
         for fusion, value in shared.items():
             for op in fusion.candidate.weights:
-                reasons.setdefault(op, _other_reader(value, live))
-
-
-def _other_reader(value: Value, live: Liveness) -> Decline:
-    what = "scores" if value.op is not None and value.op.name not in SOFTMAXES else "weights"
-    reader = live.reader_of(value)
-    if reader.owner is not None and reader.owner.op == "output":
-        return Decline(
-            f"its {what} leave the graph: they are returned, or live across a graph break",
-            f"do not return the {what} (in transformers: output_attentions=False)",
-        )
-    return Decline(
-        f"`{reader.describe()}` needs its {what} too", f"use the {what} only for this attention"
-    )
-
-
-def _left_alone(op: Op, survey: Survey, reasons: dict[Op, Decline]) -> LeftAlone | None:
-    source = survey.softmaxes[op]
-    if op.name not in SOFTMAXES:  # an exp is a softmax only if something normalises it
-        result = (op.outputs or op.written)[0]
-        if op not in reasons or not (
-            source.statistics or any(r.name == "sum" for r in result.storage.reads)
-        ):
-            return None
-    split = (
-        "remove the graph break (TORCH_LOGS=graph_breaks shows it), or compile the whole attention"
-    )
-    is_matrix = len(op.args[0].sizes) > 2
-    if op in reasons and not source.products and source.from_outside:
-        return LeftAlone(op, Decline("its scores come from outside the graph", split), is_matrix)
-    if op in reasons:
-        return LeftAlone(
-            op, reasons[op], bool(source.products) and not isinstance(reasons[op], Trivial)
-        )
-    if op in survey.returned and any(
-        product.name in ("bmm", "baddbmm") for product in source.products
-    ):
-        return LeftAlone(
-            op, Decline("its weights leave the graph before they meet any values", split), is_matrix
-        )
-    return LeftAlone(
-        op, Decline("its result is not multiplied with values, so it is not attention"), False
-    )
+                reasons.setdefault(op, other_reader(value, live, fusion.obstacles))

@@ -125,11 +125,12 @@ class Reader:
         if value.parent is not None:
             if op.name not in views.MAPS:
                 raise Decline(f"there is no rule for `{op.describe()}`")
-            found = self.read(value.parent, views.to_source(self.space, value, point), time, role)
-            return self._behind_no_grad(op, found)
+            source = views.to_source(self.space, value, point)
+            return self._behind_no_grad(op, self.read(value.parent, source, time, role))
         if storage.is_input or len(storage.roots) > 1:
             return None
         writes = storage.writes_between(0, time)
+        found: Expr | None
         if writes:
             found = self._after_write(writes[-1], value, point, role)
         else:

@@ -1,12 +1,14 @@
 """From a candidate product to the ops that replace it.
 
     scores = q @ repeat_kv(k).mT * scale + mask
-    out = scores.softmax(-1) @ repeat_kv(v)       ->    out = attnfuse.attention(site, [q, k, v, mask])
+    out = scores.softmax(-1) @ repeat_kv(v)
+        ->  out = attnfuse.attention(site, [q, k, v, mask])
 
 The result is read at a symbolic point, which composes every view and pointwise operator between
 it and its operands. Which axes are batch, row and feature then follows from what depends on them.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -23,16 +25,12 @@ from attnfuse.passes.indices import Grid, Index, Space, Split
 from attnfuse.passes.operands import Call, Operands
 from attnfuse.passes.reader import Reader, Role, is_fragile
 from attnfuse.passes.record import derive
-from attnfuse.passes.sizes import Sizes
+from attnfuse.passes.sizes import Size, Sizes, tidy
 from attnfuse.passes.summaries import summary_for
-from attnfuse.passes.trace import Decline, Op, Trace, Value
+from attnfuse.passes.trace import Decline, Op, Trace, Trivial, Value
 from attnfuse.passes.weights import Attention, NoProduct, bare, resolve
 
 _MOST_ATTEMPTS = 32
-
-
-class Trivial(Decline):
-    """There is nothing to gain, so strict mode lets it pass."""
 
 
 @dataclass(eq=False)
@@ -43,6 +41,8 @@ class Fusion:
     calls: list[Call]
     consumed: list[Value]  # scores and weights, which must die for the fusion to save anything
     delayed: list[Op]  # writes that now run after it
+    group: Size  # how many query heads share their keys
+    obstacles: dict[Value, Decline]  # where reading stopped, and why
 
 
 class _Stop(Exception):
@@ -109,6 +109,7 @@ class _SiteBuilder:
         self.order = root.memory_order()
         self.axes = [axis for dim in self.order for axis in grid.axes[dim]]
         self.calls: list[Call] = []
+        self.group: Size = 1
 
     def fusion(self, candidate: Candidate, result: Expr) -> Fusion:
         if not any(node.value == "attend" for node in find("reduce", result)):
@@ -128,8 +129,16 @@ class _SiteBuilder:
             n for n in walk(result) if n.op in ("dot", "softmax", "exp") and "dot" in n.ops
         ]
         consumed = [value for node in quadratic for value in origins.get(node, [])]
+        delayed = self.operands.delayed_writes(result)
         return Fusion(
-            candidate, self.root, value, self.calls, consumed, self.operands.delayed_writes(result)
+            candidate,
+            self.root,
+            value,
+            self.calls,
+            consumed,
+            delayed,
+            self.group,
+            self.reader.obstacles,
         )
 
     def _set_aside_projections(self, result: Expr) -> None:
@@ -181,6 +190,7 @@ class _SiteBuilder:
     ) -> Site:
         score, weight = (self._robust(x) for x in (attention.score, attention.weight))
         products = find("dot", score)
+        self._require_shared_keys(products, attention.value)
         weighing = score.axes | weight.axes | attention.keeps_nan.axes
         weighing |= attention.sink.axes if attention.sink is not None else set()
         features = [axis for axis in axes if axis in attention.value.axes - weighing]
@@ -211,9 +221,18 @@ class _SiteBuilder:
 
         # Rows that see the same keys go next to each other, so that they share their tiles.
         rows = [axis for axis in outer if axis not in keyed]
+        positions = [axis for axis in self.space.extents if axis in self.reader.rows][-1:]
+        self.group = tidy(math.prod(self.space.extents[a] for a in rows if a not in positions))
         seen = visibility(site(rows))
         masking = seen.first.axes | seen.stop.axes | set(seen.summary.rows if seen.summary else ())
         return site(sorted(rows, key=lambda axis: axis not in masking))
+
+    def _require_shared_keys(self, products: list[Expr], value: Expr) -> None:
+        """In talking heads, the last product takes the scores for keys, and they stay quadratic."""
+        own = self.reader.rows - value.axes
+        keys = [product.args[2] for product in products]
+        if all(key.axes & own and len(find("load", key)) == 1 for key in keys):
+            raise Decline("its scores are mixed by a further product, as in talking heads")
 
     def _robust(self, x: Expr) -> Expr:
         x = tabulate_distances(self.reader, x)

@@ -27,8 +27,8 @@ class Recorder(internals.DispatchMode):
                 result = (expand or func.decompose)(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        traced = map_tree((tuple(args), kwargs), Tensor, self.value)
-        op = Op(internals.op_name(func), func, *traced, self.owner, self.grad_enabled)
+        traced, named = map_tree((tuple(args), kwargs), Tensor, self.value)
+        op = Op(internals.op_name(func), func, traced, named, self.owner, self.grad_enabled)
         result = func(*args, **kwargs)
         if func._schema.is_mutable:
             formals = internals.arguments(func, op.args, op.kwargs)

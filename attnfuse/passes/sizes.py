@@ -1,5 +1,6 @@
 """Sizes as ints or sympy expressions, and what can be proved of them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import sympy
@@ -14,18 +15,27 @@ def tidy(size: Size) -> Size:
     if isinstance(size, int):
         return size
     size = sympy.expand(size)
-    return int(size) if size.is_number else size
+    return int(size) if size.is_Integer else size
+
+
+def _is_polynomial(size: Size) -> bool:
+    if isinstance(size, int):
+        return True
+    whole = all(number.is_Integer for number in size.atoms(sympy.Number))
+    return whole and all(power.exp.is_nonnegative for power in size.atoms(sympy.Pow))
 
 
 class Sizes:
     def __init__(self, shape_env: Any) -> None:
         self.shape_env = shape_env
+        self._fixed = internals.fixed_by_guards(shape_env)
         self._shapes: dict[Value, tuple[Size, ...]] = {}
         self._proofs: dict[Size, bool] = {}
         self._quotients: dict[tuple[Size, Size], Size | None] = {}
 
     def of(self, number: Any) -> Size:
-        return tidy(internals.symbolic(number))
+        size = internals.symbolic(number)
+        return size if isinstance(size, int) else tidy(size.xreplace(self._fixed))
 
     def shape(self, value: Value) -> tuple[Size, ...]:
         """A size that is 1 is always the int 1, since broadcasting turns on it."""
@@ -37,6 +47,11 @@ class Sizes:
 
     def example(self, size: Size) -> int | None:
         return size if isinstance(size, int) else internals.example_of(self.shape_env, size)
+
+    def examples(self, numbers: Iterable[Any]) -> tuple[int, ...]:
+        """As in the call being compiled, with a stand-in for what depends on tensors' contents."""
+        sizes = map(self.of, numbers)
+        return tuple(s if isinstance(s, int) else internals.guess(self.shape_env, s) for s in sizes)
 
     def symint(self, size: Size) -> Any:
         return size if isinstance(size, int) else internals.to_symint(self.shape_env, size)
@@ -72,11 +87,6 @@ class Sizes:
             return 0 if size == 0 else size // divisor if size % divisor == 0 else None
         if (size, divisor) not in self._quotients:
             ratio = sympy.sympify(size) / divisor
-            ratio = (
-                sympy.cancel(ratio)
-                if size.__class__ is sympy.Add or divisor.__class__ is sympy.Add
-                else ratio
-            )
-            whole = sympy.fraction(sympy.together(ratio))[1] == 1
-            self._quotients[size, divisor] = tidy(ratio) if whole else None
+            ratio = tidy(sympy.cancel(ratio) if ratio.has(sympy.Add) else ratio)
+            self._quotients[size, divisor] = ratio if _is_polynomial(ratio) else None
         return self._quotients[size, divisor]

@@ -35,6 +35,10 @@ class Decline(Exception):
         self.reason, self.advice = reason, advice
 
 
+class Trivial(Decline):
+    """There is nothing to gain, so strict mode lets it pass."""
+
+
 @dataclass(eq=False)
 class Storage:
     is_input: bool = False

@@ -1,4 +1,4 @@
-"""Operators that only move elements, as maps from a point of the result to a point of the source."""
+"""Operators that only move elements, as maps from a point of the result to one of the source."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -37,7 +37,7 @@ class Write:
     reason: str = ""  # why the fused op was not safe
 
 
-def is_cache_write(op: Op) -> bool:
+def is_cache_write(op: Op, beside_attention: bool) -> bool:
     if op.pure_name not in _SOURCES or len(op.written) != 1 or op.written[0] is not op.args[0]:
         return False
     target, source = op.written[0], op.named.get(_SOURCES[op.pure_name])
@@ -47,12 +47,13 @@ def is_cache_write(op: Op) -> bool:
     plain = (
         floats and torch.float64 not in (target.dtype, source.dtype) and len(target.root.sizes) > 1
     )
-    return (
-        plain
-        and target.root.op is None
-        and target.storage.is_input
-        and not target.storage.requires_grad
-    )
+    if not plain or target.root.op is not None or not target.storage.is_input:
+        return False
+    # A graph break can part a cache write from its attention. Inductor would still copy a pool
+    # that is written through a view, and drop the clone from a shift.
+    partial = len(target.root.sizes) > 2 and (op.pure_name != "copy" or target.parent is not None)
+    shifts = target.storage.reads[0] is not op and target.parent is not None
+    return not target.storage.requires_grad and (beside_attention or partial or shifts)
 
 
 def rewrite_writes(
@@ -62,7 +63,7 @@ def rewrite_writes(
     done: list[Write] = []
     pending = list(writes)
     while pending:
-        paired = len(pending) > 1 and _can_join(*pending[:2], delays)
+        paired = len(pending) > 1 and _can_join(pending[0], pending[1], delays)
         for count in (2, 1)[not paired :]:
             try:
                 done.append(_rewrite(trace, sizes, pending[:count]))

@@ -96,5 +96,7 @@ def _origins(index: Tensor, size: int, wraps: bool) -> Tensor:
 
 def _ranks(mask: Tensor, shape: list[int], trailing: int) -> Tensor:
     """For each row, how many rows before it are picked, or -1 if it is not."""
-    picked = mask[(..., *[0] * trailing)].expand(shape).flatten()
+    for _ in range(trailing):
+        mask = mask.select(-1, 0)
+    picked = mask.expand(shape).flatten()
     return torch.where(picked, picked.cumsum(0) - 1, -1).view(shape)

@@ -8,6 +8,7 @@ These add three nodes to the IR, which `attnfuse.passes.weights` removes again:
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -24,7 +25,11 @@ from attnfuse.passes.views import replaced
 
 _MOST_SINKS = 8
 _STATISTICS = {"sum": "sum", "amax": "max", "max": "max", "logsumexp": "logsumexp"}
-_JOIN = {"sum": Expr.__add__, "max": functools.partial(build.apply, "max"), "logsumexp": logaddexp}
+_JOIN: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": Expr.__add__,
+    "max": functools.partial(build.apply, "max"),
+    "logsumexp": logaddexp,
+}
 
 
 def matrices(op: Op) -> tuple[Value, Value]:

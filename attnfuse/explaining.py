@@ -1,0 +1,95 @@
+"""`attnfuse.explain`: run something once under the backend, and report on it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from attnfuse import launch, ops, options
+from attnfuse import torch_internals as internals
+from attnfuse.backend import transform
+from attnfuse.ir.program import Site
+from attnfuse.passes.reasons import SPLIT_AFTER, SPLIT_BEFORE
+from attnfuse.passes.rewrite import Outcome
+from attnfuse.report import describe, dump
+from attnfuse.report.records import FusedSite, Graph, Report
+from attnfuse.report.tiles import tile_map
+from attnfuse.report.uncompiled import Watcher
+
+
+def explain(
+    function: Callable[..., Any],
+    *,
+    dump_to: str | os.PathLike[str] | None = None,
+    dynamic: bool | None = None,
+) -> Callable[..., Report]:
+    """A function that takes the same arguments, really runs, and returns a Report.
+
+    Like `torch._dynamo.explain`, it resets Dynamo, so compiled functions compile again afterwards.
+    """
+    folder = options.parse(None, {"dump": dump_to}).dump
+
+    def explained(*args: Any, **kwargs: Any) -> Report:
+        report = Report()
+
+        def backend(module: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+            outcome = transform(module, options.Options())
+            report.graphs.append(describe.graph(outcome, module))
+            _name_the_break(report.graphs)
+            _draw_tiles(outcome, report.graphs[-1].sites)
+
+            def run(*values: Any) -> Any:
+                with internals.real_tensors():  # out of the watcher's sight
+                    return module.forward(*values)
+
+            return run
+
+        torch.compiler.reset()
+        try:
+            with Watcher() as watcher:
+                compiled = torch.compile(function, backend=backend, dynamic=dynamic)
+                report.output = compiled(*args, **kwargs)
+        finally:
+            torch.compiler.reset()
+        report.not_compiled = list(watcher.found.values())
+        if folder is not None:
+            dump.write(folder, report)
+        return report
+
+    return explained
+
+
+def _name_the_break(graphs: list[Graph]) -> None:
+    """A site that lacks its start was split by the break before, and one that lacks its end by
+    the graph's own."""
+    earlier = next((g.graph_break for g in reversed(graphs[:-1]) if g.graph_break), None)
+    causes = {SPLIT_BEFORE: earlier, SPLIT_AFTER: graphs[-1].graph_break}
+    for n, site in enumerate(graphs[-1].left_alone):
+        if (cause := causes.get(site.reason)) is not None:
+            reason = f"{site.reason}: a graph break at {cause.location} splits it ({cause.reason})"
+            graphs[-1].left_alone[n] = replace(site, reason=reason)
+
+
+def _draw_tiles(outcome: Outcome, sites: list[FusedSite]) -> None:
+    """Have each site's op fill in the site's tiles when it first runs."""
+    fusions = [(done, fusion) for done in outcome.rewrites for fusion in done.plan.fusions]
+    for (done, fusion), site in zip(fusions, sites):
+        assert fusion.root.op is not None
+        for node in done.emitted_for[fusion.root.op]:
+            if node.target in (ops.attention, ops.attention_with_stats):
+                node.target = _drawing(node.target, site)  # type: ignore[arg-type]
+    for done in outcome.rewrites:
+        done.plan.trace.module.recompile()
+
+
+def _drawing(op: Callable[..., Any], site: FusedSite) -> Callable[..., Any]:
+    def draw(program: str, tensors: list[torch.Tensor], ints: list[int], summary: Any) -> Any:
+        result = op(program, tensors, ints, summary)
+        if site.tiles is None:
+            site.tiles = tile_map(launch.parse(program, Site), [t.detach() for t in tensors], ints)
+        return result
+
+    return draw

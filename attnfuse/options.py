@@ -1,0 +1,43 @@
+"""What `torch.compile(mode=..., options=...)` asks of attnfuse, and what is left for Inductor."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from attnfuse import torch_internals as internals
+
+_OWN = ("strict", "dump")
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    dump: Path | None = None
+    inductor: dict[str, Any] = field(default_factory=dict)
+
+
+def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
+    given = dict(options or {})
+    strict, dump = given.pop("strict", False), given.pop("dump", None)
+    if not isinstance(strict, bool):
+        raise TypeError(f"attnfuse: the option 'strict' must be True or False, not {strict!r}")
+    if not isinstance(dump, str | os.PathLike | None):
+        raise TypeError(f"attnfuse: the option 'dump' must be a folder's path, not {dump!r}")
+    _require_known(given)
+    dump = dump or os.environ.get("ATTNFUSE_DUMP")
+    return Options(strict, Path(dump) if dump else None, internals.inductor_config(mode, given))
+
+
+def _require_known(options: Mapping[str, Any]) -> None:
+    known = internals.inductor_option_names() if options else []
+    for name in options:
+        if str(name).replace("-", "_") not in known:
+            near = difflib.get_close_matches(str(name), [*_OWN, *known], n=1)
+            raise ValueError(
+                f"attnfuse: unknown option {name!r}."
+                + (f" Did you mean {near[0]!r}?" if near else "")
+                + " The options are 'strict', 'dump' and those of torch._inductor.list_options()."
+            )

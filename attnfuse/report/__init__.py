@@ -1,0 +1,1 @@
+"""Seeing what happened: what was fused, what was not and why."""

@@ -1,0 +1,116 @@
+"""From what the passes did to the report's records."""
+
+import hashlib
+import math
+
+from torch import fx
+
+from attnfuse import kernels, launch
+from attnfuse import torch_internals as internals
+from attnfuse.ir import text
+from attnfuse.ir.program import Site, Summary
+from attnfuse.ir.visibility import visibility
+from attnfuse.kernels.geometry import Geometry
+from attnfuse.passes.operands import Call
+from attnfuse.passes.recognise import Fusion
+from attnfuse.passes.rewrite import Outcome, Rewrite
+from attnfuse.passes.sizes import Sizes
+from attnfuse.passes.trace import Op
+from attnfuse.report import code, words
+from attnfuse.report.records import CacheWrite, FusedSite, Graph, GraphBreak, LeftAlone, Location
+
+_EXTENSIONS = {"cpu": "cpp", "triton": "py"}
+
+
+def graph(outcome: Outcome, module: fx.GraphModule) -> Graph:
+    rewrites, sources = outcome.rewrites, dict[str, str]()
+    sites = [_site(done, fusion, sources) for done in rewrites for fusion in done.plan.fusions]
+    writes = []
+    for done in rewrites:
+        for write in done.plan.writes:
+            where, op = code.location(write.originals[0].owner), "kv_update"
+            if write.call is None:
+                op = "native"
+            else:
+                _kernel(write.call, _sizes(done), sources)
+            writes.append(CacheWrite(where, op, len(write.originals), write.reason))
+    before = code.listing([done.before for done in rewrites] or [module.graph])
+    after = code.listing([done.after for done in rewrites] or [module.graph])
+    ended = _graph_break(module)
+    return Graph(sites, left_alone(outcome), writes, ended, outcome.failure, before, after, sources)
+
+
+def left_alone(outcome: Outcome) -> list[LeftAlone]:
+    return [
+        LeftAlone(
+            code.location(s.softmax.owner), s.decline.reason, s.decline.advice, s.is_attention
+        )
+        for done in outcome.rewrites
+        for s in done.plan.left_alone
+    ]
+
+
+def _graph_break(module: fx.GraphModule) -> GraphBreak | None:
+    found = internals.graph_break(module)
+    if found is None:
+        return None
+    reason, frames = found
+    frames = [frame for frame in frames if code.is_users(frame.filename)] or frames
+    where = [Location(f.filename, f.lineno or 0, f.line or "") for f in frames] or [Location()]
+    return GraphBreak(where[-1], reason.strip().partition("\n")[0])
+
+
+def _sizes(done: Rewrite) -> Sizes:
+    return Sizes(done.plan.trace.fake_mode.shape_env)
+
+
+def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
+    sizes, first = _sizes(done), fusion.calls[0]
+    assert fusion.root.op is not None
+    replaced = _replaced(done, fusion.root.op)
+    made = [v for op in replaced for v in op.outputs if v.parent is None and v is not fusion.root]
+    owners = dict.fromkeys(op.owner for op in replaced if op.owner is not None)
+    taken = [_kernel(call, sizes, sources) for call in fusion.calls]
+    return FusedSite(
+        location=code.location(fusion.candidate.weights[0].owner),
+        formula="\n".join(words.formula(call.program) for call in fusion.calls),
+        heads=words.heads(*sizes.examples([fusion.group])),
+        mask=words.mask(first.program),
+        cache=words.cache(first),
+        kernel=taken[0],
+        saved_bytes=sum(math.prod(sizes.examples(v.sizes)) * v.dtype.itemsize for v in made),
+        before=code.statements(list(owners)),
+        after=code.statements(done.emitted_for[fusion.root.op]),
+    )
+
+
+def _replaced(done: Rewrite, root: Op) -> list[Op]:
+    """The ops that led to the root and no longer run."""
+    assert done.live is not None
+    found, pending = {root}, [root]
+    while pending:
+        for value in pending.pop().inputs:
+            for op in (value.op, *value.storage.writes):
+                if op is not None and op not in done.live.ops and op not in found:
+                    found.add(op)
+                    pending.append(op)
+    return sorted(found, key=lambda op: op.time)
+
+
+def _kernel(call: Call, sizes: Sizes, sources: dict[str, str]) -> str:
+    """The lowering that the call really gets. Its code goes into `sources`."""
+    geometry = Geometry(
+        sizes.examples(call.ints),
+        tuple(sizes.examples(value.sizes) for value in call.values),
+        tuple(sizes.examples(value.strides) for value in call.values),
+        call.values[0].device,
+    )
+    program = text.loads(call.text)
+    summary: Summary | None = visibility(program).summary if isinstance(program, Site) else None
+    with internals.real_tensors():
+        name = launch.prepare(program, geometry, kernels.forced()).lowering
+        for part in filter(None, (program, summary)) if name in _EXTENSIONS else ():
+            source = kernels.lowering(name).source(part, geometry)  # type: ignore[arg-type]
+            digest = hashlib.sha256(source.encode()).hexdigest()[:8]
+            sources[f"{type(part).__name__.lower()}_{digest}.{_EXTENSIONS[name]}"] = source
+    return name
