@@ -116,7 +116,7 @@ def gradients(
     _require(stats, "the stats", [2, *site.stats.sizes(ints)], torch.float32, device)
     if summary is not None:
         _require(summary, "the summary", plan.summary_shape, torch.uint8, device)
-    delta = _row_sums(site, out.float() * d_out)
+    delta = torch.where(stats[1] == 1, 0.0, _row_sums(site, out.float() * d_out))
     if d_sum is not None:
         delta = delta - d_sum * stats[1]
     results = [torch.zeros(tensors[n].shape, dtype=torch.float32, device=device) for n in wanted]

@@ -25,6 +25,9 @@ UpdateKernel = Callable[[Tensors], None]
 # (operands, summary, stats, d_out, delta, gradients). `d_out` is contiguous like the result and
 # `delta` like one half of `stats`. The gradients, one for each wanted operand, are contiguous
 # float32 zeros to add to. A row whose sum is zero or NaN and whose result is zero adds nothing.
+# A score's gradient is p * (weight * dp - delta). Where a row's sum is exactly one, the two terms
+# cancel in eager but would leave rounding noise here, so both are left out: `delta` comes without
+# its share, and the kernel drops `weight * dp`.
 GradientKernel = Callable[[Tensors, Tensor | None, Tensor, Tensor, Tensor, Tensors], None]
 
 

@@ -74,10 +74,10 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
                     return exponent.exp() / torch.where(live, total, 1.0)  # noqa: B023
 
                 d_weights = at.contract(site.feature, _read(d_out, site.out, at), at(site.value))
+                p = probability(_scores(site, at))
+                unsaturated = torch.where(total == 1, p.detach(), p)
                 # Its gradient at fixed stats is p * (weight * dp - delta) for each score.
-                loss = (
-                    probability(_scores(site, at)) * (at(site.weight) * d_weights - shift)
-                ).sum()
+                loss = (unsaturated * at(site.weight) * d_weights - p * shift).sum()
                 if site.sink is not None:
                     loss = loss - (probability(at(site.sink)) * shift).sum()
                 if loss.requires_grad:
