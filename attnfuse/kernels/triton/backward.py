@@ -140,7 +140,7 @@ class Backward(SiteCode):
             products=products,
             ROWS=rows,
             KEYS=keys,
-            WINDOW=tiles.window,
+            WINDOW=tuning.WINDOW,
             PRECISION=precision,
             SINK_TERMS=bool(self._derivative.sink),
             SCORE_TERMS=bool(self._derivative.score),

@@ -107,7 +107,7 @@ class Forward(SiteCode):
             products=tuple(self.product(self._code, n, "by_row", tiles) for n in numbers),
             ROWS=tiles.own,
             KEYS=tiles.other,
-            WINDOW=tiles.window,
+            WINDOW=tuning.WINDOW,
             VALUE_SIZE=self.geometry.size(site.feature),
             VALUE_WIDTH=width,
             SPLIT=grid[2] > 1,

@@ -5,10 +5,11 @@ been timed.
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 Work = Literal["prefill", "decode", "backward"]
 SMALLEST = 16  # tl.dot takes no shorter side
+WINDOW = 32  # how many tiles a program classifies at once
 
 
 @dataclass(frozen=True)
@@ -19,50 +20,51 @@ class Tiles:
     stages: int
     step: int = 256  # a product over more features than this is streamed, so many at a time
     width: int = 256  # wider results are shared between programs
-
-    @property
-    def window(self) -> int:
-        """How many tiles are classified at once."""
-        return 32
+    # A thread's limit, on NVIDIA. Left to itself, ptxas spills to fit more programs on a processor.
+    registers: int | None = 255
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+        limit = {} if self.registers is None else {"maxnreg": self.registers}
+        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
 
 
 # For half precision, by the widest head: up to 64, 128, 256, and beyond. Then for float32.
-_Row = tuple[Tiles, Tiles, Tiles, Tiles, Tiles]
+_Row = tuple[Tiles, ...]
 _WIDE, _SINGLE = Tiles(16, 32, 4, 2, step=64), Tiles(32, 32, 8, 2, step=16, width=128)
 _DECODE: _Row = (
     Tiles(16, 64, 4, 3),
     Tiles(16, 64, 4, 3),
-    Tiles(16, 32, 4, 2),
+    Tiles(16, 32, 4, 3),
     _WIDE,
     replace(_SINGLE, own=16),
 )
-_BACKWARD_WIDE = Tiles(32, 32, 8, 2, step=64, width=128)
-_BACKWARD_SINGLE = Tiles(32, 16, 8, 2, step=16, width=64)
+_BACKWARD_WIDE: _Row = (
+    Tiles(32, 32, 8, 2, step=64, width=128),
+    Tiles(32, 32, 8, 2, step=64, width=128),
+    Tiles(32, 16, 8, 2, step=16, width=64),
+)
 _AMPERE: dict[Work, _Row] = {
     "prefill": (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2), _WIDE, _SINGLE),
     "decode": _DECODE,
-    "backward": (
-        Tiles(64, 32, 4, 2),
-        Tiles(32, 32, 8, 2),
-        _BACKWARD_WIDE,
-        _BACKWARD_WIDE,
-        _BACKWARD_SINGLE,
-    ),
+    "backward": (Tiles(64, 32, 4, 3), Tiles(32, 32, 8, 3), *_BACKWARD_WIDE),
+}
+_HOPPER: dict[Work, _Row] = {
+    "prefill": (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), _WIDE, _SINGLE),
+    "decode": _DECODE,
+    "backward": (Tiles(64, 64, 4, 3), Tiles(128, 32, 8, 3), *_BACKWARD_WIDE),
 }
 TABLES: dict[str, dict[Work, _Row]] = {
     "sm_80": _AMPERE,
-    "sm_90": _AMPERE
-    | {
-        "prefill": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 2), _WIDE, _SINGLE)
-    },
+    "sm_90": _HOPPER,
     "sm_100": _AMPERE,
-    "gfx942": _AMPERE,
+    # Its wavefronts are twice as wide, and it has 64 KiB of shared memory.
+    "gfx942": {
+        work: tuple(replace(tiles, warps=4, stages=1, registers=None) for tiles in row)
+        for work, row in _AMPERE.items()
+    },
     # The interpreter's time goes by the number of operations, whatever their size.
-    "interpreter": dict.fromkeys(("prefill", "decode", "backward"), (Tiles(64, 64, 4, 1),) * 5),
+    "interpreter": dict.fromkeys(_AMPERE, (Tiles(64, 64, 4, 1),) * 5),
 }
 
 
@@ -80,13 +82,13 @@ def choose(architecture: str, work: Work, head_size: int, half: bool, crowded: b
 def fallbacks(tiles: Tiles) -> list[Tiles]:
     """These tiles, then ever smaller ones for a device or a program that they do not fit."""
     shallow = replace(tiles, stages=min(tiles.stages, 2), other=min(tiles.other, 32))
-    least = Tiles(SMALLEST, SMALLEST, 4, 1, step=SMALLEST, width=64)
+    least = Tiles(SMALLEST, SMALLEST, 4, 1, step=SMALLEST, width=64, registers=tiles.registers)
     return list(dict.fromkeys([tiles, shallow, replace(shallow, stages=1), least]))
 
 
 def neighbours(tiles: Tiles) -> list[Tiles]:
     """What autotuning tries."""
-    changes = [
+    changes: list[dict[str, Any]] = [
         {},
         {"other": min(tiles.other * 2, 128)},
         {"other": max(tiles.other // 2, SMALLEST)},
@@ -94,5 +96,6 @@ def neighbours(tiles: Tiles) -> list[Tiles]:
         {"warps": 4 if tiles.warps == 8 else 8},
         {"stages": tiles.stages + 1},
         {"stages": max(tiles.stages - 1, 1)},
+        {"registers": tiles.registers and 128},
     ]
     return list(dict.fromkeys(replace(tiles, **change) for change in changes))
