@@ -17,6 +17,7 @@ struct Backward : Block<P> {
 
   struct Stats {
     float top, scale, delta;  // the scale is one over the sum, or zero if that is not positive
+    float unsaturated;        // zero where the sum is exactly one: see kernels/lowering.py
   } stats[F::ROWS];
   alignas(64) float dots[SIDES][CHUNK * TILE];  // become their cotangents; the last, the weights
   alignas(64) float transposed[F::ALL * TILE];
@@ -27,7 +28,9 @@ struct Backward : Block<P> {
   alignas(64) float d_queries[F::ROWS * F::QUERIES];
 
   // Each product has a matrix of its own within these arrays.
-  static Matrix part(float* data, int height, int i) { return {data + height * F::start(i), F::width(i)}; }
+  static Matrix part(float* data, int height, int i) {
+    return {data + height * F::start(i), F::width(i)};
+  }
 
   void run(const P& program, i64 entry, i64 first_row, i64 most_rows) {
     B::begin(program, entry, first_row, most_rows);
@@ -35,7 +38,8 @@ struct Backward : Block<P> {
     each<SIDES>([&](auto i) {
       constexpr int I = i.value;
       this->template stage_queries<I, false>(part(queries, F::ROWS, I));
-      if constexpr (P::PAIRED[I]) this->template stage_queries<I, true>(part(paired_queries, F::ROWS, I));
+      if constexpr (P::PAIRED[I])
+        this->template stage_queries<I, true>(part(paired_queries, F::ROWS, I));
       if constexpr (P::WANTS_QUERY[I]) clear(part(d_queries, F::ROWS, I), B::count);
     });
     auto [first, stop] = B::tiles();
@@ -55,7 +59,7 @@ struct Backward : Block<P> {
     auto& row = rows[i];
     float top = p.top(e, row.at), sum = p.sum(e, row.at), delta = p.delta(e, row.at);
     bool live = sum > 0;
-    stats[i] = {top, live ? 1 / sum : 0, delta};
+    stats[i] = {top, live ? 1 / sum : 0, delta, float(sum != 1)};
     // A row without probabilities adds nothing, unless its result was NaN.
     if (!live && delta == delta) return B::hide_all(row);
     if (B::misses_keys(top)) B::show_all(row);
@@ -65,21 +69,26 @@ struct Backward : Block<P> {
     }
   }
 
-  static void clear(Matrix m, int height) { __builtin_memset(m.data, 0, sizeof(float) * height * m.stride); }
+  static void clear(Matrix m, int height) {
+    __builtin_memset(m.data, 0, sizeof(float) * height * m.stride);
+  }
 
   template <int I, class Visit>
   INLINE static void each_vector(const float* line, Visit f) {
-    for (int d = 0; d < P::HEAD[I]; d += W) f(d, P::HEAD[I] % W ? min(W, P::HEAD[I] - d) : W, at(line + d));
+    for (int d = 0; d < P::HEAD[I]; d += W)
+      f(d, P::HEAD[I] % W ? min(W, P::HEAD[I] - d) : W, at(line + d));
   }
 
   void visit_tile() {
     each<SIDES>([&](auto i) {
       constexpr int I = i.value;
       this->template stage_transposed<I>(transposed + F::start(I) * TILE);
-      if constexpr (P::WANTS_QUERY[I]) this->template stage_upright<I, false>(part(upright, TILE, I));
+      if constexpr (P::WANTS_QUERY[I])
+        this->template stage_upright<I, false>(part(upright, TILE, I));
       if constexpr (P::WANTS_KEY[I]) clear(part(d_keys, TILE, I), TILE);
     });
-    for (int first = 0; first < active; first += CHUNK) visit_chunk({first, min(first + CHUNK, active)});
+    for (int first = 0; first < active; first += CHUNK)
+      visit_chunk({first, min(first + CHUNK, active)});
     each<SIDES>([&](auto i) {
       constexpr int I = i.value;
       if constexpr (P::WANTS_KEY[I])
@@ -128,29 +137,36 @@ struct Backward : Block<P> {
       auto step = [&](int k, int n, bool open, auto keep) INLINED {
         i64 j = start + k;
         vf x[SIDES], d_dots[SIDES];
-        UNROLL for (int side = 0; side < SIDES; side++) x[side] = at(dots[side] + line + k);
+        UNROLL
+        for (int side = 0; side < SIDES; side++) x[side] = at(dots[side] + line + k);
         vf score = open ? p.open_score(e, row, j, n, x) : p.score(e, row, j, n, x);
         // Summed in another order than before, a score can pass its row's maximum.
         vf probability = exp_weight(-greater(vf{}, stat.top - score)) * stat.scale;
         probability = keep(probability, stat.scale > 0);
         vf weight = P::WEIGHTED ? p.weight(e, row, j, n) : splat(1.0f);
-        vf d_score = keep(probability * (weight * x[VALUE] - stat.delta), true);
+        vf d_score = keep(probability * (stat.unsaturated * weight * x[VALUE] - stat.delta), true);
         p.add_to_score(e, row, j, n, x, d_score, keep(probability * x[VALUE], true));
         if (open) p.open_d_dots(e, row, j, n, x, d_score, d_dots);
         else p.d_dots(e, row, j, n, x, d_score, d_dots);
         d_dots[VALUE] = probability * weight;
-        UNROLL for (int side = 0; side < SIDES; side++) at(dots[side] + line + k) = keep(d_dots[side], true);
+        UNROLL
+        for (int side = 0; side < SIDES; side++)
+          at(dots[side] + line + k) = keep(d_dots[side], true);
       };
       if (span.open && span.stop - span.first == TILE && stat.scale > 0) {
-        _Pragma("GCC unroll 2") for (int k = 0; k < TILE; k += W) step(k, W, true, [](vf x, bool) INLINED { return x; });
+        _Pragma("GCC unroll 2") for (int k = 0; k < TILE; k += W)
+            step(k, W, true, [](vf x, bool) INLINED { return x; });
         continue;
       }
-      ROLLED for (int k = 0; k < TILE; k += W) {
+      ROLLED
+      for (int k = 0; k < TILE; k += W) {
         if (k < span.stop && k + W > span.first) {
           vi inside = B::within(span, k);
-          step(k, lanes_left(start + k, keys), span.open, [&](vf x, bool live) INLINED { return inside & splat(live) ? x : vf{}; });
+          step(k, lanes_left(start + k, keys), span.open,
+               [&](vf x, bool live) INLINED { return inside & splat(live) ? x : vf{}; });
         } else {
-          UNROLL for (int side = 0; side < SIDES; side++) at(dots[side] + line + k) = vf{};
+          UNROLL
+          for (int side = 0; side < SIDES; side++) at(dots[side] + line + k) = vf{};
         }
       }
     }
@@ -175,7 +191,8 @@ i64 backward(Arguments arguments, Threads threads) {
       for (i64 block = 0; block * size < p.row_count(e); block++) {
         // Blocks are dealt back and forth, which evens out a causal mask.
         i64 turn = block / parts % 2 ? parts - 1 - block % parts : block % parts;
-        if ((p.unit(e) + turn * p.splits_rows()) % parts == part) scratch[thread].run(own, entry, block * size, size);
+        if ((p.unit(e) + turn * p.splits_rows()) % parts == part)
+          scratch[thread].run(own, entry, block * size, size);
       }
     }
   });

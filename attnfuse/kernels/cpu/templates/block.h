@@ -9,8 +9,8 @@
 
 namespace attnfuse {
 
-constexpr int CHUNK = 48;   // rows whose scores are held at once
-constexpr int AHEAD = 16;   // how many keys ahead to prefetch
+constexpr int CHUNK = 48;      // rows whose scores are held at once
+constexpr int AHEAD = 16;      // how many keys ahead to prefetch
 constexpr float MARGIN = 104;  // as in ir/visibility.py
 
 template <class F, int... I>
@@ -26,7 +26,9 @@ INLINE void each(F f) {
 template <class P>
 struct Features {
   static constexpr int VALUE = P::PRODUCTS;
-  static constexpr int width(int i) { return round_up(max(P::HEAD[i], 1), P::PAIRED[i] ? 2 * W : W); }
+  static constexpr int width(int i) {
+    return round_up(max(P::HEAD[i], 1), P::PAIRED[i] ? 2 * W : W);
+  }
   static constexpr int start(int i) { return i == 0 ? 0 : start(i - 1) + width(i - 1); }
   static constexpr int QUERIES = start(VALUE), VALUES = width(VALUE), ALL = QUERIES + VALUES;
   // Enough rows to pay for staging a tile, and few enough to stay in the second-level cache.
@@ -152,7 +154,8 @@ struct Block : Features<P> {
 
   Range hull_of(int first, int stop) const {
     Range range = spans[first];
-    for (int i = first + 1; i < stop; i++) range = {min(range.first, spans[i].first), max(range.stop, spans[i].stop)};
+    for (int i = first + 1; i < stop; i++)
+      range = {min(range.first, spans[i].first), max(range.stop, spans[i].stop)};
     return range;
   }
   // Calls f(rows, keys) for each band of a chunk's rows, with the keys that the band needs.
@@ -169,7 +172,8 @@ struct Block : Features<P> {
 
   template <int I>
   INLINE vf query(int row, int d) const {
-    return padded<P::HEAD[I]>(d, [&](int n) INLINED { return p.query(Nth<I>{}, e, rows[row].at, d, n); });
+    return padded<P::HEAD[I]>(
+        d, [&](int n) INLINED { return p.query(Nth<I>{}, e, rows[row].at, d, n); });
   }
   template <int I>
   INLINE vf key(const Key& place, int d) const {
@@ -185,9 +189,9 @@ struct Block : Features<P> {
   INLINE void prefetch(const Key& place, int d) const {
     constexpr int grain = P::GRAIN[I];
     if constexpr (grain > 0)
-      if (grain <= Count || d % grain == 0)
-        UNROLL for (int x = 0; x < Count; x += grain)
-          if (P::HEAD[I] % Count == 0 || d + x < P::HEAD[I]) p.prefetch(Nth<I>{}, e, place, d + x, W);
+      if (grain <= Count || d % grain == 0) UNROLL
+    for (int x = 0; x < Count; x += grain)
+      if (P::HEAD[I] % Count == 0 || d + x < P::HEAD[I]) p.prefetch(Nth<I>{}, e, place, d + x, W);
   }
 
   // [row][feature]
@@ -208,7 +212,8 @@ struct Block : Features<P> {
     constexpr int step = P::PAIRED[I] ? 2 : 1, lines = F::width(I) / step;
     for (int k = hull.first / W * W; k < hull.stop; k += W) {
       // Each square is filled where it belongs, and then turned in place.
-      ROLLED for (int i = 0; i < W; i++) {
+      ROLLED
+      for (int i = 0; i < W; i++) {
         prefetch<I, F::width(I)>(places[k + i + AHEAD], 0);
         for (int d = 0; d < lines; d += W) {
           vf x = seen_key<I>(k + i, step * d);
@@ -221,9 +226,11 @@ struct Block : Features<P> {
   }
   OUTLINE static void turn(float* corner) {
     vf square[W];
-    UNROLL for (int i = 0; i < W; i++) square[i] = at(corner + i * TILE);
+    UNROLL
+    for (int i = 0; i < W; i++) square[i] = at(corner + i * TILE);
     transpose(square);
-    UNROLL for (int i = 0; i < W; i++) at(corner + i * TILE) = square[i];
+    UNROLL
+    for (int i = 0; i < W; i++) at(corner + i * TILE) = square[i];
   }
 
   // [key][feature], or [pair of keys][feature]
@@ -246,7 +253,8 @@ struct Block : Features<P> {
     constexpr int depth = ceil_div(max(P::HEAD[I], 1), P::PAIRED[I] ? 2 : 1);
     queries.picked = picked + chunk.first;
     each_band(chunk, [&](Range band, Range columns) {
-      multiply<P::PAIRED[I] ? PAIRED : PLAIN>(queries, {transposed, TILE}, {dots, TILE}, band, columns, {0, depth}, false);
+      multiply<P::PAIRED[I] ? PAIRED : PLAIN>(queries, {transposed, TILE}, {dots, TILE}, band,
+                                              columns, {0, depth}, false);
     });
   }
 };

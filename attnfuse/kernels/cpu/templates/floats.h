@@ -10,11 +10,13 @@ INLINE float to_float(i64 x) { return float(x); }
 INLINE vf to_float(vl x) {
 #if ISA_AVX512
   using Floats = Vector<float, W / 2>;
-  return join<float, W / 2>(__builtin_convertvector(x.low, Floats), __builtin_convertvector(x.high, Floats), Indices<W>{});
+  return join<float, W / 2>(__builtin_convertvector(x.low, Floats),
+                            __builtin_convertvector(x.high, Floats), Indices<W>{});
 #else
   if (fits<31>(x)) return to_float(vi(low_word(x)));
   vf result{};
-  ROLLED for (int lane = 0; lane < W; lane++) result[lane] = float(x[lane]);
+  ROLLED
+  for (int lane = 0; lane < W; lane++) result[lane] = float(x[lane]);
   return result;
 #endif
 }
@@ -35,7 +37,8 @@ INLINE i64 to_int(float x) {
 INLINE vl to_int(vf x) {
   if (all(abs(x) < 0x1p31f)) return to_long(__builtin_convertvector(x, vi));
   vl result{};
-  ROLLED for (int lane = 0; lane < W / 2; lane++) {
+  ROLLED
+  for (int lane = 0; lane < W / 2; lane++) {
     result.low[lane] = to_int(x[lane]);
     result.high[lane] = to_int(x[W / 2 + lane]);
   }
@@ -93,7 +96,8 @@ INLINE vf exp(vf x) {
 #endif
   // The power of two comes as two factors, to reach both the subnormals and infinity.
   vi power = vi(rounded) - vi(splat(ROUNDER)), half = power >> 1;
-  return fma(exp2_slope(r), r, splat(1.0f)) * vf(vu(half + 127) << 23) * vf(vu(power - half + 127) << 23);
+  return fma(exp2_slope(r), r, splat(1.0f)) * vf(vu(half + 127) << 23) *
+         vf(vu(power - half + 127) << 23);
 }
 
 // m / (m + 2) with m = exp(2 |x|) - 1, which is formed without cancellation.
@@ -113,7 +117,8 @@ OUTLINE inline vf log(vf x) {
   vi power = (normal - 0x3F3504F3) >> 23;  // leaves m between sqrt(1/2) and sqrt(2)
   vd m = __builtin_convertvector(vf(vu(normal) - (vu(power) << 23)), vd);
   vd z = (m - 1) / (m + 1), square = z * z, series = square * (2.0 / 15);
-  UNROLL for (int odd = 13; odd > 1; odd -= 2) series = (series + 2.0 / odd) * square;
+  UNROLL
+  for (int odd = 13; odd > 1; odd -= 2) series = (series + 2.0 / odd) * square;
   vd whole = __builtin_convertvector(power - (subnormal & 24), vd);
   vf result = __builtin_convertvector(whole * 0.6931471805599453 + (series + 2) * z, vf);
   return x > 0 ? (x < INF ? result : x) : x == 0 ? splat(-INF) : splat(NOT_A_NUMBER);
@@ -129,7 +134,8 @@ template <int E, int M>
 INLINE vu to_small_float(vf x, u32 largest) {
   constexpr u32 bias = (1 << (E - 1)) - 1, dropped = 23 - M;
   vu size = vu(abs(x));
-  vu normal = (size - ((127 - bias) << 23) + ((1 << (dropped - 1)) - 1) + (size >> dropped & 1)) >> dropped;
+  vu normal =
+      (size - ((127 - bias) << 23) + ((1 << (dropped - 1)) - 1) + (size >> dropped & 1)) >> dropped;
   vu ruler = vu{} + ((127 - bias + dropped + 1) << 23);  // its last bit is the smallest subnormal
   vu result = size < ((128 - bias) << 23) ? vu(vf(size) + vf(ruler)) - ruler : normal;
   result = result > largest ? vu{} + largest : result;
@@ -143,7 +149,7 @@ INLINE Vector<u16> to_half(vf x) {
   asm("vcvtps2ph $0, %1, %0" : "=v"(result) : "v"(x));
   return result;
 #elif ISA_NEON
-  return bits<Vector<u16>>(vcvt_f16_f32(x));
+  return bits<Vector<u16> >(vcvt_f16_f32(x));
 #else
   return __builtin_convertvector((to_small_float<5, 10>(x, 0x7C00)), Vector<u16>);
 #endif

@@ -33,7 +33,8 @@ struct Partial {
     vf factor = other.base > -INF ? exp_weight(splat(other.base - base)) : splat(1.0f);
     top = greater(top, other.top);
     sum = fma(other.sum, factor, sum);
-    for (int d = 0; d < Features<P>::VALUES; d += W) at(result + d) = fma(at(other.result + d), factor, at(result + d));
+    for (int d = 0; d < Features<P>::VALUES; d += W)
+      at(result + d) = fma(at(other.result + d), factor, at(result + d));
   }
 };
 
@@ -73,7 +74,8 @@ struct Forward : Block<P> {
   OUTLINE void attend(i64 split, i64 splits) {
     auto [first, stop] = B::tiles();
     i64 tiles = stop - first;
-    for (i64 tile = first + tiles * split / splits; tile < first + tiles * (split + 1) / splits; tile++) {
+    for (i64 tile = first + tiles * split / splits; tile < first + tiles * (split + 1) / splits;
+         tile++) {
       if (!B::enter(tile)) continue;
       if (direct) attend_directly();
       else attend_staged();
@@ -107,7 +109,8 @@ struct Forward : Block<P> {
       Range chunk{first, min(first + CHUNK, active)};
       each<P::PRODUCTS>([&](auto i) {
         constexpr int I = i.value;
-        this->template multiply_keys<I>(queries_of(I), transposed + F::start(I) * TILE, chunk, dots[I]);
+        this->template multiply_keys<I>(queries_of(I), transposed + F::start(I) * TILE, chunk,
+                                        dots[I]);
       });
       score(chunk);
       exponentiate<paired>(chunk);
@@ -115,7 +118,8 @@ struct Forward : Block<P> {
       sums.picked = picked + first;
       B::each_band(chunk, [&](Range band, Range depth) {
         if (paired) depth = {depth.first / 2, (depth.stop + 1) / 2};
-        multiply<paired ? PAIRED : PLAIN>({dots[0], TILE}, {values, F::VALUES}, sums, band, {0, P::HEAD[VALUE]}, depth, true);
+        multiply<paired ? PAIRED : PLAIN>({dots[0], TILE}, {values, F::VALUES}, sums, band,
+                                          {0, P::HEAD[VALUE]}, depth, true);
       });
     }
   }
@@ -128,18 +132,22 @@ struct Forward : Block<P> {
       int line = (i - chunk.first) * TILE;
       vf top = splat(-INF), x[P::PRODUCTS];
       auto take = [&](int k) INLINED {
-        UNROLL for (int n = 0; n < P::PRODUCTS; n++) x[n] = at(dots[n] + line + k);
+        UNROLL
+        for (int n = 0; n < P::PRODUCTS; n++) x[n] = at(dots[n] + line + k);
       };
       auto give = [&](int k, vf s) INLINED { top = greater(s, top), at(dots[0] + line + k) = s; };
       if (span.open && span.stop - span.first == TILE) {
-        _Pragma("GCC unroll 4") for (int k = 0; k < TILE; k += W) take(k), give(k, p.open_score(e, row, start + k, W, x));
+        _Pragma("GCC unroll 4") for (int k = 0; k < TILE; k += W) take(k),
+            give(k, p.open_score(e, row, start + k, W, x));
       } else {
-        ROLLED for (int k = 0; k < TILE; k += W) {
+        ROLLED
+        for (int k = 0; k < TILE; k += W) {
           vf s = splat(-INF);
           if (k < span.stop && k + W > span.first) {
             int n = lanes_left(start + k, keys);
             take(k);
-            vf found = span.open ? p.open_score(e, row, start + k, n, x) : p.score(e, row, start + k, n, x);
+            vf found = span.open ? p.open_score(e, row, start + k, n, x)
+                                 : p.score(e, row, start + k, n, x);
             s = B::within(span, k) ? found : s;
           }
           give(k, s);
@@ -190,7 +198,9 @@ struct Forward : Block<P> {
     for (int i = 0; i < count; i++) write_row(i);
   }
 
-  INLINE float top_of(int i) const { return max(greatest_lane(partials[i].top), p.sink(e, rows[i].at)); }
+  INLINE float top_of(int i) const {
+    return max(greatest_lane(partials[i].top), p.sink(e, rows[i].at));
+  }
 
   void write_row(int i) {
     const auto& row = rows[i].at;
@@ -205,7 +215,8 @@ struct Forward : Block<P> {
     }
     bool normal = sum > 0;
     vf scale = splat(factor / sum);
-    vf fill = splat(normal || (sum == 0 && P::EMPTY_IS_ZERO) || !keeps_nan(row) ? 0.0f : NOT_A_NUMBER);
+    vf fill =
+        splat(normal || (sum == 0 && P::EMPTY_IS_ZERO) || !keeps_nan(row) ? 0.0f : NOT_A_NUMBER);
     for (int d = 0; d < P::HEAD[VALUE]; d += W) {
       int n = P::HEAD[VALUE] % W ? min(W, P::HEAD[VALUE] - d) : W;
       p.write_result(e, row, d, n, normal ? at(partial.result + d) * scale : fill);

@@ -27,50 +27,63 @@ enum Form {
 
 // The order of each sum is the same for every M and N, so a row's bits depend on that row alone.
 template <Form F, int M, int N>
-OUTLINE void multiply_block(const Matrix& a, const Matrix& b, const Matrix& c, int row, int column, Range depth, bool add) {
+OUTLINE void multiply_block(const Matrix& a, const Matrix& b, const Matrix& c, int row, int column,
+                            Range depth, bool add) {
   const float* left[M];
   vf sums[M][N];
-  UNROLL for (int m = 0; m < M; m++) {
+  UNROLL
+  for (int m = 0; m < M; m++) {
     left[m] = F == TRANSPOSED ? a.data + row + m : a.row(row + m);
-    UNROLL for (int n = 0; n < N; n++) sums[m][n] = vf{};
+    UNROLL
+    for (int n = 0; n < N; n++) sums[m][n] = vf{};
   }
   const float* panel = b.data + column;
   i64 a_step = F == TRANSPOSED ? a.stride : 1, b_step = b.stride, k = depth.first;
   do {
     const float* line = panel + (F == TRANSPOSED ? b.picked[k] : k) * b_step;
     vf right[N];
-    UNROLL for (int n = 0; n < N; n++) right[n] = at(line + n * W);
-    UNROLL for (int m = 0; m < M; m++) {
+    UNROLL
+    for (int n = 0; n < N; n++) right[n] = at(line + n * W);
+    UNROLL
+    for (int m = 0; m < M; m++) {
       vf x = splat(left[m][k * a_step]);
-      UNROLL for (int n = 0; n < N; n++) {
+      UNROLL
+      for (int n = 0; n < N; n++) {
         if constexpr (F == PAIRED) sums[m][n] = dot_pairs(x, right[n], sums[m][n]);
         else sums[m][n] = fma(x, right[n], sums[m][n]);
       }
     }
   } while (++k < depth.stop);
-  UNROLL for (int m = 0; m < M; m++) {
+  UNROLL
+  for (int m = 0; m < M; m++) {
     float* result = c.row(row + m) + column;
-    if (add) UNROLL for (int n = 0; n < N; n++) sums[m][n] += at(result + n * W);
-    UNROLL for (int n = 0; n < N; n++) at(result + n * W) = sums[m][n];
+    if (add) UNROLL
+    for (int n = 0; n < N; n++) sums[m][n] += at(result + n * W);
+    UNROLL
+    for (int n = 0; n < N; n++) at(result + n * W) = sums[m][n];
   }
 }
 
 template <Form F, int N>
-INLINE void multiply_panel(const Matrix& a, const Matrix& b, const Matrix& c, Range rows, int column, Range depth, bool add) {
+INLINE void multiply_panel(const Matrix& a, const Matrix& b, const Matrix& c, Range rows,
+                           int column, Range depth, bool add) {
   int row = rows.first;
-  for (; row + BAND <= rows.stop; row += BAND) multiply_block<F, BAND, N>(a, b, c, row, column, depth, add);
+  for (; row + BAND <= rows.stop; row += BAND)
+    multiply_block<F, BAND, N>(a, b, c, row, column, depth, add);
   for (; row + 2 <= rows.stop; row += 2) multiply_block<F, 2, N>(a, b, c, row, column, depth, add);
   if (row < rows.stop) multiply_block<F, 1, N>(a, b, c, row, column, depth, add);
 }
 
 // c = a b, or c += a b, over a depth that is not empty. The columns grow to whole vectors.
 template <Form F>
-OUTLINE void multiply(const Matrix& a, const Matrix& b, const Matrix& c, Range rows, Range columns, Range depth, bool add) {
+OUTLINE void multiply(const Matrix& a, const Matrix& b, const Matrix& c, Range rows, Range columns,
+                      Range depth, bool add) {
   int column = columns.first / W * W;
   for (; columns.stop - column > (PANEL - 1) * W; column += PANEL * W)
     multiply_panel<F, PANEL>(a, b, c, rows, column, depth, add);
   if constexpr (PANEL > 2)
-    for (; columns.stop - column > W; column += 2 * W) multiply_panel<F, 2>(a, b, c, rows, column, depth, add);
+    for (; columns.stop - column > W; column += 2 * W)
+      multiply_panel<F, 2>(a, b, c, rows, column, depth, add);
   if (column < columns.stop) multiply_panel<F, 1>(a, b, c, rows, column, depth, add);
 }
 

@@ -38,7 +38,9 @@ INLINE vl operator+(vl a, vl b) { return {a.low + b.low, a.high + b.high}; }
 INLINE vl operator-(vl a, vl b) { return {a.low - b.low, a.high - b.high}; }
 INLINE vl operator*(vl a, vl b) { return {a.low * b.low, a.high * b.high}; }
 INLINE vl operator-(vl a) { return {-a.low, -a.high}; }
-INLINE vi operator<(vl a, vl b) { return vi(low_word({Half(a.low < b.low), Half(a.high < b.high)})); }
+INLINE vi operator<(vl a, vl b) {
+  return vi(low_word({Half(a.low < b.low), Half(a.high < b.high)}));
+}
 INLINE vi operator<=(vl a, vl b) { return ~(b < a); }
 INLINE vi operator==(vl a, vl b) {
   return vi(low_word({Half(a.low == b.low), Half(a.high == b.high)}));
@@ -64,8 +66,12 @@ constexpr int min(int a, int b) { return a < b ? a : b; }
 constexpr int max(int a, int b) { return a < b ? b : a; }
 constexpr i64 min(i64 a, i64 b) { return a < b ? a : b; }
 constexpr i64 max(i64 a, i64 b) { return a < b ? b : a; }
-INLINE vl min(vl a, vl b) { return {a.low < b.low ? a.low : b.low, a.high < b.high ? a.high : b.high}; }
-INLINE vl max(vl a, vl b) { return {a.low < b.low ? b.low : a.low, a.high < b.high ? b.high : a.high}; }
+INLINE vl min(vl a, vl b) {
+  return {a.low < b.low ? a.low : b.low, a.high < b.high ? a.high : b.high};
+}
+INLINE vl max(vl a, vl b) {
+  return {a.low < b.low ? b.low : a.low, a.high < b.high ? b.high : a.high};
+}
 INLINE i64 abs(i64 x) { return max(x, -x); }
 INLINE vl abs(vl x) { return max(x, -x); }
 INLINE i64 checked(i64 index, i64 size) { return max(min(index, size - 1), i64(0)); }
@@ -95,12 +101,14 @@ INLINE i64 mod(i64 x, i64 y) {
 OUTLINE inline vl floordiv(vl x, vl y) {
   y = where(y == vl{}, splat(i64(1)), y);
   if (fits<23>(x) && fits<23>(y)) {  // then rounding cannot carry a quotient across an integer
-    vf quotient = __builtin_convertvector(vi(low_word(x)), vf) / __builtin_convertvector(vi(low_word(y)), vf);
+    vf quotient =
+        __builtin_convertvector(vi(low_word(x)), vf) / __builtin_convertvector(vi(low_word(y)), vf);
     vi whole = __builtin_convertvector(quotient, vi);
     return to_long(whole + (__builtin_convertvector(whole, vf) > quotient));
   }
   i64 result[W];
-  ROLLED for (int lane = 0; lane < W; lane++) result[lane] = floordiv(x[lane], y[lane]);
+  ROLLED
+  for (int lane = 0; lane < W; lane++) result[lane] = floordiv(x[lane], y[lane]);
   vl packed;
   __builtin_memcpy(&packed, result, sizeof packed);
   return packed;

@@ -7,7 +7,7 @@
 
 namespace attnfuse {
 
-constexpr int TILE = 64;                        // keys; KEY_TILE in ir/program.py
+constexpr int TILE = 64;                          // keys; KEY_TILE in ir/program.py
 constexpr int SOME_VISIBLE = 1, SOME_MASKED = 2;  // the bits of a summary's entry
 
 struct Threads {
@@ -28,7 +28,8 @@ struct Threads {
     void (*work)(void*) = [](void* shared) {
       Queue& q = *static_cast<Queue*>(shared);
       i64 thread = __atomic_fetch_add(&q.joined, 1, __ATOMIC_RELAXED);
-      for (i64 item; (item = __atomic_fetch_add(&q.next, 1, __ATOMIC_RELAXED)) < q.items;) q.task(item, thread);
+      for (i64 item; (item = __atomic_fetch_add(&q.next, 1, __ATOMIC_RELAXED)) < q.items;)
+        q.task(item, thread);
     };
     if (count > 1 && items > 1) parallel(work, &queue, count, 0);
     else work(&queue);

@@ -6,7 +6,8 @@
 namespace attnfuse {
 
 template <class P>
-INLINE u8 scan_tile(const P& p, const typename P::Entry& e, const typename P::Row& r, i64 start, i64 stop) {
+INLINE u8 scan_tile(const P& p, const typename P::Entry& e, const typename P::Row& r, i64 start,
+                    i64 stop) {
   vi visible{}, masked{};
   auto scan = [&](i64 j, int n) INLINED {
     visible |= p.visible(e, r, j, n) & first_lanes(n);

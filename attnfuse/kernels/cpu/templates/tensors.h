@@ -14,7 +14,8 @@ enum class f16 : u16 {};
 enum class bf16 : u16 {};
 
 template <int Bytes>
-using Unsigned = std::conditional_t<Bytes == 1, u8, std::conditional_t<Bytes == 2, u16, std::conditional_t<Bytes == 4, u32, u64>>>;
+using Unsigned = std::conditional_t<
+    Bytes == 1, u8, std::conditional_t<Bytes == 2, u16, std::conditional_t<Bytes == 4, u32, u64>>>;
 
 // W elements as the tensor holds them.
 template <class T>
@@ -55,7 +56,8 @@ INLINE auto join_runs(const T* p, int lane, int n, Offset offset) {
     else if (n > lane) __builtin_memcpy(&run, p + offset(lane), (n - lane) * sizeof(T));
     return run;
   } else {
-    return join<Word, N / 2>(join_runs<Run, N / 2>(p, lane, n, offset), join_runs<Run, N / 2>(p, lane + N / 2, n, offset), Indices<N>{});
+    return join<Word, N / 2>(join_runs<Run, N / 2>(p, lane, n, offset),
+                             join_runs<Run, N / 2>(p, lane + N / 2, n, offset), Indices<N>{});
   }
 }
 
@@ -96,10 +98,13 @@ template <class T>
 INLINE Raw<T> narrow(vf x) {
   using Words = decltype(Raw<T>::words);
   if constexpr (std::is_same_v<T, f32>) return {Words(x)};
-  else if constexpr (std::is_same_v<T, f64>) return {Words(__builtin_convertvector(x, Vector<f64>))};
+  else if constexpr (std::is_same_v<T, f64>)
+    return {Words(__builtin_convertvector(x, Vector<f64>))};
   else if constexpr (std::is_same_v<T, f16>) return {to_half(x)};
-  else if constexpr (std::is_same_v<T, bf16>) return {__builtin_convertvector(vu(round_bf16(x)) >> 16, Words)};
-  else if constexpr (std::is_same_v<T, e5m2>) return {__builtin_convertvector((to_small_float<5, 2>(x, 0x7C)), Words)};
+  else if constexpr (std::is_same_v<T, bf16>)
+    return {__builtin_convertvector(vu(round_bf16(x)) >> 16, Words)};
+  else if constexpr (std::is_same_v<T, e5m2>)
+    return {__builtin_convertvector((to_small_float<5, 2>(x, 0x7C)), Words)};
   else return {__builtin_convertvector((to_small_float<4, 3>(x, E4M3_OVERFLOW)), Words)};
 }
 
@@ -120,7 +125,8 @@ OUTLINE void write(T* p, vl offsets, Raw<T> x, int n, vi chosen = splat(true)) {
 template <class T>
 INLINE void add(T* p, vf x, int n) {
   if constexpr (std::is_same_v<T, f32>) write(p, narrow<f32>(widen(read(p, n)) + x), n);
-  else for (int lane = 0; lane < n; lane++) p[lane] += x[lane];
+  else
+    for (int lane = 0; lane < n; lane++) p[lane] += x[lane];
 }
 template <class T>
 INLINE void add_sum(T* p, vf x, int n) {

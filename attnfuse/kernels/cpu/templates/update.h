@@ -12,7 +12,8 @@ template <class Store>
 void perform(Store store, Threads threads) {
   i64 entries = store.entries(), length = store.length();
   if (length == 0) return;
-  i64 group = ceil_div(entries * length < SERIAL_ELEMENTS ? SERIAL_ELEMENTS : SERIAL_ELEMENTS / 8, length);
+  i64 group =
+      ceil_div(entries * length < SERIAL_ELEMENTS ? SERIAL_ELEMENTS : SERIAL_ELEMENTS / 8, length);
   threads.share(ceil_div(entries, group), [&](i64 item, i64) {
     for (i64 flat = item * group; flat < min((item + 1) * group, entries); flat++) {
       auto e = store.entry(flat);

@@ -170,7 +170,9 @@ INLINE V read_part(const void* p, int bytes) {
 #if ISA_AVX512 && !defined(__SANITIZE_ADDRESS__)
   if constexpr (sizeof(V) >= 16 && sizeof(V) <= 64) {
     u64 mask = (u64(1) << bytes) - 1;
-    asm("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(result) : "m"(*(const char(*)[sizeof(V)])p), "Yk"(mask));
+    asm("vmovdqu8 %1, %0%{%2%}%{z%}"
+        : "=v"(result)
+        : "m"(*(const char(*)[sizeof(V)])p), "Yk"(mask));
     return result;
   }
 #endif
@@ -184,11 +186,11 @@ INLINE V read_part(const void* p, int bytes) {
 #else
 #define FOLDED "vm"
 #endif
-#define CONVERSION(To, name, From, instruction)          \
-  INLINE To name(From x) {                               \
-    To result;                                           \
+#define CONVERSION(To, name, From, instruction)            \
+  INLINE To name(From x) {                                 \
+    To result;                                             \
     asm(instruction " %1, %0" : "=v"(result) : FOLDED(x)); \
-    return result;                                       \
+    return result;                                         \
   }
 CONVERSION(vu, extend, Vector<u8>, "vpmovzxbd")
 CONVERSION(vu, extend, Vector<u16>, "vpmovzxwd")
@@ -243,7 +245,8 @@ struct Odd {
 template <int S = 1>
 INLINE void transpose(vf (&rows)[W]) {
   if constexpr (S < W) {
-    UNROLL for (int i = 0; i < W; i++) {
+    UNROLL
+    for (int i = 0; i < W; i++) {
       if (i & S) continue;
       vf a = rows[i], b = rows[i + S];
       rows[i] = shuffle<Even<S>>(a, b);
