@@ -100,6 +100,20 @@ def test_an_empty_row_that_is_zero_adds_nothing(device):
     check(programs.boolean_mask(Shape(), -math.inf, empty_rows=True, empty_is_zero=True), device)
 
 
+@pytest.mark.parametrize("variant", [programs.causal, programs.weighted])
+def test_saturated_rows_give_their_scores_no_gradient(device, variant):
+    """Rounding noise in a score's gradient would be multiplied by the huge q and k."""
+    n = Shape(20, 70)
+    case = variant(n)
+    case.tensors["q"] *= 1e3
+    case.tensors["k"] *= 1e3
+    d_out = n.randn(*case.site.out.sizes(case.ints))
+    eager = dense_gradients(case, case.tensors, ["q", "k"], d_out)
+    assert not any(gradient.any() for gradient in eager)
+    assert not any(gradient.any() for gradient in fused_gradients(case, device, ["q", "k"], d_out))
+    check(case, device, [name for name in ("v", "gate") if name in case.tensors])
+
+
 def test_a_page_that_is_read_twice_gets_both_gradients(device):
     case = programs.paged(Shape(20, 70, batch=2))
     case.tensors["table"][1, :2] = case.tensors["table"][0, 0]

@@ -149,12 +149,17 @@ def _cotangents(
     else:
         scores = P.score(a, b, r, k, products)
     live = r[0] & k[0] & (total > 0)
-    probabilities = tl.where(live, exp(scores - top) * (1.0 / total), 0.0)
+    # A huge score may be rounded otherwise than in the forward pass. None exceeds the maximum,
+    # and a saturated row has no other within 16 of it, or its sum would not be 1.
+    exponent = scores - top
+    exponent = tl.where(exponent > tl.where(total == 1, -8.0, 0.0), 0.0, exponent)
+    probabilities = tl.where(live, exp(exponent) * (1.0 / total), 0.0)
     d_weights = products[P.PRODUCTS - 1]
-    weights, d_probabilities = probabilities, d_weights
+    # In a saturated row this term cancels with its share of delta, which comes without it.
+    weights, d_probabilities = probabilities, tl.where(total == 1, 0.0, d_weights)
     if P.WEIGHTED:
         weight = tl.where(live, P.weight(a, b, r, k), 0.0)
-        weights, d_probabilities = probabilities * weight, d_weights * weight
+        weights, d_probabilities = probabilities * weight, d_probabilities * weight
     seeds = products + (probabilities * (d_probabilities - delta), probabilities * d_weights)
     if OPEN:  # noqa: SIM108
         d_dots = P.open_d_dots(a, b, r, k, seeds)
