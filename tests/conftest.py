@@ -16,7 +16,8 @@ if HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1":
 
     interpreter.install()
 
-_TRITON = [pytest.mark.gpu, pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")]
+_TRITON = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
+collect_ignore = [] if HAS_TRITON else ["kernels/triton"]
 
 
 @pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=_TRITON)])

@@ -45,24 +45,26 @@ def launches(job, target):
         if isinstance(program, Site):
             _call_site(program, geometry, tensors, backward)
         elif isinstance(program, Summary):
-            lowering.summary(program, geometry)(tensors, _bytes(program, ints))
+            lowering.summary(program, geometry)(tensors, _bytes(program, geometry))
         else:
             lowering.update(program, geometry)(tensors)
     return found
 
 
-def _bytes(summary, ints):
-    return None if summary is None else torch.empty(summary.shape(ints), dtype=torch.uint8)
+def _bytes(summary, geometry):
+    if summary is None:
+        return None
+    return torch.empty(summary.shape(geometry.ints), dtype=torch.uint8, device=geometry.device)
 
 
 def _call_site(site, geometry, tensors, backward):
-    summary = _bytes(visibility(site).summary, geometry.ints)
-    out = torch.empty(site.out.sizes(geometry.ints), dtype=site.dtype)
-    stats = torch.empty([2, *site.stats.sizes(geometry.ints)])
+    summary = _bytes(visibility(site).summary, geometry)
+    out = torch.empty(site.out.sizes(geometry.ints), dtype=site.dtype, device=geometry.device)
+    stats = torch.empty([2, *site.stats.sizes(geometry.ints)], device=geometry.device)
     if not backward:
         return lowering.attention(site, geometry)(tensors, summary, out, stats)
     wanted = {o: t for o, t in zip(site.operands, tensors) if t.is_floating_point()}
-    results = [torch.empty(t.shape) for t in wanted.values()]
+    results = [stats.new_empty(t.shape) for t in wanted.values()]
     gradients = lowering.gradients(site, geometry, tuple(wanted))
     return gradients(tensors, summary, stats, out, stats[0], results)
 
@@ -77,7 +79,7 @@ def describe(launch):
         "spilled": _spilled(binary),
         "wgmma": "wgmma.mma_async" in code,
         "pipelined": sum(int(depth) > 1 for depth in buffers) if "cp.async" in code else 0,
-        "tf32": "tf32" in code,
+        "tf32": bool(re.search(r"mma.*\.tf32|mfma.*xf32", code)),
         "asserts": "__assertfail" in code,
         "atomics": "tt.atomic_rmw" in binary.asm["ttir"],
     }

@@ -1,0 +1,123 @@
+"""What `pytest -m gpu` runs of the kernels: each of them, and what only a real device shows.
+
+Nearly every case compiles a binary of its own, so this is a selection. On a machine with a GPU,
+the tests one folder up run there too.
+"""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.kernels import programs, test_gradients, test_update
+from tests.kernels.programs import BF16, E4M3, F16, F32, MINIMUM, Shape, assert_accurate
+from tests.kernels.decode_step import DecodeStep
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
+    pytest.mark.filterwarnings("error:attnfuse. running unfused"),
+]
+GPU = torch.device("cuda")
+
+
+def half(queries=200, keys=333, size=128):
+    return Shape(queries, keys, batch=2, heads=2, size=size, dtype=BF16)
+
+
+# The float32 cases would fail by a wide margin in tf32.
+TRAINED = {
+    "f32": lambda: programs.causal(Shape(200, 333, size=80, value_size=48)),
+    "f16": lambda: programs.causal(Shape(200, 333, size=64, dtype=F16)),
+    "bf16": lambda: programs.causal(half()),
+    "minimum": lambda: programs.boolean_mask(half(), MINIMUM, empty_rows=True),
+    "table": lambda: programs.relative_table(Shape(batch=2)),
+    "sinks": lambda: programs.sinks(half()),
+    "dropout": lambda: programs.dropout(half(70, 150, 64)),
+}
+CASES = TRAINED | {
+    "256": lambda: programs.causal(half(size=256)),
+    "576": lambda: programs.causal(Shape(size=576, value_size=512, dtype=BF16)),
+    "window": lambda: programs.window(half()),
+    "soft_cap": lambda: programs.soft_cap(half()),
+    "documents": lambda: programs.documents(half()),
+    "two_products": lambda: programs.two_products(half(), 64),
+    "paged": lambda: programs.paged(half()),
+    "paged-decode": lambda: programs.paged(half(1, 3000)),
+    "f32-decode": lambda: programs.causal(Shape(1, 3000, dtype=F32)),
+    "fp8-decode": lambda: programs.fp8(half(1, 3000)),
+    "ragged": lambda: programs.ragged([(1, 70), (0, 5), (66, 66), (5, 130)], BF16, size=128),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention(name):
+    CASES[name]().check(GPU)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_gradients_match(name):
+    test_gradients.check(TRAINED[name](), GPU)
+
+
+def test_saturated_rows():
+    test_gradients.test_saturated_rows_give_their_scores_no_gradient(GPU, programs.causal)
+
+
+@pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
+def test_casts(dtype):
+    test_update.test_casts_are_those_of_tensor_to(GPU, dtype)
+
+
+def test_a_request_has_the_same_bits_in_any_batch():
+    alone = programs.ragged([(1, 1200)], BF16, invariant=True)
+    among = programs.ragged([(70, 90), (1, 1200)], BF16, invariant=True)
+    assert torch.equal(alone.run(GPU)[0], among.run(GPU)[70])
+
+
+def test_a_step_is_captured_in_a_cuda_graph():
+    """Capture also fails if anything waits for the device."""
+    step, graph = DecodeStep(GPU, pages=200), torch.cuda.CUDAGraph()
+    step()  # compiles
+    with torch.cuda.graph(graph):
+        out = step()
+    for _ in range(3):
+        step.advance()
+        graph.replay()
+        assert_accurate(out.cpu(), *step.expected())
+
+
+def test_a_cache_beyond_32_bits():
+    if torch.cuda.mem_get_info()[0] < 10 * 2**30:
+        pytest.skip("it needs 10 GiB of free memory")
+    step = DecodeStep(GPU, pages=DecodeStep.PAGES_BEYOND_32_BITS)
+    assert_accurate(step().cpu(), *step.expected())
+
+
+@pytest.mark.parametrize("indices", ["table", "slots"])
+def test_an_index_out_of_range_fails_an_assertion(indices, pytestconfig):
+    """In a process of its own, which cannot use the GPU afterwards."""
+    script = f"""
+import torch
+from tests.kernels.decode_step import DecodeStep
+step = DecodeStep(torch.device("cuda"), pages=200)
+step()
+torch.cuda.synchronize()
+print("in range", flush=True)
+step.{indices}[0] = 10**6
+step()
+torch.cuda.synchronize()
+"""
+    command, root = [sys.executable, "-c", script], pytestconfig.rootpath
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=120)
+    assert "in range" in done.stdout, done.stderr
+    assert done.returncode != 0
+    assert "attnfuse: an index is out of range" in done.stdout + done.stderr
+
+
+def test_autotuning_times_real_launches(monkeypatch, tmp_path):
+    monkeypatch.setenv("ATTNFUSE_AUTOTUNE", "1")
+    monkeypatch.setenv("ATTNFUSE_CACHE_DIR", str(tmp_path))
+    programs.attention(half(1, 100, 64)).check(GPU)
+    assert len(list(tmp_path.glob("tiles-*"))) == 1
