@@ -191,6 +191,28 @@ def emit_symbolic(graph: fx.Graph, expr: sympy.Expr, known: Mapping[sympy.Expr, 
     return result.node if isinstance(result, fx.Proxy) else result
 
 
+# Steering Dynamo
+
+
+@contextmanager
+def compiling_for_generation() -> Iterator[None]:
+    """Prefill, decode and each kind of cache are separate graphs of one function. Past Dynamo's
+    usual limit of 8, attention would silently stop reaching the backend."""
+    from torch.fx.experimental import _config as shapes
+
+    config = torch._dynamo.config
+    limit = max(config.recompile_limit, 64)
+    # Duck sizing would tie sizes together that are equal by chance.
+    with config.patch(recompile_limit=limit, specialize_float=True):
+        with shapes.patch(use_duck_shape=False):
+            yield
+
+
+def with_symbolic_length(tensor: torch.Tensor, dim: int = -1) -> torch.Tensor:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
+    return tensor
+
+
 # Inductor
 
 

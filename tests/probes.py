@@ -1,0 +1,38 @@
+"""Ways to see what compiled code really did."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import torch
+from torch._dynamo.utils import counters
+
+
+@contextmanager
+def ops_run():
+    """Counts the outermost operators by name, once the block has ended."""
+    names = Counter()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield names
+    names.update(event.name for event in profile.events() if not _inside_an_op(event))
+
+
+def _inside_an_op(event):
+    parent = event.cpu_parent
+    return parent is not None and (parent.name.startswith("attnfuse::") or _inside_an_op(parent))
+
+
+def fused(names):
+    return sum(n for name, n in names.items() if name.startswith("attnfuse::attention"))
+
+
+def largest_allocation(call):
+    """In bytes."""
+    cpu = torch.profiler.ProfilerActivity.CPU
+    with torch.profiler.profile(activities=[cpu], profile_memory=True) as profile:
+        call()
+    events = profile.profiler.kineto_results.events()
+    return max((event.nbytes() for event in events if event.name() == "[memory]"), default=0)
+
+
+def graphs_compiled():
+    return counters["stats"]["unique_graphs"]
