@@ -45,14 +45,14 @@ _BACKWARD_WIDE: _Row = (
     Tiles(32, 16, 8, 2, step=16, width=64),
 )
 _AMPERE: dict[Work, _Row] = {
-    "prefill": (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 2), _WIDE, _SINGLE),
+    "prefill": (Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3), Tiles(64, 32, 8, 2), _WIDE, _SINGLE),
     "decode": _DECODE,
     "backward": (Tiles(64, 32, 4, 3), Tiles(32, 32, 8, 3), *_BACKWARD_WIDE),
 }
 _HOPPER: dict[Work, _Row] = {
-    "prefill": (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), _WIDE, _SINGLE),
+    "prefill": (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 2), _WIDE, _SINGLE),
     "decode": _DECODE,
-    "backward": (Tiles(64, 64, 4, 3), Tiles(128, 32, 8, 3), *_BACKWARD_WIDE),
+    "backward": (Tiles(64, 32, 4, 3), Tiles(128, 32, 8, 3), *_BACKWARD_WIDE),
 }
 TABLES: dict[str, dict[Work, _Row]] = {
     "sm_80": _AMPERE,

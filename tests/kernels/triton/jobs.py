@@ -66,5 +66,11 @@ POINTWISE = {
     "update": partial(_update, BF16),
     "update-fp8": partial(_update, E4M3),
 }
-VARIED = {f"{v}-{w}": partial(_site, w, VARIANTS[v], "128") for v in VARIANTS for w in QUERIES}
-JOBS = TABLE | POINTWISE | VARIED
+_VARIANTS = {f"{v}-{w}": partial(_site, w, VARIANTS[v], "128") for v in VARIANTS for w in QUERIES}
+JOBS = TABLE | POINTWISE | _VARIANTS
+# Every variant, and between them each branch of the decode and backward kernels.
+VARIED = [
+    *(f"{variant}-prefill" for variant in VARIANTS),
+    *(f"{variant}-decode" for variant in ("minimum", "fp8")),
+    *(f"{variant}-backward" for variant in ("minimum", "table", "sinks", "dropout")),
+]
