@@ -23,7 +23,7 @@ def enable(
 
     The keywords are those of `torch.compile`. Other models are not affected.
     """
-    _require_served_version()
+    require_served_version()
     from attnfuse.hf import hooks
 
     hooks.install(model, hooks.Compiler(backend, mode, options))
@@ -32,14 +32,14 @@ def enable(
 
 def disable(model: Model) -> Model:
     """Undo `enable`."""
-    _require_served_version()
+    require_served_version()
     from attnfuse.hf import hooks
 
     hooks.remove(model)
     return model
 
 
-def _require_served_version() -> None:
+def require_served_version() -> None:
     advice = "`pip install 'attnfuse[hf]'` installs one that it serves"
     try:
         version = importlib.metadata.version("transformers")

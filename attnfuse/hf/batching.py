@@ -57,8 +57,15 @@ def forward(
             "attnfuse: stop the model's continuous batching manager before other use"
         )
     step = Step(cache, kwargs)
+    kept = kwargs.get("logits_to_keep")
+    lone = isinstance(kept, Tensor) and len(kept) == 1 and kwargs["input_ids"].shape[1] > 1
+    if lone:  # a length of one would need a graph of its own
+        kwargs = kwargs | {"logits_to_keep": kwargs["logits_to_keep"].expand(2)}
     inputs = {name: _fresh(value) for name, value in kwargs.items() if name not in _SCHEDULE}
-    return compiled(*args, **inputs, cache=step, attnfuse_step=step)
+    output = compiled(*args, **inputs, cache=step, attnfuse_step=step)
+    if lone:
+        output.logits = output.logits[:, :1]
+    return output
 
 
 def _fresh(value: Any) -> Any:

@@ -27,6 +27,10 @@ def _new(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda like, *args, **given: make(*args, **_options(like, given))
 
 
+def _matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
+    return torch.mm(matrix, vector[:, None])[:, 0]
+
+
 def _multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -90,6 +94,8 @@ _FACTORIES: dict[str, Callable[..., Tensor]] = {
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **{f"{name}_like": _like(make) for name, make in _FACTORIES.items()},
     **{f"new_{name}": _new(make) for name, make in _FACTORIES.items()},
+    "mv": _matrix_vector,
+    "dot": lambda left, right: _matrix_vector(left[None], right)[0],
     "_native_multi_head_attention": _multi_head_attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,
 }

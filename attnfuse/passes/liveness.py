@@ -18,8 +18,10 @@ class Liveness:
             if self._matters(op):
                 self.ops.add(op)
                 stand_in = replacements.get(op, op)
-                if stand_in is not None:
-                    self._need([stand_in] if isinstance(stand_in, Value) else stand_in.inputs, op)
+                if isinstance(stand_in, Value):
+                    self._need([stand_in], op)
+                elif stand_in is not None:
+                    self._need(stand_in.inputs + stand_in.bypassed, op)
 
     def reader_of(self, value: Value) -> Op:
         """The op that a needed value ends up in, past any views."""

@@ -143,6 +143,8 @@ class Reader:
     def _apply(self, op: Op, result: Value, point: Point, role: Role) -> Expr:
         if op.pure_name not in RULES or "out" in op.kwargs:
             raise Decline(f"there is no rule for `{op.describe()}`")
+        if any(value.users for value in op.bypassed):
+            raise Decline(f"something else reads the input of `{op.describe()}`")
         if result.dtype.is_complex:
             raise Decline("it computes with complex numbers")
         found = RULES[op.pure_name](self, op, result, point, role)

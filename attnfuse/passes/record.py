@@ -7,8 +7,18 @@ import torch
 from torch import Tensor, fx
 
 from attnfuse import torch_internals as internals
+from attnfuse.passes import idioms
 from attnfuse.passes.decompositions import DECOMPOSITIONS
-from attnfuse.passes.trace import Op, Storage, Trace, Value, map_tree, values_in
+from attnfuse.passes.trace import (
+    PRODUCTS,
+    SOFTMAXES,
+    Op,
+    Storage,
+    Trace,
+    Value,
+    map_tree,
+    values_in,
+)
 
 
 class Recorder(internals.DispatchMode):
@@ -29,6 +39,8 @@ class Recorder(internals.DispatchMode):
                 return result
         traced, named = map_tree((tuple(args), kwargs), Tensor, self.value)
         op = Op(internals.op_name(func), func, traced, named, self.owner, self.grad_enabled)
+        if self.owner is not None and (result := self._respelled(op)) is not NotImplemented:
+            return result
         result = func(*args, **kwargs)
         if func._schema.is_mutable:
             formals = internals.arguments(func, op.args, op.kwargs)
@@ -40,6 +52,15 @@ class Recorder(internals.DispatchMode):
                     value.dtype.is_floating_point or value.dtype.is_complex
                 )
         self.ops.append(op)
+        return result
+
+    def _respelled(self, op: Op) -> Tensor:
+        start = len(self.ops)
+        with self:
+            result = idioms.respell(op)
+        for part in self.ops[start:]:
+            if part.name in (*PRODUCTS, *SOFTMAXES):
+                part.bypassed = op.inputs
         return result
 
     def value(self, tensor: Tensor) -> Value:

@@ -94,6 +94,8 @@ class Op:
     result: Any = None  # with Values for tensors
     outputs: list[Value] = field(default_factory=list)  # the Values that it made
     written: list[Value] = field(default_factory=list)
+    # What Dynamo's node reads, where an idiom reads past it. Unless fused, that node still runs.
+    bypassed: list[Value] = field(default_factory=list)
 
     @cached_property
     def inputs(self) -> list[Value]:

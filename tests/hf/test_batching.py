@@ -78,9 +78,9 @@ def test_pages_are_read_in_place_and_new_batches_compile_nothing(monkeypatch):
     monkeypatch.setattr(launch, "attention", lambda *a: programs.add(a[0]) or attention(*a))
     rows = prompts(40, 2, 7, 19, 3)
     assert batched(ours, rows, num_blocks=200) == one_by_one(model, rows)
-    assert graphs_compiled() == before <= 3
+    assert graphs_compiled() == before <= 2
     (program,) = programs
-    assert "pool[" in program and "k = tensor" not in program
+    assert "pool[" in program and "\nk = tensor" not in program
 
 
 def test_other_models_keep_their_own_attention():

@@ -118,6 +118,21 @@ def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
     return where(linear, x, _log1p(apply("exp", where(linear, 0.0, x * beta))) / beta)
 
 
+def _erf(x: Expr) -> Expr:
+    """Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
+    t, series = 1.0 / (1.0 + 0.3275911 * _magnitude(x)), const(0.0)
+    for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + coefficient) * t
+    tail = series * apply("exp", -(x * x))
+    return where(x < 0, tail - 1.0, 1.0 - tail)
+
+
+def _gelu(x: Expr, approximate: str) -> Expr:
+    if approximate == "none":
+        return x * 0.5 * (1.0 + _erf(x * math.sqrt(0.5)))
+    return x * 0.5 * (1.0 + apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+
+
 def logaddexp(x: Expr, y: Expr) -> Expr:
     larger, smaller = where(x < y, y, x), where(x < y, x, y)
     gap = where(_is_infinite(larger) & apply("eq", x, y), 0.0, smaller - larger)
@@ -169,6 +184,8 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "softplus": _softplus,
+    "erf": _erf,
+    "gelu": _gelu,
     "relu": lambda x: where(x <= 0, 0, x),
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
     "hardtanh": lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
