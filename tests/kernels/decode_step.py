@@ -22,7 +22,9 @@ class DecodeStep:
         self._case = case = programs.paged(self._n, PAGE)  # the same cache, small and on the host
         self._first = pages - len(case.tensors["k"])
         self._ints = [*case.ints[:-1], pages]
-        self._pools = {x: torch.empty(pages, PAGE, HEADS, SIZE, dtype=BF16, device=device) for x in "kv"}
+        self._pools = {
+            x: torch.empty(pages, PAGE, HEADS, SIZE, dtype=BF16, device=device) for x in "kv"
+        }
         for name, pool in self._pools.items():
             pool[self._first :] = case.tensors[name]
         self._query = case.tensors["q"].to(device, copy=True)
