@@ -160,8 +160,10 @@ class Report:
         for title, groups in self.sections.items():
             lines.append(f"\n{title}")
             for first, *others in groups:
-                modules = ", ".join(other.location.module or "the same place" for other in others)
-                lines.append(_entry(first.location, first.facts | {"also in": modules}))
+                modules = [other.location.module or "the same place" for other in others]
+                if len(modules) > 3:
+                    modules = [f"{len(modules)} more, from {modules[0]} to {modules[-1]}"]
+                lines.append(_entry(first.location, first.facts | {"also in": ", ".join(modules)}))
         return "\n".join(lines)
 
 
