@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tests.kernels import programs, test_gradients, test_update
-from tests.kernels.programs import BF16, E4M3, F16, F32, MINIMUM, Shape, assert_accurate
 from tests.kernels.decode_step import DecodeStep
+from tests.kernels.programs import BF16, E4M3, F16, F32, MINIMUM, Shape, assert_accurate
 
 pytestmark = [
     pytest.mark.gpu,

@@ -32,9 +32,14 @@ def test_the_host_reads_no_tensor(name, kernels):
 
 @pytest.mark.parametrize("name", ["prefill-f32-64", "backward-f32-64"])
 @pytest.mark.parametrize("setting, precision", [("none", "ieee"), ("tf32", "tf32")])
-def test_tf32_follows_pytorchs_setting(monkeypatch, name, setting, precision):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
-    assert {x.arguments[-1].PRECISION for x in launches(JOBS[name](), HOPPER)} == {precision}
+def test_tf32_follows_pytorchs_setting(name, setting, precision):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, setting
+    try:
+        found = launches(JOBS[name](), HOPPER)
+    finally:
+        matmul.fp32_precision = before
+    assert {launch.arguments[-1].PRECISION for launch in found} == {precision}
 
 
 def test_tiles_that_do_not_fit_are_tried_once(monkeypatch):
