@@ -54,6 +54,8 @@ def eager_backend(
 def transform(module: fx.GraphModule, settings: Options) -> Outcome:
     """Rewrite the graph in place, and tell the user whatever the options ask for."""
     outcome = rewrite(module)
+    if any(done.plan.writes for done in outcome.rewrites):  # a cache's position moves at each step
+        internals.free_moving_attributes()
     if settings.dump is not None:
         dump.add(settings.dump, describe.graph(outcome, module))
     if outcome.error is not None:

@@ -93,6 +93,7 @@ checked_index = define(
     _checked_index,
     lambda index, size: index.new_empty(index.shape),
 )
+snapshot = define("snapshot(Tensor source) -> Tensor", torch.clone, torch.empty_like)
 attention = define(f"attention({_CALL}, Tensor? summary) -> Tensor", _attention, _fake_attention)
 attention_with_stats = define(
     f"attention_with_stats({_CALL}, Tensor? summary) -> (Tensor, Tensor)",
@@ -134,4 +135,5 @@ def _refuse_backward(ctx: Any, *gradients: Any) -> None:
 
 
 torch.library.register_autograd(attention_with_stats, _backward, setup_context=_save, lib=library)
+torch.library.register_autograd(snapshot, lambda ctx, gradient: gradient, lib=library)
 torch.library.register_autograd(site_gradients, _refuse_backward, lib=library)

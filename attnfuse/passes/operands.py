@@ -13,6 +13,7 @@ from attnfuse.ir.bounds import check_bounds
 from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, find, rewrite
 from attnfuse.ir.program import Program
+from attnfuse.passes import views
 from attnfuse.passes.indices import Index, Point, Space
 from attnfuse.passes.record import derive
 from attnfuse.passes.sizes import Size
@@ -43,6 +44,7 @@ class Operands:
         if value.dtype not in DTYPE_NAMES:
             raise Decline(f"it reads a {value.dtype} tensor")
         writes = [] if time is None else value.storage.writes_between(time, self.at.time)
+        writes = [op for op in writes if not views.misses(self.space, op, value, point)]
         if writes and not (may_delay and self._can_wait(writes)):
             raise Decline(
                 f"`{writes[0].describe()}` writes to one of its inputs after it has been read",
@@ -140,13 +142,17 @@ class Operands:
             if op.name == OPAQUE or op.outputs or len(storages) > 1:
                 return False
             (target,) = storages
-            readers = [reader for reader in target.reads if start <= reader.time < stop]
+            readers = [r for r in target.reads if start <= r.time < stop and self._meet(op, r)]
             sources = [value.storage for value in op.inputs if value.storage is not target]
             if any(reader not in writes for reader in readers) or target.requires_grad:
                 return False
             if any(source.writes_between(op.time, stop) for source in sources):
                 return False
         return True
+
+    def _meet(self, write: Op, reader: Op) -> bool:
+        shared = (v for v in reader.inputs if v.storage is write.written[0].storage)
+        return not all(views.is_apart(self.space.sizes, write, view) for view in shared)
 
 
 def _stem(value: Value) -> str:

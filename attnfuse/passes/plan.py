@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from attnfuse.passes.candidates import Survey
 from attnfuse.passes.liveness import Liveness
+from attnfuse.passes.overlaps import protect
 from attnfuse.passes.reasons import LeftAlone, left_alone, other_reader
 from attnfuse.passes.recognise import Fusion, recognise
 from attnfuse.passes.sizes import Sizes
@@ -16,11 +17,12 @@ class Plan:
     trace: Trace
     fusions: list[Fusion] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
+    protected: dict[Op, Op] = field(default_factory=dict)  # writes that overlap their source
     left_alone: list[LeftAlone] = field(default_factory=list)
 
     @property
     def replacements(self) -> dict[Op, Op | Value | None]:
-        found: dict[Op, Op | Value | None] = {}
+        found: dict[Op, Op | Value | None] = dict(self.protected)
         for write in self.writes:
             found |= dict.fromkeys(write.originals) | {write.originals[-1]: write.replacement}
         return found | {f.root.op: f.result for f in self.fusions if f.root.op is not None}
@@ -48,7 +50,10 @@ def make_plan(trace: Trace, rewrite_caches: bool) -> Plan:
     live = _drop_shared_scores(plan, reasons)
     if rewrite_caches:
         writes = [op for op in trace.ops if is_cache_write(op, bool(survey.candidates))]
-        plan.writes = rewrite_writes(trace, sizes, writes, plan.delays)
+        plan.writes = rewrite_writes(trace, sizes, writes, plan.delays, live)
+    taken = plan.replacements
+    guarded = {op: protect(trace, op) for op in trace.ops if op in live.ops and op not in taken}
+    plan.protected = {op: write for op, write in guarded.items() if write is not None}
     plan.left_alone = left_alone(trace, survey, live, reasons)
     return plan
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from attnfuse.ir.build import TRUE, apply
+from attnfuse.ir.build import FALSE, TRUE, apply
 from attnfuse.ir.expr import Expr
-from attnfuse.passes.indices import ORIGIN, Index, Point, Space
-from attnfuse.passes.sizes import Size, tidy
-from attnfuse.passes.trace import Decline, Op, Value
+from attnfuse.passes.indices import ORIGIN, Grid, Index, Point, Space, Split
+from attnfuse.passes.sizes import Size, Sizes, tidy
+from attnfuse.passes.trace import OPAQUE, Decline, Op, Value
 
 SAME = ("alias", "detach", "clone", "contiguous")
 RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "reshape", "squeeze", "unsqueeze")
@@ -55,6 +55,29 @@ def from_source(space: Space, view: Value, point: Point) -> tuple[Expr, Point]:
     index = point[dim] + -start
     covered &= space.inside(index, shape[dim])
     return covered, replaced(point, dim, space.clamp(index, shape[dim]))
+
+
+def misses(space: Space, write: Op, root: Value, point: Point) -> bool:
+    """Whether a write is known to leave this point of its storage alone."""
+    if write.name == OPAQUE or len(write.written) != 1 or write.written[0].root is not root:
+        return False
+    try:
+        return from_source(space, write.written[0], point)[0] is FALSE
+    except (Decline, Split):
+        return False
+
+
+def is_apart(sizes: Sizes, write: Op, view: Value) -> bool:
+    """Whether a write is known to leave the whole of a view alone."""
+    space = Space(sizes)
+    point = Grid(sizes.shape(view)).lay_out(space)
+    space.splittable.clear()
+    try:
+        while view.parent is not None and view.op is not None and view.op.name in MAPS:
+            point, view = to_source(space, view, point), view.parent
+    except Decline:
+        return False
+    return misses(space, write, view, point)
 
 
 def _regroup(space: Space, point: Point, shape: Sequence[Size], target: Sequence[Size]) -> Point:

@@ -17,9 +17,10 @@ from attnfuse.ir import build
 from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, find
 from attnfuse.ir.integers import intervals
 from attnfuse.ir.program import Store, Update
-from attnfuse.passes import views
+from attnfuse.passes import overlaps, views
 from attnfuse.passes.gathers import SCATTERS
 from attnfuse.passes.indices import Grid, Point, Space, Split
+from attnfuse.passes.liveness import Liveness
 from attnfuse.passes.operands import Call, Operands
 from attnfuse.passes.reader import Reader, Role
 from attnfuse.passes.record import derive, derive_write
@@ -50,20 +51,19 @@ def is_cache_write(op: Op, beside_attention: bool) -> bool:
     if not plain or target.root.op is not None or not target.storage.is_input:
         return False
     # A graph break can part a cache write from its attention. Inductor would still copy a pool
-    # that is written through a view, and drop the clone from a shift.
+    # that is written through a view.
     partial = len(target.root.sizes) > 2 and (op.pure_name != "copy" or target.parent is not None)
-    shifts = target.storage.reads[0] is not op and target.parent is not None
-    return not target.storage.requires_grad and (beside_attention or partial or shifts)
+    return not target.storage.requires_grad and (beside_attention or partial)
 
 
 def rewrite_writes(
-    trace: Trace, sizes: Sizes, writes: list[Op], delays: dict[Op, Op]
+    trace: Trace, sizes: Sizes, writes: list[Op], delays: dict[Op, Op], live: Liveness
 ) -> list[Write]:
     """Pair each write with the next where one launch can do both, as for a key and a value."""
     done: list[Write] = []
     pending = list(writes)
     while pending:
-        paired = len(pending) > 1 and _can_join(pending[0], pending[1], delays)
+        paired = len(pending) > 1 and _can_join(pending[0], pending[1], delays, live)
         for count in (2, 1)[not paired :]:
             try:
                 done.append(_rewrite(trace, sizes, pending[:count]))
@@ -74,10 +74,11 @@ def rewrite_writes(
     return done
 
 
-def _can_join(first: Op, second: Op, delays: dict[Op, Op]) -> bool:
+def _can_join(first: Op, second: Op, delays: dict[Op, Op], live: Liveness) -> bool:
     """Whether the first write can wait for the second."""
     cache = first.written[0].storage
-    unread = not any(first.time < op.time < second.time for op in cache.reads)
+    readers = [*(op for op in cache.reads if op in live.ops), *live.replaced]
+    unread = not any(first.time < op.time < second.time for op in readers)
     independent = all(v.storage is not cache for v in second.inputs if v is not second.written[0])
     same_device = first.written[0].device == second.written[0].device
     return unread and independent and same_device and delays.get(first) is delays.get(second)
@@ -183,6 +184,8 @@ def _native(reader: Reader, op: Op, store: Store, reason: str) -> Write:
     operands, cache = reader.operands, op.written[0].root
     indices = [operands.tabulate(index, store.axes, expand=False) for index in store.target.args]
     values = operands.tabulate(store.value, store.axes)
+    if overlaps.is_computed_from(values, cache.storage):
+        values = overlaps.snapshot(operands.trace, values)
 
     def put(cache: Tensor, indices: list[Tensor], values: Tensor) -> None:
         indices = torch.broadcast_tensors(*indices, values)[:-1]

@@ -53,7 +53,7 @@ def as_a_ring_after_reading(q, k, v, positions, pool):
 
 
 def through_pages(q, k, v, positions, pool):
-    pages = pool.view(4, HEADS, -1, 10, SIZE)
+    pages = pool[1].unflatten(2, (-1, 10))
     table = torch.arange(ROOM // 10).flip(0)
     for which, new in enumerate((k, v)):
         pages[which][:, table[positions // 10], positions % 10] = new

@@ -1,0 +1,232 @@
+import subprocess
+import sys
+import threading
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+
+import attnfuse
+from attnfuse.passes import rewrite
+from tests.compare import assert_same, compare
+from tests.probes import graphs_compiled, largest_allocation
+
+ROOT = Path(__file__).parent.parent
+
+
+def causal(q, k, v):
+    position = torch.arange(q.shape[-2], device=q.device)
+    scores = (q @ k.mT / 4).masked_fill(position > position[:, None], -torch.inf)
+    return scores.softmax(-1) @ v
+
+
+def with_weights(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v, weights
+
+
+def qkv(batch=2, length=70, size=16, dtype=torch.float32):
+    return [torch.randn(batch, 3, length, size).to(dtype) for _ in range(3)]
+
+
+def python(code, **options):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True, **options
+    ).stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_each_lowering_runs_under_inductor(kernel, device, dtype):
+    args = [x.to(device) for x in qkv(dtype=dtype)]
+    assert compare(causal, *args, backend="attnfuse").sites == 1
+
+
+def test_no_score_matrix_is_made():
+    args, compiled = qkv(batch=1, length=2048), torch.compile(causal, backend="attnfuse")
+    compiled(*args)
+    assert largest_allocation(lambda: causal(*args)) >= 3 * 2048 * 2048 * 4
+    assert largest_allocation(lambda: compiled(*args)) <= args[0].nbytes
+
+
+def test_one_graph_serves_every_batch_and_length():
+    compiled = torch.compile(causal, backend="attnfuse", dynamic=True)
+    for batch, length in ((2, 70), (5, 7), (3, 300)):
+        args = qkv(batch, length)
+        assert_same(compiled(*args), causal(*args))
+    assert graphs_compiled() == 1
+
+
+@pytest.mark.parametrize("settings", [{"mode": "reduce-overhead"}, {"options": {"cpp.threads": 1}}])
+def test_inductors_settings_pass_through(settings, monkeypatch):
+    from attnfuse import torch_internals as internals
+
+    seen, compile_ = [], internals.inductor_compile
+    monkeypatch.setattr(internals, "inductor_compile", lambda *a: seen.append(a[2]) or compile_(*a))
+    assert compare(causal, *qkv(), backend="attnfuse", **settings).sites == 1
+    assert seen[0].get("triton.cudagraphs") or seen[0]["cpp.threads"] == 1
+
+
+@pytest.mark.parametrize("backend", ["attnfuse", "attnfuse_eager"])
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ({"options": {"strct": True}}, "unknown option 'strct'. Did you mean 'strict'"),
+        ({"options": {"strict": "yes"}}, "must be True or False"),
+        ({"mode": "fastest"}, "fastest"),
+    ],
+)
+def test_a_bad_option_is_named(backend, settings, message):
+    with pytest.raises(BackendCompilerFailed, match=message):
+        torch.compile(causal, backend=backend, **settings)(*qkv())
+
+
+def test_an_unknown_lowering_is_named(monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_KERNEL", "cuda")
+    with pytest.raises(ValueError, match="not 'cuda'"):
+        torch.compile(causal, backend="attnfuse_eager")(*qkv())
+
+
+def test_strict_mode_refuses_unfused_attention_but_not_a_classifier():
+    strict = {"backend": "attnfuse_eager", "options": {"strict": True}}
+    with pytest.raises(BackendCompilerFailed, match="weights leave the graph") as caught:
+        torch.compile(with_weights, **strict)(*qkv())
+    assert isinstance(caught.value.inner_exception, attnfuse.UnfusedAttention)
+    compare(lambda x, w: (x @ w).softmax(-1), torch.randn(4, 8), torch.randn(8, 3), **strict)
+
+
+@pytest.mark.parametrize("stage", ["capture", "make_plan", "Splicer"])
+def test_an_internal_error_leaves_the_graph_as_it_was(stage, monkeypatch):
+    monkeypatch.setattr(rewrite, stage, lambda *args, **kwargs: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as warned:
+        assert compare(causal, *qkv()).sites == 0
+    assert sum("attnfuse" in str(warning.message) for warning in warned) == 1
+    with pytest.warns(RuntimeWarning):
+        assert "ZeroDivisionError" in attnfuse.explain(causal)(*qkv()).errors[0]
+    with pytest.raises(BackendCompilerFailed, match="ZeroDivisionError"):
+        torch.compile(causal, backend="attnfuse_eager", options={"strict": True})(*qkv())
+
+
+def test_a_site_past_a_limit_is_declined():
+    (site,) = attnfuse.explain(causal)(*qkv(1, 4, size=1025)).left_alone
+    assert "limit of 1024" in site.reason
+    assert compare(causal, *qkv(1, 4, size=1024)).sites == 1
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_pytorchs_own_layers_fuse(grad):
+    layer = nn.TransformerEncoderLayer(32, 4, 48, dropout=0.0, batch_first=True).eval()
+    padding = torch.arange(20) >= torch.tensor([[20], [13]])
+    x = torch.randn(2, 20, 32)
+    assert compare(lambda x: layer(x, src_key_padding_mask=padding), x, grad=grad).sites == 1
+
+
+def test_autocast():
+    def attend(q, k, v):
+        with torch.autocast("cpu", torch.bfloat16):
+            return causal(q, k, v) + F.scaled_dot_product_attention(q, k, v)
+
+    assert compare(attend, *qkv(), backend="attnfuse", grad=True).sites == 2
+
+
+def test_calls_from_several_threads():
+    compiled, found = torch.compile(causal, backend="attnfuse", dynamic=True), {}
+    jobs = [qkv(2, 40 + n) for n in range(8)]
+    compiled(*jobs[0])
+
+    def work(n):
+        found[n] = [compiled(*jobs[n]) for _ in range(20)]
+
+    threads = [threading.Thread(target=work, args=(n,)) for n in range(len(jobs))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for n, job in enumerate(jobs):
+        assert_same(found[n], [causal(*job)] * 20)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_ten_thousand_decode_steps_compile_nothing_and_keep_memory_flat(tmp_path, monkeypatch):
+    def step(q, cache, position):
+        cache[:, position : position + 1] = q
+        keys = cache[:, : position + 1]
+        return (q @ keys.mT).softmax(-1) @ keys
+
+    compiled = torch.compile(step, backend="attnfuse", dynamic=True)
+    q, cache = torch.randn(2, 1, 16), torch.zeros(2, 12_000, 16)
+
+    def run(positions):
+        for position in positions:
+            compiled(q, cache, position)
+        return tracemalloc.get_traced_memory()[1]
+
+    run(range(2, 10))
+    graphs = graphs_compiled()
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: pytest.fail("a compiler was started"))
+    tracemalloc.start()
+    try:
+        early, late = run(range(10, 2000)), run(range(2000, 12_000))
+    finally:
+        tracemalloc.stop()
+    assert graphs_compiled() == graphs
+    assert late - early < 2**20
+
+
+SECOND_PROCESS = """
+import torch
+from torch._dynamo.utils import counters
+
+def attend(q, k, v):
+    return (q @ k.mT).softmax(-1) @ v
+
+q = torch.randn(2, 3, 70, 16, requires_grad=True)
+torch.compile(attend, backend="attnfuse", options={"dump": "dump"})(q, q, q).sum().backward()
+print(counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_miss"])
+"""
+
+
+@pytest.mark.slow
+def test_a_second_process_hits_the_caches_and_still_dumps(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.setenv("ATTNFUSE_CACHE_DIR", str(tmp_path / "kernels"))
+
+    def kernels():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("kernels/**/*.so")}
+
+    assert python(SECOND_PROCESS, cwd=tmp_path).split()[0] == "0"
+    built = kernels()
+    (tmp_path / "dump" / "index.html").unlink()
+    assert python(SECOND_PROCESS, cwd=tmp_path).split() == ["1", "0"]
+    assert built and kernels() == built
+    assert (tmp_path / "dump" / "index.html").exists()
+
+
+FROM_A_WHEEL = """
+import sys, torch
+assert "attnfuse" not in sys.modules
+q = torch.randn(2, 70, 16)
+torch.compile(lambda q: (q @ q.mT).softmax(-1) @ q, backend="attnfuse_eager", options={"dump": "."})(q)
+print(sys.modules["attnfuse"].__file__)
+"""
+
+
+@pytest.mark.slow
+def test_the_wheel_is_found_by_its_entry_point_and_builds_its_kernels(tmp_path, monkeypatch):
+    import shutil
+
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "attnfuse", source / "attnfuse")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source]
+    subprocess.run(install, check=True)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.setenv("ATTNFUSE_CACHE_DIR", str(tmp_path / "kernels"))
+    assert python(FROM_A_WHEEL, cwd=tmp_path).startswith(str(site))
+    assert "1 of 1 attention sites fused" in (tmp_path / "report.txt").read_text()
