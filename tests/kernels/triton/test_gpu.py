@@ -12,7 +12,7 @@ import torch
 
 from tests.kernels import programs, test_gradients, test_update
 from tests.kernels.decode_step import DecodeStep
-from tests.kernels.programs import BF16, E4M3, F16, F32, MINIMUM, Shape, assert_accurate
+from tests.kernels.programs import BF16, E4M3, F16, F32, Shape, assert_accurate
 
 pytestmark = [
     pytest.mark.gpu,
@@ -31,7 +31,7 @@ TRAINED = {
     "f32": lambda: programs.causal(Shape(200, 333, size=80, value_size=48)),
     "f16": lambda: programs.causal(Shape(200, 333, size=64, dtype=F16)),
     "bf16": lambda: programs.causal(half()),
-    "minimum": lambda: programs.boolean_mask(half(), MINIMUM, empty_rows=True),
+    "minimum": lambda: programs.boolean_mask(half(), torch.finfo(BF16).min, empty_rows=True),
     "table": lambda: programs.relative_table(Shape(batch=2)),
     "sinks": lambda: programs.sinks(half()),
     "dropout": lambda: programs.dropout(half(70, 150, 64)),
