@@ -9,6 +9,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -267,7 +268,7 @@ class Function:
         kind = {"bool": "tl.int1", "float": "tl.float32"}.get(node.kind)
         kind = kind or self.module.int_type(node)
         if self._is_constant(node):
-            value = node.value if node.op == "const" else self.module.known(node)
+            value: Any = node.value if node.op == "const" else self.module.known(node)
             if node.op == "const" and repr(value) in ("False", "True", "0", "1", "0.0", "1.0"):
                 return f"tl.full((), {int(value)}, {kind})"
             if value == -math.inf:

@@ -170,7 +170,7 @@ def _cotangents(
 
 @triton.jit
 def _zeros(LANES: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    sums = ()
+    sums = ()  # type: tl.tuple
     for n in tl.static_range(P.PRODUCTS):
         sums = sums + (tl.zeros((LANES, P.products[n].WIDTH), tl.float32),)
     return sums
@@ -180,7 +180,7 @@ def _zeros(LANES: tl.constexpr, P: tl.constexpr) -> tl.tuple:
 def _accumulated(
     sums: tl.tuple, d_products: tl.tuple, sides: tl.tuple, P: tl.constexpr
 ) -> tl.tuple:
-    updated = ()
+    updated = ()  # type: tl.tuple
     for n in tl.static_range(P.PRODUCTS):
         total = sums[n]
         if P.products[n].WANTED:

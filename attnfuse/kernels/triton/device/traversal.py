@@ -60,7 +60,7 @@ def _hold(a: tl.tuple, b: tl.tuple, own: tl.tuple, P: tl.constexpr, N: tl.conste
 @triton.jit
 def hold(a: tl.tuple, b: tl.tuple, own: tl.tuple, P: tl.constexpr) -> tl.tuple:
     """This program's side of each product, which stays on chip unless it is too wide."""
-    held = ()
+    held = ()  # type: tl.tuple
     for n in tl.static_range(P.PRODUCTS):
         held = held + (_hold(a, b, own, P, n),)
     return held
@@ -95,8 +95,8 @@ def multiply(
     a: tl.tuple, b: tl.tuple, own: tl.tuple, other: tl.tuple, held: tl.tuple, P: tl.constexpr
 ) -> tl.tuple:
     """Each product as [own, other], and for gradients its other side as [other, features]."""
-    products = ()
-    tiles = ()
+    products = ()  # type: tl.tuple
+    tiles = ()  # type: tl.tuple
     for n in tl.static_range(P.PRODUCTS):
         pair = _multiply(a, b, own, other, held[n], P, n)
         products = products + (pair[0],)
