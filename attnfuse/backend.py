@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -29,6 +30,9 @@ def inductor_backend(
     config = dict(settings.inductor)
     if outcome.leaves_attention:  # Inductor's own attention templates miscompute some of it
         config["pattern_matcher"] = False
+    if _writes_a_cache(module, outcome):
+        # It would move a read of the old contents past the write, which then needs a copy.
+        config.setdefault("reorder_for_locality", False)
     # Inductor's caches would not notice a changed backward or fake implementation.
     marked = "unsafe_marked_cacheable_functions"
     config[marked] = config.get(marked, internals.inductor_setting(marked)) | {
@@ -48,13 +52,13 @@ def eager_backend(
 ) -> Callable[..., Any]:
     """`backend="attnfuse_eager"`: rewrite, then run the graph as it is."""
     transform(module, parse(mode, options))
-    return module.forward
+    return internals.runnable(module)
 
 
 def transform(module: fx.GraphModule, settings: Options) -> Outcome:
     """Rewrite the graph in place, and tell the user whatever the options ask for."""
     outcome = rewrite(module)
-    if any(done.plan.writes for done in outcome.rewrites):  # a cache's position moves at each step
+    if outcome.has_writes:  # a cache's position moves at each step
         internals.free_moving_attributes()
     if settings.dump is not None:
         dump.add(settings.dump, describe.graph(outcome, module))
@@ -65,6 +69,11 @@ def transform(module: fx.GraphModule, settings: Options) -> Outcome:
     if settings.strict and (unfused := [s for s in describe.left_alone(outcome) if s.is_attention]):
         raise UnfusedAttention("\n".join(["attnfuse: attention is not fused:", *map(str, unfused)]))
     return outcome
+
+
+def _writes_a_cache(module: fx.GraphModule, outcome: Outcome) -> bool:
+    names = (str(node.target) for node in module.graph.nodes if node.op == "call_function")
+    return outcome.has_writes or any(re.match(r"attnfuse\..*(cache|kv_update)", n) for n in names)
 
 
 @functools.cache

@@ -41,9 +41,11 @@ def explain(
             _name_the_break(report.graphs)
             _draw_tiles(outcome, report.graphs[-1].sites)
 
+            forward = internals.runnable(module)
+
             def run(*values: Any) -> Any:
                 with internals.real_tensors():  # out of the watcher's sight
-                    return module.forward(*values)
+                    return forward(*values)
 
             return run
 

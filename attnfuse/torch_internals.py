@@ -115,6 +115,22 @@ def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) 
     return copy
 
 
+def runnable(module: fx.GraphModule) -> Callable[..., Any]:
+    """The graph as a function. Dynamo's checkpoint leaves the random state to AOTAutograd, and
+    without it would draw another dropout mask for backward."""
+    from torch.utils.checkpoint import checkpoint
+
+    def replayed(body: Any, *args: Any, **settings: Any) -> Any:
+        return checkpoint(body, *args, use_reentrant=False)
+
+    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+        for node in part.graph.nodes:
+            if is_higher_order(node.target) and node.target.name() == "tag_activation_checkpoint":
+                node.target = replayed
+                part.recompile()
+    return module.forward
+
+
 # Symbolic sizes
 
 

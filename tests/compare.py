@@ -39,13 +39,13 @@ def gradients(output, leaves):
     return torch.autograd.grad(first, leaves, weights, materialize_grads=True)
 
 
-def assert_same_gradients(found, expected):
+def assert_same_gradients(found, expected, computed_in=None):
     """By norm, since a gradient's small entries are differences of large terms."""
     largest = max(gradient.float().norm() for gradient in expected)
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         error, size = (ours - theirs).float().norm(), theirs.float().norm()
-        assert error <= 2 * TOLERANCE[theirs.dtype] * (size + 0.1 * largest)
+        assert error <= 2 * TOLERANCE[computed_in or theirs.dtype] * (size + 0.1 * largest)
 
 
 def compare(function, *args, backend="attnfuse_eager", grad=False, dynamic=False, **settings):
@@ -60,7 +60,8 @@ def compare(function, *args, backend="attnfuse_eager", grad=False, dynamic=False
         expected, found = function(*theirs), compiled(*ours)
         assert_same((found, ours), (expected, theirs))
         if grad:
-            assert_same_gradients(gradients(found, leaves[1]), gradients(expected, leaves[0]))
+            both = gradients(found, leaves[1]), gradients(expected, leaves[0])
+            assert_same_gradients(*both, computed_in=tensors(expected)[0].dtype)
         with ops_run() as names:
             compiled(*again)
     return Ran(fused(names), names["attnfuse::kv_update"], names["aten::_softmax"])

@@ -1,4 +1,4 @@
-"""Fixtures that run a test on each lowering, on the device that suits it."""
+"""Fixtures that isolate each test, and run it on each lowering, on the device that suits it."""
 
 import importlib.util
 import os
@@ -18,6 +18,15 @@ if HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1":
 
 _TRITON = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
 collect_ignore = [] if HAS_TRITON else ["kernels/triton"]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    from torch._dynamo.utils import counters  # it imports Triton
+
+    torch.compiler.reset()
+    counters.clear()
+    torch.manual_seed(0)
 
 
 @pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=_TRITON)])

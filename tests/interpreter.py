@@ -5,12 +5,11 @@ stray load or store pass.
 """
 
 import dataclasses
-import functools
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime import JITFunction, interpreter
+from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 # The floats that numpy lacks: the interpreter keeps their bits in unsigned integers.
@@ -60,18 +59,7 @@ def _require_inside(pointers, mask):
     assert inside.all(), "a kernel touched memory outside its tensors"
 
 
-def _interpret_the_library():
-    """`torch._dynamo` imports Triton, perhaps before the variable is set. `tl.max` and its like
-    are then made for the compiler."""
-    interpreted = functools.cache(interpreter.InterpretedFunction)
-    for module in (tl, tl.standard):
-        for name, function in vars(module).items():
-            if isinstance(function, JITFunction):
-                setattr(module, name, interpreted(function.fn))
-
-
 def install():
-    _interpret_the_library()
     # The overflow checks are computed even though nothing asserts them.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 import threading
@@ -159,7 +160,7 @@ def test_ten_thousand_decode_steps_compile_nothing_and_keep_memory_flat(tmp_path
         return (q @ keys.mT).softmax(-1) @ keys
 
     compiled = torch.compile(step, backend="attnfuse", dynamic=True)
-    q, cache = torch.randn(2, 1, 16), torch.zeros(2, 12_000, 16)
+    q, cache = torch.randn(2, 1, 16), torch.zeros(2, 13_000, 16)
 
     def run(positions):
         for position in positions:
@@ -218,8 +219,6 @@ print(sys.modules["attnfuse"].__file__)
 
 @pytest.mark.slow
 def test_the_wheel_is_found_by_its_entry_point_and_builds_its_kernels(tmp_path, monkeypatch):
-    import shutil
-
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "attnfuse", source / "attnfuse")
     for name in ("pyproject.toml", "README.md"):

@@ -15,7 +15,7 @@ import attnfuse
 from tests.compare import assert_same, assert_same_gradients
 from tests.probes import fused, ops_run
 
-RANKS, WIDTH, HEAD_SIZE = 2, 64, 16
+RANKS, WIDTH, HEAD_SIZE = 2, 384, 16
 
 
 def attend(q, k, v):
@@ -34,7 +34,7 @@ class Block(nn.Module):
 
 
 def data_parallel(model, mesh):
-    return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.02)
+    return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)  # Dynamo splits at each bucket
 
 
 def fully_sharded(model, mesh):

@@ -38,6 +38,10 @@ class Outcome:
         return self.error is not None or any(site.meets_values for site in left)
 
     @property
+    def has_writes(self) -> bool:
+        return any(rewrite.plan.writes for rewrite in self.rewrites)
+
+    @property
     def failure(self) -> str | None:
         if self.error is None:
             return None

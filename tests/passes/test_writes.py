@@ -70,8 +70,7 @@ def assert_no_copy(function, args, cache, dynamic):
     compiled = torch.compile(function, backend="attnfuse", dynamic=dynamic, fullgraph=True)
     with torch.no_grad():
         compiled(*args)
-        assert largest_allocation(lambda: function(*args)) > 0
-        assert largest_allocation(lambda: compiled(*args)) < cache.nbytes / 2
+        assert 0 < largest_allocation(lambda: compiled(*args)) < cache.nbytes / 2
 
 
 @both_shapes
@@ -159,7 +158,7 @@ def test_a_source_that_overlaps_its_destination(move, shape, dtype):
 def test_the_paged_form_fuses_whole(dynamic):
     step, args = paged_eager_attention.step, paged_eager_attention.make_batch()
     assert compare(step, *args, backend="attnfuse", dynamic=dynamic) == Ran(2, 2, 0)
-    context = torch.empty(len(args[4]["full"]), *args[1].shape[-2:])
+    context = torch.empty(len(args[4]["full"]), *args[1].shape[-2:])  # what a gather would make
     assert_no_copy(step, args, context, dynamic)
 
 
