@@ -5,6 +5,7 @@ import hashlib
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,16 @@ def eager_backend(
     """`backend="attnfuse_eager"`: rewrite, then run the graph as it is."""
     transform(module, parse(mode, options))
     return internals.runnable(module)
+
+
+def _register_if_not_installed() -> None:
+    """In a bare checkout there is no entry point, so importing the package has to do."""
+    if "attnfuse" not in entry_points(group="torch_dynamo_backends").names:
+        internals.register_backend(inductor_backend, name="attnfuse")
+        internals.register_backend(eager_backend, name="attnfuse_eager")
+
+
+_register_if_not_installed()
 
 
 def transform(module: fx.GraphModule, settings: Options) -> Outcome:

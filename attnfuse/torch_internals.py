@@ -1,5 +1,6 @@
 """Every private PyTorch API that attnfuse uses, so that an upgrade has one file to check."""
 
+import importlib
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -53,6 +54,10 @@ AUTOCAST_SWITCHES = (
 def is_plain_fake(tensor: torch.Tensor) -> bool:
     """False for subclasses, sparse and nested tensors, and vmap's wrappers."""
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def current_fake_mode() -> Any:
+    return torch._guards.TracingContext.get().fake_mode
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -210,19 +215,20 @@ def emit_symbolic(graph: fx.Graph, expr: sympy.Expr, known: Mapping[sympy.Expr, 
 
 # Steering Dynamo
 
+register_backend = torch._dynamo.register_backend
+
 
 @contextmanager
 def compiling_for_generation() -> Iterator[None]:
     """Prefill, decode and each kind of cache are separate graphs of one function. Past Dynamo's
     usual limit of 8, attention would silently stop reaching the backend."""
-    from torch.fx.experimental import _config as shapes
-
+    shapes: Any = importlib.import_module("torch.fx.experimental._config")
     config = torch._dynamo.config
     limit = max(config.recompile_limit, 64)
     # Duck sizing would tie sizes together that are equal by chance.
-    with config.patch(recompile_limit=limit, specialize_float=True):
-        with shapes.patch(use_duck_shape=False):
-            yield
+    sizes = shapes.patch(use_duck_shape=False)
+    with config.patch(recompile_limit=limit, specialize_float=True), sizes:
+        yield
 
 
 def free_moving_attributes() -> None:

@@ -43,7 +43,7 @@ def masked(q, k, v, mask):
 
 def test_every_op_passes_opcheck():
     calls = calls_of(writes.by_index_copy, writes.step_inputs())
-    calls |= calls_of(masked, [*qkv(), torch.randn(70, 70)])
+    calls |= calls_of(masked, [*qkv(length=130), torch.randn(130, 130)])
     calls |= calls_of(causal, [x.requires_grad_() for x in qkv()])
     calls[ops.checked_index] = torch.tensor([2, 0]), 3
     calls[ops.snapshot] = (torch.randn(3, 4).T.requires_grad_(),)
@@ -51,7 +51,7 @@ def test_every_op_passes_opcheck():
     calls[ops.site_gradients] = torch.utils._pytree.tree_map_only(
         torch.Tensor, torch.Tensor.detach, backward
     )
-    assert len(calls) == 7
+    assert set(calls) == {op for op in vars(ops).values() if isinstance(op, type(ops.attention))}
     for op, args in calls.items():
         torch.library.opcheck(op, args)
 

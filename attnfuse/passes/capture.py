@@ -35,9 +35,10 @@ def capture(module: fx.GraphModule) -> Trace | None:
     """None if the graph holds no tensor to trace."""
     examples = internals.tree_leaves([n.meta.get("example_value") for n in module.graph.nodes])
     fakes = [t for t in examples if isinstance(t, Tensor) and internals.is_plain_fake(t)]
-    if not fakes:
+    if not _tensors(examples):
         return None
-    fake_mode, grad_enabled = fakes[0].fake_mode, torch.is_grad_enabled()  # type: ignore[attr-defined]
+    fake_mode = fakes[0].fake_mode if fakes else internals.current_fake_mode()  # type: ignore[attr-defined]
+    grad_enabled = torch.is_grad_enabled()
     # The math backend spells SDPA in products and a softmax, which the general rules then read.
     with internals.fake_execution(fake_mode), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
         return _Interpreter(Trace(module, fake_mode), grad_enabled).run()

@@ -70,7 +70,7 @@ def _traced(op: Op, survey: Survey, decline: Decline | None) -> LeftAlone:
     source = survey.softmaxes[op]
     is_matrix = len(op.args[0].sizes) > 2
     if decline is None:
-        if op in survey.returned and _from_a_batched_product(source):
+        if op in survey.returned and _looks_like_scores(source, survey):
             return LeftAlone(op, Decline(SPLIT_AFTER, _KEEP), is_matrix, meets_values=False)
         reason = "its result is not multiplied with values, so it is not attention"
         return LeftAlone(op, Decline(reason), is_attention=False, meets_values=False)
@@ -82,8 +82,10 @@ def _traced(op: Op, survey: Survey, decline: Decline | None) -> LeftAlone:
     return LeftAlone(op, Decline(reason), is_attention=False)
 
 
-def _from_a_batched_product(source: Flow) -> bool:
-    return any(product.name in ("bmm", "baddbmm") for product in source.products)
+def _looks_like_scores(source: Flow, survey: Survey) -> bool:
+    """A batched product, other than that of some attention's weights and values."""
+    products = source.products.keys() - {candidate.product for candidate in survey.candidates}
+    return any(product.name in ("bmm", "baddbmm") for product in products)
 
 
 def _is_softmax_or_attention(name: str) -> bool:
