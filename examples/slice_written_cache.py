@@ -32,7 +32,10 @@ class Attention(nn.Module):
         batch, length, _ = x.shape
         start, stop = self.start_pos, self.start_pos + length
         qkv = self.project(x).view(batch, length, -1, self.head_size)
-        q, k = self.rotate(qkv[:, :, : self.heads]), self.rotate(qkv[:, :, self.heads : -self.kv_heads])
+        q, k = (
+            self.rotate(qkv[:, :, : self.heads]),
+            self.rotate(qkv[:, :, self.heads : -self.kv_heads]),
+        )
         v = qkv[:, :, -self.kv_heads :]
 
         self.k_cache, self.v_cache = self.k_cache.to(q), self.v_cache.to(q)

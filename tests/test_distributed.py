@@ -29,12 +29,16 @@ class Block(nn.Module):
         self.q, self.k, self.v, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
 
     def forward(self, x):
-        q, k, v = (f(x).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        q, k, v = (
+            f(x).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2) for f in (self.q, self.k, self.v)
+        )
         return x + self.out(attend(q, k, v).transpose(1, 2).flatten(2))
 
 
 def data_parallel(model, mesh):
-    return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)  # Dynamo splits at each bucket
+    return nn.parallel.DistributedDataParallel(
+        model, bucket_cap_mb=1
+    )  # Dynamo splits at each bucket
 
 
 def fully_sharded(model, mesh):

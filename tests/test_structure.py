@@ -48,6 +48,8 @@ def test_imports_go_one_way(name):
 def test_private_pytorch_is_touched_in_one_module():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)")
     texts = {name: "\n".join([(PACKAGE / name).read_text(), *imported(name)]) for name in FILES}
-    code = {name: re.sub(r'""".*?"""|"[^"\n]*"', "", text, flags=re.S) for name, text in texts.items()}
+    code = {
+        name: re.sub(r'""".*?"""|"[^"\n]*"', "", text, flags=re.S) for name, text in texts.items()
+    }
     users = [name for name, text in code.items() if private.search(text.replace("torch.ops", ""))]
     assert users == ["torch_internals.py"]

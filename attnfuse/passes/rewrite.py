@@ -13,7 +13,9 @@ from attnfuse.passes.splice import Splicer
 from attnfuse.passes.trace import Op
 
 # A graph that calls nothing of the kind is not worth tracing.
-_OF_INTEREST = re.compile(r"softm|exp(?!and)|attention|encoder_layer|setitem|copy|put|scatter|[a-z]_$|^i(add|sub|mul)")
+_OF_INTEREST = re.compile(
+    r"softm|exp(?!and)|attention|encoder_layer|setitem|copy|put|scatter|[a-z]_$|^i(add|sub|mul)"
+)
 
 
 @dataclass

@@ -1,0 +1,74 @@
+"""Run sections of the benchmark, and carry on past a failure."""
+
+import argparse
+import inspect
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import attnfuse  # noqa: F401  (a bare checkout has no entry point)
+from benchmarks import costs, decode, machine, models, page, prefill
+from benchmarks.race import Row
+
+SECTIONS: dict[str, tuple[str, Any]] = {
+    "variants": ("Kinds of attention", prefill.kinds),
+    "lengths": ("Lengths and head sizes", prefill.lengths),
+    "decode": ("Decode", decode.contiguous),
+    "room": ("Caches with room to spare", decode.room),
+    "training": ("Training", prefill.training),
+    "models": ("Whole models", models.whole),
+    "memory": ("Memory", costs.memory),
+    "compile": ("Compile time", costs.compile_time),
+}
+_PLOTTED = ("variants", "lengths")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--rows", type=int, nargs="+", help="only these rows, counted from 0")
+    parser.add_argument("--page", type=Path, help="a Markdown file whose sections to replace")
+    parser.add_argument("--device", choices=("cpu", "cuda"))
+    options = parser.parse_args()
+    if unknown := set(options.sections) - SECTIONS.keys():
+        parser.error(f"there is no section {unknown.pop()!r}")
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda":
+        torch.set_default_device(device)
+    failures = [_run(key, device, options) for key in options.sections or SECTIONS]
+    return int(any(failures))
+
+
+def _run(key: str, device: str, options: argparse.Namespace) -> bool:
+    (title, section), limits = SECTIONS[key], machine.measure(device)
+    rows: list[Row] = []
+    lines, failed = [], False
+    timed = inspect.isgeneratorfunction(section)
+    for number, job in enumerate(section(limits) if timed else [lambda: section(limits)]):
+        if options.rows is None or number in options.rows:
+            torch.manual_seed(0)
+            try:
+                result = job()
+            except Exception:
+                traceback.print_exc()
+                failed = True
+                continue
+            rows += [result] if timed else []
+            lines = page.table(rows, limits) if timed else result
+    if lines:
+        method = " ".join(section.__doc__.split())
+        parts = [f"## {title}", method, page.markdown(lines), str(limits)]
+        print("", *parts, "", sep="\n\n", flush=True)
+        if options.page and not failed:
+            if key in _PLOTTED:
+                picture = options.page.with_name(f"{options.page.stem}-{key}.png")
+                page.plot(rows, limits, picture)
+                parts.insert(2, f"![{title}]({picture.name})")
+            page.replace_section(options.page, key, "\n\n".join(parts))
+    return failed
+
+
+sys.exit(main())

@@ -1,0 +1,58 @@
+"""Results as Markdown tables and plots, each in its own place on a page."""
+
+import re
+from pathlib import Path
+
+from benchmarks.machine import Machine
+from benchmarks.race import OURS, Row
+
+
+def table(rows: list[Row], machine: Machine) -> list[list[str]]:
+    names = list(dict.fromkeys(name for row in rows for name in row.seconds))
+    lines = [["work (ms)", *names, "speed-up", "of the limit"]]
+    for row in rows:
+        times = [_milliseconds(row.seconds[n]) if n in row.seconds else "" for n in names]
+        share = (row.flops / machine.flops + row.bytes_read / machine.bandwidth) / row.seconds[OURS]
+        lines.append([row.name, *times, f"**{row.speedup:.2f}**", f"{share:.0%}" if share else ""])
+    return lines if any(line[-1] for line in lines[1:]) else [line[:-1] for line in lines]
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"
+
+
+def markdown(lines: list[list[str]]) -> str:
+    ruled = [lines[0], ["---"] + ["---:"] * (len(lines[0]) - 1), *lines[1:]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in ruled)
+
+
+def replace_section(page: Path, key: str, text: str) -> None:
+    old = page.read_text(encoding="utf-8") if page.exists() else "# Benchmarks\n"
+    block = f"<!-- {key} -->\n{text}\n<!-- end -->"
+    new, found = re.subn(f"<!-- {key} -->.*?<!-- end -->", lambda _: block, old, flags=re.S)
+    page.write_text(new if found else f"{old}\n{block}\n", encoding="utf-8")
+
+
+def plot(rows: list[Row], machine: Machine, path: Path) -> None:
+    """Each contender's share of the machine's peak."""
+    from matplotlib.figure import Figure
+
+    names = [n for n in dict.fromkeys(n for row in rows for n in row.seconds) if "+" not in n]
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.84 / len(names)
+    for place, name in enumerate(names):
+        shares = [
+            r.flops / r.seconds[name] / machine.flops if name in r.seconds else 0 for r in rows
+        ]
+        left = [n + (place + 0.5) * width - 0.42 for n in range(len(rows))]
+        colour = (
+            "#d1495b" if name == OURS else ("#00798c", "#edae49", "#30638e", "#8d96a3")[place % 4]
+        )
+        axes.bar(left, [100 * share for share in shares], width, label=name, color=colour)
+    labels = [row.name.replace(" x ", "x").split(", ")[:2] for row in rows]
+    axes.set_xticks(range(len(rows)), ["\n".join(label) for label in labels], fontsize=7)
+    axes.set_ylabel("% of the peak, unmasked work only")
+    axes.set_title(machine.name, fontsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,91 @@
+"""Timing contenders in turns, once they have been seen to agree."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+OURS = "attnfuse"
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_SHORTEST_TURN = 0.02  # seconds
+
+Contenders = dict[str, Callable[[], Any]]
+
+
+@dataclass
+class Row:
+    name: str
+    seconds: dict[str, float] = field(default_factory=dict)  # the median, for each contender
+    flops: float = 0.0  # of unmasked work only
+    bytes_read: float = 0.0
+
+    @property
+    def speedup(self) -> float:
+        """Over the best peer. Under a millisecond, only compiled peers count."""
+        peers = {name: time for name, time in self.seconds.items() if name != OURS}
+        compiled = {n: t for n, t in peers.items() if n.startswith(("Inductor", "Flex"))}
+        brief = self.seconds[OURS] < 1e-3 and compiled
+        return min((compiled if brief else peers).values()) / self.seconds[OURS]
+
+
+def compiled(function: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:
+    options = {"strict": True} if backend == OURS else None
+    return torch.compile(function, backend=backend, dynamic=False, options=options)
+
+
+def race(
+    name: str, contenders: Contenders, budget: float = 3.0, agree: bool = True, **work: float
+) -> Row:
+    """A peer that cannot run is left out, and said so. Disagreement is an error."""
+    results, calls = {}, {}
+    for who, run in contenders.items():
+        try:
+            results[who] = run()
+        except Exception as error:
+            if who == OURS:
+                raise
+            print(f"  {who} cannot run {name}: {str(error)[:120]!r}", file=sys.stderr)
+            continue
+        calls[who] = max(1, round(_SHORTEST_TURN / _timed(run, 1)))
+    if agree:
+        for who, result in results.items():
+            _require_agreement(results[OURS], result, f"{name}: {who}")
+    del results
+    turns: dict[str, list[float]] = {who: [] for who in calls}
+    deadline = time.perf_counter() + budget
+    while len(next(iter(turns.values()))) < 3 or time.perf_counter() < deadline:
+        for who, count in calls.items():
+            turns[who].append(_timed(contenders[who], count))
+    row = Row(name, {who: statistics.median(times) for who, times in turns.items()}, **work)
+    print(f"{name}: " + ", ".join(f"{n} {t * 1e3:.4g} ms" for n, t in row.seconds.items()))
+    sys.stdout.flush()
+    torch.compiler.reset()
+    return row
+
+
+def _timed(run: Callable[[], Any], count: int) -> float:
+    _wait()
+    start = time.perf_counter()
+    for _ in range(count):
+        run()
+    _wait()
+    return (time.perf_counter() - start) / count
+
+
+def _wait() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _require_agreement(ours: Any, theirs: Any, who: str) -> None:
+    if not isinstance(ours, torch.Tensor):
+        agrees = ours == theirs
+    else:
+        error = (ours.float() - theirs.float().reshape(ours.shape)).norm()
+        agrees = error <= _TOLERANCE.get(ours.dtype, 0) * ours.float().norm()
+    if not agrees:
+        raise AssertionError(f"{who} disagrees with {OURS}")
