@@ -22,8 +22,7 @@ class InstructionSet:
 
 
 def _x86(name: str, lanes: int, features: str, *flags: str) -> InstructionSet:
-    # The bf16 instructions are written in assembly, so the compiler need not know them.
-    switches = [f"-m{feature}" for feature in features.split() if feature != "avx512_bf16"]
+    switches = [f"-m{feature.replace('_', '')}" for feature in features.split()]
     return InstructionSet(name, lanes, (*switches, *flags), frozenset(features.split()))
 
 

@@ -126,7 +126,7 @@ class Stage:
         self.variable = name[0].lower()
         own = f"const {name}& {self.variable}"
         self.parameters: str = f"{outer.parameters}, {own}" if outer else own
-        self._fields: dict[str, str] = {}
+        self.fields: dict[str, Expr] = {}
         self._body = Body(struct, outer, None, struct.width)
         for axis in reversed(axes):
             peeled = axis is not axes[0]
@@ -139,13 +139,13 @@ class Stage:
         if self.outer is not None and self.outer.holds(x):
             return self.outer.field(x)
         name = self._body.value(x)
-        self._fields[name] = _SCALARS[x.kind]
+        self.fields[name] = x
         return f"{self.variable}.{name}"
 
     def definition(self) -> list[str]:
-        fields = "".join(f" {kind} {name};" for name, kind in self._fields.items())
+        fields = "".join(f" {_SCALARS[x.kind]} {name};" for name, x in self.fields.items())
         outer = f"{self.outer.parameters}, " if self.outer else ""
-        lines = [*self._body.lines, f"return {{{', '.join(self._fields)}}};"]
+        lines = [*self._body.lines, f"return {{{', '.join(self.fields)}}};"]
         head = f"{self.name} {self.maker}({outer}i64 at)"
         return [f"struct {self.name} {{{fields} }};", *_function(head, lines)]
 
@@ -199,8 +199,7 @@ class Body:
             return self.value(x)
         if self.lanes.is_uniform(x):
             return f"splat({self.value(x)})"
-        slope = self.lanes[x].slope
-        return f"ramp({self.value(x)}, {1 if slope is UNIT else self.value(slope)})"
+        return f"ramp({self._start_and_slope(x)})"
 
     def pointer(self, fetch: Expr) -> str:
         position = self._struct.arguments.positions[fetch.value]
@@ -226,6 +225,11 @@ class Body:
         inner.add(f"return {inner.value(fetch.args[0])};")
         return _indented(inner.lines)
 
+    def _start_and_slope(self, x: Expr) -> str:
+        slope = self.lanes[x].slope
+        unit = slope.is_const() and abs(slope.value) == 1
+        return f"{self.value(x)}, {slope.value if unit else self.value(slope)}"
+
     def _leaf(self, node: Expr) -> str:
         if node.op == "local":
             return node.value
@@ -242,6 +246,9 @@ class Body:
 
     def _is_lazy(self, x: Expr) -> bool:
         return self._is_in_runs(x) or self._is_branch(x)
+
+    def _is_ramp(self, x: Expr) -> bool:
+        return self.lanes.is_scalar(x) and not self.lanes.is_uniform(x)
 
     def _is_in_runs(self, x: Expr) -> bool:
         pattern = self.lanes[x.args[0]] if x.op == "fetch" else None
@@ -260,6 +267,8 @@ class Body:
             self.bind(node, f"element({self.pointer(node)} + {self.value(node.args[0])})")
         elif node.op == "fetch":
             self.bind(node, f"widen({self.raw(node)})")
+        elif node.op == "to_float" and self._is_ramp(node.args[0]):
+            self.bind(node, f"float_ramp({self._start_and_slope(node.args[0])})")
         else:
             args = [self._argument(node, position) for position in range(len(node.args))]
             call = f"{node.op}({', '.join(args)})"

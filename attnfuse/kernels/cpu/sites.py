@@ -6,16 +6,17 @@ from functools import reduce
 
 import torch
 
-from attnfuse.ir.build import ONE, const, exact_in, load
-from attnfuse.ir.expr import Expr, Operand, walk
+from attnfuse.ir.build import ONE, ZERO, const, exact_in, load
+from attnfuse.ir.expr import Expr, Operand, find, walk
 from attnfuse.ir.integers import split_linear
 from attnfuse.ir.program import SUMMARY_ROWS, Site, Summary
 from attnfuse.ir.visibility import visibility
 from attnfuse.kernels.cpu.addresses import ENTRY, FEATURE, LANE, ROW, integer, literal, local
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.isa import InstructionSet
-from attnfuse.kernels.cpu.lanes import UNIT
+from attnfuse.kernels.cpu.lanes import UNIT, Lanes
 from attnfuse.kernels.cpu.printer import Struct, element_type, product
+from attnfuse.kernels.cpu.scales import unscaled
 from attnfuse.kernels.geometry import Geometry
 
 # The tensors of a call that are not the program's own. No program can have these names.
@@ -24,6 +25,8 @@ STATS = Operand("<stats>", torch.float32)
 
 DOTS = "const vf* dots"
 _CACHE_LINE = 64
+_LONGEST_RUN = 16
+_NARROW = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def result_of(site: Site) -> Operand:
@@ -53,6 +56,22 @@ class SiteStruct(Struct):
         self._products(isa)
         self._scores()
 
+    def text(self) -> str:
+        self._runs()
+        return super().text()
+
+    def _runs(self) -> None:
+        """Within a page, two keys' places tell all the others'. Needs every field of a place."""
+        lanes = Lanes(self.site.key, _LONGEST_RUN, self.arguments)
+        fields = self.key.fields
+        self.constant("int", "RUN", min((lanes[x].run for x in fields.values()), default=1))
+        steps = [
+            f"a.{name} + (b.{name} - a.{name}) * i" if x.kind == "int" else f"a.{name}"
+            for name, x in fields.items()
+        ]
+        body = self.function("Key along", after="const Key& a, const Key& b, i64 i")
+        body.add(f"return {{{', '.join(steps)}}};")
+
     def _sizes(self) -> None:
         site = self.site
         self.returns("entries", product(axis.size for axis in site.batch))
@@ -61,7 +80,9 @@ class SiteStruct(Struct):
         self.returns("key_count", _counted(site.key, site.key_count), self.entry)
         counts = [site.query_count, *[None] * len(site.rows)]
         self.returns("row_count", product(map(_counted, site.rows, counts)), self.entry)
-        self.constant("bool", "RAGGED", site.query_count is not None)
+        self.constant(
+            "bool", "RAGGED", any(x is not None for x in (site.query_count, site.key_count))
+        )
 
     def _products(self, isa: InstructionSet) -> None:
         heads = [self.arguments.assume_of(feature.size, int) for feature, _, _ in self.pairs]
@@ -69,22 +90,50 @@ class SiteStruct(Struct):
         self.constant("int", "PRODUCTS", len(self.site.products))
         self.constant("int", "HEAD", heads)
         self.constant("bool", "PAIRED", [isa.multiplies_bf16 and both for both in exact])
-        grains = []
+        grains, stored = [], []
         for n, (feature, query, key) in enumerate(self.pairs):
             self.returns("query", query, self.row, feature, before=f"Nth<{n}>")
             self.returns("key", key, self.key, feature, before=f"Nth<{n}>")
             grains.append(self._prefetch(n, feature, key))
+            stored.append(self._stored(n, feature, key) if heads[n] % (2 * self.width) == 0 else 0)
+        self.returns("keys_are_adjacent", self._adjacent())
         self.constant("int", "GRAIN", grains)
+        self.constant("int", "STORED_BYTES", stored)
+
+    def _adjacent(self) -> Expr:
+        """Whether one key's features are followed by the next key's, rather than another head's."""
+        feature, _, key = self.pairs[0]
+        steps = [
+            Expr("stride", "int", value=(node.value, dim))
+            for node in find("load", key)
+            for dim, index in enumerate(node.args)
+            if feature in node.axes and self.site.key in index.axes
+        ]
+        least = reduce(lambda x, y: integer("min", x, y), steps or [ZERO])
+        return Expr("le", "bool", (least, feature.size))
+
+    def _stored(self, n: int, feature: Expr, key: Expr) -> int:
+        """Returns the bytes to a feature, if they are narrow, side by side and used as they are."""
+        if key.op != "load" or key.value.dtype not in _NARROW:
+            return 0
+        fetch = self.lower(key)
+        start, *rest = fetch.args[0].args if fetch.args[0].op == "add" else [feature]
+        if rest != [feature] or feature in start.axes:
+            return 0
+        head = f"const {element_type(key.value)}* stored"
+        body = self.function(head, self.key, before=f"Nth<{n}>")
+        body.add(f"return {body.pointer(fetch)} + {body.value(start)};")
+        return key.value.dtype.itemsize
 
     def _prefetch(self, n: int, feature: Expr, key: Expr) -> int:
         """Returns how many features one prefetch is sure to cover, or zero if there is none."""
-        body = self.function("void prefetch", self.key, feature, before=f"Nth<{n}>")
+        body = self.function("void prefetch", self.key, feature, f"Nth<{n}>", "bool soon")
         grains = []
         for node in walk(*body.take(key), stop=lambda x: x.op == "fetch"):
             if node.op == "fetch" and self.site.key in node.axes:
                 (offset,) = node.args
                 if body.lanes[offset].slope is UNIT and body.lanes.is_scalar(offset):
-                    body.add(f"__builtin_prefetch({body.place(node)});")
+                    body.add(f"prefetch_line({body.place(node)}, soon);")
                     whole = split_linear(offset, feature) is not None
                     line = _CACHE_LINE // node.value.dtype.itemsize
                     grains.append(max(line, self.width) if whole else self.width)
@@ -95,8 +144,8 @@ class SiteStruct(Struct):
         self.returns("first", seen.first, self.row)
         self.returns("stop", seen.stop, self.row)
         self.returns("ceiling", const(seen.ceiling))
-        self.returns("score", site.score, self.row, site.key, after=DOTS)
-        self.returns("open_score", seen.open_score, self.row, site.key, after=DOTS)
+        self._score("score", site.score)
+        self._score("open_score", seen.open_score)
         self.returns("weight", site.weight, self.row, site.key)
         self.returns("sink", const(-math.inf) if site.sink is None else site.sink, self.row)
         self.constant("bool", "WEIGHTED", site.weight is not ONE)
@@ -107,8 +156,23 @@ class SiteStruct(Struct):
             self.function("const u8* summary").add(f"return tensor<u8>({position});")
             self.returns("summary_line", _summary_line(seen.summary), self.row)
 
+    def _score(self, name: str, score: Expr) -> None:
+        body = self.function(f"vf {name}", self.row, self.site.key, after=DOTS)
+        (score,) = body.take(score)
+        result = body.vector(score)
+        # A dense bias is read in short pieces of many rows, which no hardware prefetcher follows.
+        for node in walk(score, stop=lambda x: x.op == "fetch"):
+            if (
+                node.op == "fetch"
+                and not node.axes.isdisjoint(self.site.rows)
+                and body.lanes.is_consecutive(node.args[0])
+            ):
+                body.add(f"prefetch_line({body.place(node)} + TILE, false);")
+        body.add(f"return {result};")
+
 
 def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Struct:
+    site = unscaled(site)
     struct = SiteStruct(site, arguments, isa)
     struct.constant("bool", "INVARIANT", site.invariant)
     struct.constant("bool", "HAS_STATS", site.stats is not None)

@@ -121,7 +121,7 @@ struct Backward : Block<P> {
       if constexpr (P::WANTS_QUERY[I]) {
         Matrix sums = part(d_queries, F::ROWS, I);
         sums.picked = B::picked + chunk.first;
-        B::each_band(chunk, [&](Range band, Range depth) {
+        this->template each_band<I>(chunk, [&](Range band, Range depth) {
           multiply<PLAIN>(d_dots, part(upright, TILE, I), sums, band, features, depth, true);
         });
       }
@@ -154,8 +154,8 @@ struct Backward : Block<P> {
           at(dots[side] + line + k) = keep(d_dots[side], true);
       };
       if (span.open && span.stop - span.first == TILE && stat.scale > 0) {
-        _Pragma("GCC unroll 2") for (int k = 0; k < TILE; k += W)
-            step(k, W, true, [](vf x, bool) INLINED { return x; });
+        UNROLL_BY(2)
+        for (int k = 0; k < TILE; k += W) step(k, W, true, [](vf x, bool) INLINED { return x; });
         continue;
       }
       ROLLED

@@ -10,7 +10,7 @@
 namespace attnfuse {
 
 constexpr int CHUNK = 48;      // rows whose scores are held at once
-constexpr int AHEAD = 16;      // how many keys ahead to prefetch
+constexpr int DEPTH = 128;     // terms of a dot product that are summed in turn
 constexpr float MARGIN = 104;  // as in ir/visibility.py
 
 template <class F, int... I>
@@ -31,17 +31,20 @@ struct Features {
   }
   static constexpr int start(int i) { return i == 0 ? 0 : start(i - 1) + width(i - 1); }
   static constexpr int QUERIES = start(VALUE), VALUES = width(VALUE), ALL = QUERIES + VALUES;
+  // Whether a key's features lie side by side, with nothing to apply to them, as bf16 or as fp8.
+  static constexpr bool in_pairs(int i) { return P::PAIRED[i] && P::STORED_BYTES[i] == 2; }
+  static constexpr bool in_bytes(int i) { return P::STORED_BYTES[i] == 1; }
   // Enough rows to pay for staging a tile, and few enough to stay in the second-level cache.
-  static constexpr int ROWS = clamp(80000 / ALL / CHUNK, 1, 8) * CHUNK;
+  static constexpr int ROWS = clamp(150000 / ALL / CHUNK, 1, 12) * CHUNK;
 };
 
 // A vector of features from read(n), with zeros past the head size.
 template <int Head, class Read>
-INLINE vf padded(int d, Read read) {
+INLINE vf padded(i64 d, Read read) {
   if (Head % (2 * W) != 0 || Head == 0)
     if (d >= Head) return vf{};
   if constexpr (Head % W == 0) return read(W);
-  int n = min(W, Head - d);
+  int n = lanes_left(d, Head);
   return first_lanes(n) ? read(n) : vf{};
 }
 
@@ -70,16 +73,19 @@ struct Block : Features<P> {
   i64 start;   // the tile's first key
   u64 seen;    // its keys that are in some row's range
   Range hull;  // the least range that holds those
+  bool whole;  // whether every active row's range holds all its keys
   int active;
   int picked[F::ROWS];
   Span spans[F::ROWS];
-  Key places[TILE + AHEAD];
+  Key places[2 * TILE];  // of its keys, then of the next tile's
+  i64 located;           // the number of that next tile
 
   void begin(const P& program, i64 entry, i64 first_row, i64 most_rows) {
     p = program;
     e = p.entry(entry);
     keys = p.key_count(e);
     count = clamp(p.row_count(e) - first_row, 0, most_rows);
+    located = -1;
     for (int i = 0; i < count; i++) {
       Row& row = rows[i];
       row.at = p.row(e, first_row + i);
@@ -128,40 +134,62 @@ struct Block : Features<P> {
   OUTLINE bool enter(i64 tile) {
     i64 base = start = tile * TILE;
     u64 mask = 0;
-    int found = 0;
-    for (int i = 0; i < count; i++) {
+    int found = 0, cut = 0;
+    for (int i = 0, end = count; i < end; i++) {
       const Row& row = rows[i];
-      i64 first = max(row.first - base, i64(0)), stop = min(row.stop - base, i64(TILE));
-      if (first >= stop) continue;
-      bool open = row.open;
-      if (P::SUMMARIZED && row.summary) {
+      Span span{{0, TILE}, row.open};
+      if (P::SUMMARIZED && row.summary && row.stop > base) {
         if (!(row.summary[tile] & SOME_VISIBLE)) continue;
-        open = !(row.summary[tile] & SOME_MASKED);
+        span.open = !(row.summary[tile] & SOME_MASKED);
       }
-      mask |= ~u64(0) >> (TILE - (stop - first)) << first;
+      if (__builtin_expect(row.first > base || row.stop < base + TILE, 0)) {
+        i64 first = max(row.first - base, i64(0)), stop = min(row.stop - base, i64(TILE));
+        if (first >= stop) continue;
+        mask |= ~u64(0) >> (TILE - (stop - first)) << first;
+        span.first = first, span.stop = stop, cut++;
+      }
       picked[found] = i;
-      spans[found++] = {{int(first), int(stop)}, open};
+      spans[found++] = span;
     }
-    active = found, seen = mask;
     if (!found) return false;
-    hull = {__builtin_ctzll(mask), TILE - __builtin_clzll(mask)};
-    // Past the last key, a place repeats it, so that any of them can be read.
-    i64 last = keys - 1;
-    for (int k = hull.first / W * W, stop = round_up(hull.stop, W) + AHEAD; k < stop; k++)
-      places[k] = p.place(e, min(base + k, last));
+    active = found, whole = !cut, seen = cut < found ? ~u64(0) : mask;
+    hull = {__builtin_ctzll(seen), TILE - __builtin_clzll(seen)};
+    if (located == tile) __builtin_memcpy(places, places + TILE, TILE * sizeof(Key));
+    else locate(tile, places);
+    locate(located = tile + 1, places + TILE);
     return true;
+  }
+  // Past the last key, a place repeats it, so that any of them can be read.
+  OUTLINE void locate(i64 tile, Key* __restrict to) const {
+    const P p = this->p;
+    const auto e = this->e;
+    i64 base = tile * TILE;
+    int length = clamp(keys - base, 1, TILE), k = 0;
+    if constexpr (P::RUN > 2)
+      for (; k + P::RUN <= length; k += P::RUN) {
+        Key first = p.place(e, base + k), second = p.place(e, base + k + 1);
+        UNROLL
+        for (int i = 0; i < P::RUN; i++) to[k + i] = p.along(first, second, i);
+      }
+    for (; k < length; k++) to[k] = p.place(e, min(base + k, keys - 1));
+    for (Key last = to[length - 1]; k < TILE; k++) to[k] = last;
   }
 
   Range hull_of(int first, int stop) const {
+    if (whole) return {0, TILE};
     Range range = spans[first];
     for (int i = first + 1; i < stop; i++)
       range = {min(range.first, spans[i].first), max(range.stop, spans[i].stop)};
     return range;
   }
-  // Calls f(rows, keys) for each band of a chunk's rows, with the keys that the band needs.
-  template <class Visit>
+  // Calls f(rows, keys) for each band of a chunk's rows, with the keys that the band needs. Between
+  // the bands, the next tile's keys of product I are sent for, so that staging finds them cached.
+  template <int I, class Visit>
   INLINE void each_band(Range chunk, Visit f) const {
+    int share = ceil_div(TILE, ceil_div(active, BAND));
     for (int i = chunk.first; i < chunk.stop; i += BAND) {
+      for (int k = i / BAND * share, stop = min(k + share, TILE); k < stop; k++)
+        prefetch<I>(places[TILE + k]);
       int stop = min(i + BAND, chunk.stop);
       f(Range{i - chunk.first, stop - chunk.first}, hull_of(i, stop));
     }
@@ -176,22 +204,26 @@ struct Block : Features<P> {
         d, [&](int n) INLINED { return p.query(Nth<I>{}, e, rows[row].at, d, n); });
   }
   template <int I>
-  INLINE vf key(const Key& place, int d) const {
+  INLINE vf key(const Key& place, i64 d) const {
     return padded<P::HEAD[I]>(d, [&](int n) INLINED { return p.key(Nth<I>{}, e, place, d, n); });
   }
-  // Zero where no row looks, whatever stale contents lie there.
+  // 2 W features as W pairs.
   template <int I>
-  INLINE vf seen_key(int k, int d) const {
-    return seen >> k & 1 ? key<I>(places[k], d) : vf{};
+  INLINE vf pairs(const Key& place, i64 d) const {
+    if constexpr (F::in_pairs(I)) return read_pairs(p.stored(Nth<I>{}, e, place) + d);
+    else return pack_pairs(key<I>(place, d), key<I>(place, d + W));
   }
-  // Asks for the features [d, d + Count) of a key that will soon be read.
-  template <int I, int Count>
-  INLINE void prefetch(const Key& place, int d) const {
-    constexpr int grain = P::GRAIN[I];
-    if constexpr (grain > 0)
-      if (grain <= Count || d % grain == 0) UNROLL
-    for (int x = 0; x < Count; x += grain)
-      if (P::HEAD[I] % Count == 0 || d + x < P::HEAD[I]) p.prefetch(Nth<I>{}, e, place, d + x, W);
+  // Zero where no row looks, whatever stale contents lie there.
+  template <int I, bool Paired>
+  INLINE vf seen_key(int k, int d) const {
+    if (__builtin_expect(!(seen >> k & 1), 0)) return vf{};
+    if constexpr (Paired) return pairs<I>(places[k], d);
+    else return key<I>(places[k], d);
+  }
+  template <int I>
+  INLINE void prefetch(const Key& place) const {
+    if constexpr (P::GRAIN[I] > 0) UNROLL
+    for (int d = 0; d < P::HEAD[I]; d += P::GRAIN[I]) p.prefetch(Nth<I>{}, e, place, d, W, false);
   }
 
   // [row][feature]
@@ -213,14 +245,9 @@ struct Block : Features<P> {
     for (int k = hull.first / W * W; k < hull.stop; k += W) {
       // Each square is filled where it belongs, and then turned in place.
       ROLLED
-      for (int i = 0; i < W; i++) {
-        prefetch<I, F::width(I)>(places[k + i + AHEAD], 0);
-        for (int d = 0; d < lines; d += W) {
-          vf x = seen_key<I>(k + i, step * d);
-          if constexpr (P::PAIRED[I]) x = pack_pairs(x, seen_key<I>(k + i, 2 * d + W));
-          at(to + (d + i) * TILE + k) = x;
-        }
-      }
+      for (int i = 0; i < W; i++)
+        for (int d = 0; d < lines; d += W)
+          at(to + (d + i) * TILE + k) = seen_key<I, P::PAIRED[I]>(k + i, step * d);
       for (int d = 0; d < lines; d += W) turn(to + d * TILE + k);
     }
   }
@@ -239,10 +266,14 @@ struct Block : Features<P> {
     constexpr int step = Paired ? 2 : 1;
     for (int k = hull.first / step * step; k < hull.stop; k += step) {
       float* line = to.row(k / step);
-      for (int i = 0; i < step; i++) prefetch<I, F::width(I)>(places[k + i + AHEAD], 0);
-      for (int d = 0; d < P::HEAD[I]; d += W) {
-        vf x = seen_key<I>(k, d);
-        at(line + d) = Paired ? zip_pairs(x, seen_key<I>(k + 1, d)) : x;
+      for (int d = 0; d < P::HEAD[I]; d += step * W) {
+        vf x = seen_key<I, Paired>(k, d);
+        if constexpr (Paired) {
+          Two zipped = zip(x, seen_key<I, true>(k + 1, d));
+          at(line + d) = zipped.first, at(line + d + W) = zipped.second;
+        } else {
+          at(line + d) = x;
+        }
       }
     }
   }
@@ -252,9 +283,12 @@ struct Block : Features<P> {
   INLINE void multiply_keys(Matrix queries, float* transposed, Range chunk, float* dots) const {
     constexpr int depth = ceil_div(max(P::HEAD[I], 1), P::PAIRED[I] ? 2 : 1);
     queries.picked = picked + chunk.first;
-    each_band(chunk, [&](Range band, Range columns) {
-      multiply<P::PAIRED[I] ? PAIRED : PLAIN>(queries, {transposed, TILE}, {dots, TILE}, band,
-                                              columns, {0, depth}, false);
+    each_band<I>(chunk, [&](Range band, Range columns) {
+      // In stretches, because one long sum would gather more rounding error than eager's.
+      ROLLED
+      for (int d = 0; d < depth; d += DEPTH)
+        multiply<P::PAIRED[I] ? PAIRED : PLAIN>(queries, {transposed, TILE}, {dots, TILE}, band,
+                                                columns, {d, min(d + DEPTH, depth)}, d > 0);
     });
   }
 };

@@ -21,6 +21,13 @@ INLINE vf to_float(vl x) {
 #endif
 }
 
+// A distance, as in ALiBi, without the 64-bit lanes.
+INLINE vf float_ramp(i64 first, i64 slope) {
+  if (__builtin_expect(u64(first + (1 << 30)) >> 31 | u64(slope + (1 << 24)) >> 25, 0))
+    return to_float(ramp(first, slope));
+  return to_float(lane_numbers() * i32(slope) + i32(first));
+}
+
 INLINE vf abs(vf x) { return vf(vu(x) & 0x7FFFFFFF); }
 INLINE vf with_sign(vf size, vf sign) { return vf(vu(size) | (vu(sign) & 0x80000000)); }
 INLINE vf max(vf a, vf b) { return a != a ? a : greater(a, b); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "direct.h"
+#include "schedule.h"
 
 namespace attnfuse {
 
@@ -56,14 +57,14 @@ struct Forward : Block<P> {
   Matrix queries_of(int i) { return {queries + F::start(i), F::QUERIES}; }
   Matrix results() { return {partials[0].result, sizeof(Partial<P>) / sizeof(float)}; }
 
-  void begin(const P& program, i64 entry, i64 first_row, i64 most_rows) {
-    B::begin(program, entry, first_row, most_rows);
+  void begin(const P& program, const Item& item) {
+    B::begin(program, item.entry, item.first_row, item.height);
     // The two paths round differently, and which is taken depends on the other rows.
     direct = !P::INVARIANT && count <= DIRECT_ROWS;
     each<P::PRODUCTS>([&](auto i) {
       constexpr int I = i.value;
-      if (P::PAIRED[I] && !direct) this->template stage_queries<I, P::PAIRED[I]>(queries_of(I));
-      else this->template stage_queries<I, false>(queries_of(I));
+      if (direct) this->template stage_queries<I, F::in_pairs(I)>(queries_of(I));
+      else this->template stage_queries<I, P::PAIRED[I]>(queries_of(I));
     });
     clear();
   }
@@ -91,7 +92,7 @@ struct Forward : Block<P> {
         });
       });
       score({0, active});
-      exponentiate<false>({0, active});
+      exponentiate<F::in_pairs(VALUE)>({0, active});
       each_group(active, [&](auto m, int first) {
         weigh_directly<decltype(m)::value>(*this, dots[0] + first * TILE, first, results());
       });
@@ -116,7 +117,7 @@ struct Forward : Block<P> {
       exponentiate<paired>(chunk);
       Matrix sums = results();
       sums.picked = picked + first;
-      B::each_band(chunk, [&](Range band, Range depth) {
+      this->template each_band<VALUE>(chunk, [&](Range band, Range depth) {
         if (paired) depth = {depth.first / 2, (depth.stop + 1) / 2};
         multiply<paired ? PAIRED : PLAIN>({dots[0], TILE}, {values, F::VALUES}, sums, band,
                                           {0, P::HEAD[VALUE]}, depth, true);
@@ -126,8 +127,11 @@ struct Forward : Block<P> {
 
   // Turns dots into scores, and moves the base of each row that has outgrown it.
   OUTLINE void score(Range chunk) {
+    const P p = B::p;  // copies, which the stores below cannot alias
+    const auto e = B::e;
+    const i64 start = B::start;
     for (int i = chunk.first; i < chunk.stop; i++) {
-      const auto& row = rows[picked[i]].at;
+      const auto row = rows[picked[i]].at;
       auto span = spans[i];
       int line = (i - chunk.first) * TILE;
       vf top = splat(-INF), x[P::PRODUCTS];
@@ -137,8 +141,8 @@ struct Forward : Block<P> {
       };
       auto give = [&](int k, vf s) INLINED { top = greater(s, top), at(dots[0] + line + k) = s; };
       if (span.open && span.stop - span.first == TILE) {
-        _Pragma("GCC unroll 4") for (int k = 0; k < TILE; k += W) take(k),
-            give(k, p.open_score(e, row, start + k, W, x));
+        UNROLL_BY(4)
+        for (int k = 0; k < TILE; k += W) take(k), give(k, p.open_score(e, row, start + k, W, x));
       } else {
         ROLLED
         for (int k = 0; k < TILE; k += W) {
@@ -166,7 +170,8 @@ struct Forward : Block<P> {
       Partial<P>& partial = partials[picked[i]];
       float* line = dots[0] + (i - chunk.first) * TILE;
       vf base = splat(partial.base > -INF ? partial.base : 0.0f), sum{};
-      _Pragma("GCC unroll 2") for (int k = 0; k < TILE; k += 2 * W) {
+      UNROLL_BY(2)
+      for (int k = 0; k < TILE; k += 2 * W) {
         vf a = exp_weight(at(line + k) - base), b = exp_weight(at(line + k + W) - base);
         sum += a + b;
         if constexpr (P::WEIGHTED) a = weighted(i, k, a), b = weighted(i, k + W, b);
@@ -176,7 +181,10 @@ struct Forward : Block<P> {
       partial.sum += sum;
     }
   }
-  vf weighted(int i, int k, vf x) const {
+  INLINE vf weighted(int i, int k, vf x) const {
+    return B::whole ? x * p.weight(e, rows[picked[i]].at, start + k, W) : weighted_in_part(i, k, x);
+  }
+  OUTLINE vf weighted_in_part(int i, int k, vf x) const {
     if (k >= spans[i].stop) return vf{};
     vf weight = p.weight(e, rows[picked[i]].at, start + k, lanes_left(start + k, keys));
     return B::within(spans[i], k) ? x * weight : vf{};
@@ -231,61 +239,33 @@ struct Forward : Block<P> {
   }
 };
 
-// Into how many parts to cut the keys, so that every thread has several items, and as many.
-inline i64 count_splits(i64 blocks, i64 keys, i64 threads) {
-  if (threads == 1 || blocks >= 4 * threads) return 1;
-  i64 splits = ceil_div(2 * threads, blocks);
-  while (blocks * splits % threads) splits++;
-  return clamp(keys / (2 * TILE), 1, splits);
-}
-
 template <class P>
 i64 forward(Arguments arguments, Threads threads) {
   P p{arguments};
-  i64 entries = p.entries(), rows = p.rows(), keys = p.keys();
-  if (entries == 0 || rows == 0) return DONE;
-  // Reading a key costs about as much as eight rows' arithmetic on it.
-  threads = threads.worth(double(entries) * (rows + 8) * (keys + 8) * Features<P>::ALL / 8);
-  i64 wanted = threads.count > 1 ? entries * rows / (4 * threads.count) : rows;
-  i64 size = even_block<P>(rows, clamp(wanted / CHUNK * CHUNK, CHUNK, Features<P>::ROWS));
-
-  // In a ragged batch, ends[n] counts the blocks up to and including entry n.
-  Buffer<i64> ends(P::RAGGED ? entries : 0);
-  if (!ends) return OUT_OF_MEMORY;
-  i64 each_entry = ceil_div(rows, size), blocks = P::RAGGED ? 0 : entries * each_entry;
-  if constexpr (P::RAGGED)
-    for (i64 n = 0; n < entries; n++) ends[n] = blocks += ceil_div(p.row_count(p.entry(n)), size);
-  if (blocks == 0) return DONE;
-
-  i64 splits = P::INVARIANT ? 1 : count_splits(blocks, keys, threads.count), kept = min(size, rows);
-  Buffer<Forward<P>> scratch(threads.count);
-  Buffer<Partial<P>> saved(splits > 1 ? blocks * splits * kept : 0);
-  Buffer<i64> arrived(splits > 1 ? blocks : 0);
+  if (p.entries() == 0 || p.rows() == 0) return DONE;
+  Schedule<P> schedule(p, threads);
+  if (!schedule.jobs) return OUT_OF_MEMORY;
+  Buffer<Forward<P>> scratch(schedule.threads.count);
+  Buffer<Partial<P>> saved(schedule.saved);
+  Buffer<i64> arrived(schedule.saved ? schedule.items : 0);
   if (!scratch || !saved || !arrived) return OUT_OF_MEMORY;
-  for (i64 n = 0; splits > 1 && n < blocks; n++) arrived[n] = 0;
+  for (i64 n = 0; schedule.saved && n < schedule.items; n++) arrived[n] = 0;
 
-  threads.share(blocks * splits, [&](i64 item, i64 thread) {
-    i64 block = item / splits, entry = block / each_entry, end = (entry + 1) * each_entry;
-    if constexpr (P::RAGGED) {
-      entry = 0;
-      for (i64 last = entries - 1; entry < last;) {
-        i64 middle = (entry + last) / 2;
-        if (ends[middle] > block) last = middle;
-        else entry = middle + 1;
-      }
-      end = ends[entry];
-    }
-    // An entry's last rows go first: under a causal mask they take longest.
+  schedule.threads.share(schedule.items, [&](i64 number, i64 thread) {
+    Item item = schedule[number];
     Forward<P>& work = scratch[thread];
-    work.begin(p, entry, (end - 1 - block) * size, size);
-    work.attend(item % splits, splits);
-    if (splits > 1) {
-      for (int i = 0; i < work.count; i++) saved[item * kept + i] = work.partials[i];
+    work.begin(p, item);
+    work.attend(item.split, item.splits);
+    if (item.splits > 1) {
+      auto kept = [&](i64 split, int i) -> Partial<P>& {
+        return saved[item.saved + split * work.count + i];
+      };
+      for (int i = 0; i < work.count; i++) kept(item.split, i) = work.partials[i];
       // Whoever comes last merges the splits, in their own order.
-      if (__atomic_add_fetch(&arrived[block], 1, __ATOMIC_ACQ_REL) < splits) return;
+      if (__atomic_add_fetch(&arrived[item.leader], 1, __ATOMIC_ACQ_REL) < item.splits) return;
       work.clear();
-      for (i64 part = block * splits; part < (block + 1) * splits; part++)
-        for (int i = 0; i < work.count; i++) work.partials[i].absorb(saved[part * kept + i]);
+      for (i64 split = 0; split < item.splits; split++)
+        for (int i = 0; i < work.count; i++) work.partials[i].absorb(kept(split, i));
     }
     work.finish();
   });

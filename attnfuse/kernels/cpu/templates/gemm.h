@@ -48,10 +48,7 @@ OUTLINE void multiply_block(const Matrix& a, const Matrix& b, const Matrix& c, i
     for (int m = 0; m < M; m++) {
       vf x = splat(left[m][k * a_step]);
       UNROLL
-      for (int n = 0; n < N; n++) {
-        if constexpr (F == PAIRED) sums[m][n] = dot_pairs(x, right[n], sums[m][n]);
-        else sums[m][n] = fma(x, right[n], sums[m][n]);
-      }
+      for (int n = 0; n < N; n++) add_product<F == PAIRED>(sums[m][n], x, right[n]);
     }
   } while (++k < depth.stop);
   UNROLL

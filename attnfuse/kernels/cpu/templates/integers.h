@@ -46,6 +46,11 @@ INLINE vi operator==(vl a, vl b) {
   return vi(low_word({Half(a.low == b.low), Half(a.high == b.high)}));
 }
 
+INLINE bool all_equal(vl x) {
+  Half first = Half{} + x.low[0];
+  return !any(vi((x.low ^ first) | (x.high ^ first)) != 0);
+}
+
 INLINE bool negate(bool x) { return !x; }
 INLINE vi negate(vi x) { return ~x; }
 

@@ -32,19 +32,35 @@ INLINE Raw<T> read(const T* p, int n) {
   return x;
 }
 
+// Into the first-level cache if it is needed soon, else into the second.
+INLINE void prefetch_line(const void* p, bool soon) {
+  if (soon) __builtin_prefetch(p, 0, 3);
+  else __builtin_prefetch(p, 0, 2);
+}
+
 // Clamped or wrapped indices are mostly consecutive after all.
 INLINE bool consecutive(vl offsets, int n) {
   return !any(~(offsets == ramp(offsets[0], 1)) & first_lanes(n));
 }
 
 template <class T>
-OUTLINE Raw<T> read(const T* p, vl offsets, int n) {
+OUTLINE Raw<T> gather(const T* p, Half low, Half high, int n) {
+  vl offsets{low, high};
   if (consecutive(offsets, n)) return read(p + offsets[0], n);
-  T elements[W] = {};
   i64 places[W];
   __builtin_memcpy(places, &offsets, sizeof places);
-  for (int lane = 0; lane < n; lane++) elements[lane] = p[places[lane]];
-  return read(elements, W);
+  using Word = typename Raw<T>::Word;
+  // Built in registers: a vector load of scalar stores would wait for them all.
+  auto words = tabulate<Vector<Word>>(
+      [&](int lane) INLINED { return bits<Word>(p[places[lane < n ? lane : 0]]); }, Indices<W>{});
+  return {words};
+}
+// Far from the diagonal, a table of clamped distances gives every lane the same entry.
+template <class T>
+INLINE Raw<T> read(const T* p, vl offsets, int n) {
+  using Word = typename Raw<T>::Word;
+  if (all_equal(offsets)) return {repeat<Vector<Word>>(bits<Word>(p[offsets[0]]), Indices<W>{})};
+  return gather(p, offsets.low, offsets.high, n);
 }
 
 template <int Run, int N, class T, class Offset>
@@ -72,18 +88,37 @@ INLINE vf widen(Raw<f64> x) { return __builtin_convertvector(Vector<f64>(x.words
 INLINE vf widen(Raw<bf16> x) { return vf(extend(x.words) << 16); }
 INLINE vf widen(Raw<f16> x) { return from_half(x.words); }
 INLINE vf widen(Raw<e5m2> x) { return from_half(extend_sign(x.words) << 8); }
-INLINE vf widen(Raw<e4m3> x) {
-  // As a half whose top exponent bit is clear, it is 256 times too small. Only the NaN, all
-  // ones, carries into that bit when one is added; the shift left a copy of the sign there.
-  Vector<u16> shifted = extend_sign(x.words) << 7;
-  return from_half(shifted ^ ((shifted + 0x80) & 0x4000)) * 256.0f;
+// As a half whose top exponent bit is clear, an e4m3 is 256 times too small. Only the NaN, all
+// ones, carries into that bit when one is added; the shift left a copy of the sign there.
+template <class V>
+INLINE V small_half(V extended) {
+  V shifted = extended << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
 }
+INLINE vf widen(Raw<e4m3> x) { return from_half(small_half(extend_sign(x.words))) * 256.0f; }
 INLINE vi widen(Raw<boolean> x) { return extend(x.words) != 0; }
 INLINE vl widen(Raw<u8> x) { return to_long(vi(extend(x.words))); }
 INLINE vl widen(Raw<i8> x) { return to_long(vi(extend(x.words) << 24) >> 24); }
 INLINE vl widen(Raw<i16> x) { return to_long(vi(extend(x.words) << 16) >> 16); }
 INLINE vl widen(Raw<i32> x) { return to_long(vi(x.words)); }
 INLINE vl widen(Raw<i64> x) { return bits<vl>(x); }
+
+INLINE vf read_pairs(const bf16* p) {
+  vf x;
+  __builtin_memcpy(&x, p, sizeof x);
+  return x;
+}
+
+// 2 W numbers of one byte, each divided by SHRINKAGE<T>, in half the instructions.
+template <class T>
+constexpr float SHRINKAGE = std::is_same_v<T, e4m3> ? 256 : 1;
+template <class T>
+INLINE Two widen_two(const T* p) {
+  Bytes bytes;
+  __builtin_memcpy(&bytes, p, sizeof bytes);
+  Shorts x = std::is_same_v<T, e4m3> ? small_half(extend_sign(bytes)) : extend_sign(bytes) << 8;
+  return {from_half(half_of<0>(x, Indices<W>{})), from_half(half_of<W>(x, Indices<W>{}))};
+}
 
 template <class T>
 INLINE auto element(const T* p) {

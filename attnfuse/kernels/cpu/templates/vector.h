@@ -12,8 +12,10 @@
 #define INLINE inline __attribute__((always_inline))
 #define OUTLINE __attribute__((noinline))
 #define INLINED __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(GCC unroll count)
+#define UNROLL UNROLL_BY(16)
+#define ROLLED UNROLL_BY(1)
 #define X86 (ISA_AVX512 || ISA_AVX2)
 #ifndef __has_builtin
 #define __has_builtin(name) 0
@@ -55,6 +57,12 @@ using Vector = typename VectorOf<T, N>::type;
 using vf = Vector<float>;
 using vi = Vector<i32>;  // also a condition: all ones or all zeros in each lane
 using vu = Vector<u32>;
+using Shorts = Vector<u16, 2 * W>;
+using Bytes = Vector<u8, 2 * W>;
+
+struct Two {
+  vf first, second;
+};
 
 template <int N>
 struct Nth {
@@ -110,6 +118,15 @@ INLINE Vector<T, 2 * N> join(Vector<T, N> a, Vector<T, N> b, std::integer_sequen
   return __builtin_shufflevector(a, b, I...);
 #else
   return Vector<T, 2 * N>{(I < N ? a[I % N] : b[I % N])...};
+#endif
+}
+
+template <int Start, int... I>
+INLINE Vector<u16> half_of(Shorts x, std::integer_sequence<int, I...>) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(x, x, (Start + I)...);
+#else
+  return Vector<u16>{x[Start + I]...};
 #endif
 }
 
@@ -195,6 +212,7 @@ INLINE V read_part(const void* p, int bytes) {
 CONVERSION(vu, extend, Vector<u8>, "vpmovzxbd")
 CONVERSION(vu, extend, Vector<u16>, "vpmovzxwd")
 CONVERSION(Vector<u16>, extend_sign, Vector<u8>, "vpmovsxbw")
+CONVERSION(Shorts, extend_sign, Bytes, "vpmovsxbw")
 CONVERSION(vf, from_half, Vector<u16>, "vcvtph2ps")
 #else
 INLINE vu extend(Vector<u16> x) { return __builtin_convertvector(x, vu); }
@@ -202,6 +220,7 @@ INLINE vu extend(Vector<u8> x) { return extend(__builtin_convertvector(x, Vector
 INLINE Vector<u16> extend_sign(Vector<u8> x) {
   return __builtin_convertvector(Vector<i8>(x), Vector<u16>);
 }
+INLINE Shorts extend_sign(Bytes x) { return __builtin_convertvector(Vector<i8, 2 * W>(x), Shorts); }
 #if ISA_NEON
 INLINE vf from_half(Vector<u16> x) { return vcvt_f32_f16(bits<float16x4_t>(x)); }
 #else
@@ -215,9 +234,27 @@ INLINE vf from_half(Vector<u16> x) {
 
 // A lane can hold two bf16 numbers in the place of one float, and multiply both at once.
 #if ISA_BF16
-INLINE vf dot_pairs(vf a, vf b, vf sum) {
+INLINE void add_pairs(vf& sum, vf a, vf b) {
+#if __clang__  // its builtin's types change with every few releases
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
+#else  // around assembly, GCC spills the sums
+#if __GNUC__ >= 13
+  typedef __bf16 Pairs __attribute__((vector_size(64)));
+#else
+  using Pairs = Vector<i16, 2 * W>;
+#endif
+  sum = __builtin_ia32_dpbf16ps_v16sf(sum, Pairs(a), Pairs(b));
+#endif
+}
+// Pairs of one number of a and the same number of b, where both hold 2 W of them.
+INLINE Two zip(vf a, vf b) {
+  Shorts order =
+      tabulate<Shorts>([](int i) INLINED { return u16(i / 2 + i % 2 * 2 * W); }, Indices<2 * W>{});
+  auto pick = [&](Shorts chosen) INLINED {
+    asm("vpermi2w %2, %1, %0" : "+v"(chosen) : "v"(a), "v"(b));
+    return vf(chosen);
+  };
+  return {pick(order), pick(order + W)};
 }
 // Pairs of neighbours among the lanes of a, then of b.
 INLINE vf pack_pairs(vf a, vf b) {
@@ -226,11 +263,16 @@ INLINE vf pack_pairs(vf a, vf b) {
   return result;
 }
 #else
-vf dot_pairs(vf a, vf b, vf sum);  // never called
+void add_pairs(vf& sum, vf a, vf b);  // never called
+Two zip(vf a, vf b);
 vf pack_pairs(vf a, vf b);
 #endif
-// Pairs of one lane of a and the same lane of b, which bf16 must hold exactly.
-INLINE vf zip_pairs(vf a, vf b) { return vf((vu(a) >> 16) | (vu(b) & 0xFFFF0000)); }
+
+template <bool Paired>
+INLINE void add_product(vf& sum, vf a, vf b) {
+  if constexpr (Paired) add_pairs(sum, a, b);
+  else sum = fma(a, b, sum);
+}
 
 // Cut two vectors into blocks of S lanes: Even takes each one's even blocks in turn, Odd the rest.
 template <int S>

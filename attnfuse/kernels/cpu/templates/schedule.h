@@ -1,0 +1,104 @@
+// Cutting a forward pass into items of work that keep every thread busy to the end.
+#pragma once
+
+#include "block.h"
+
+namespace attnfuse {
+
+// A block of an entry's rows, over one split of its keys.
+struct Item {
+  i64 entry, first_row, height;
+  i64 split, splits;
+  i64 leader;  // the number of the item that has the same block's first split
+  i64 saved;   // where that item's rows wait to be merged; the other splits' follow
+};
+
+// Neighbouring batch entries with the same numbers of rows and of keys.
+struct Job {
+  i64 first_entry, entries, rows, keys;
+  i64 height, splits;
+  i64 first_item, first_saved;
+
+  // Reading a key costs about as much as eight rows' arithmetic on it.
+  double cost() const { return double(entries) * (rows + 8) * (keys + 8); }
+
+  i64 blocks() const { return ceil_div(rows, height); }
+  i64 items() const { return entries * blocks() * splits; }
+
+  // Into about `wanted` items: by entries, then by rows, and only then by keys.
+  template <class P>
+  void cut(i64 wanted, i64 threads) {
+    i64 most_rows = clamp(entries * rows / wanted / CHUNK * CHUNK, CHUNK, Features<P>::ROWS);
+    height = min(rows, even_block<P>(rows, most_rows)), splits = 1;
+    i64 units = entries * blocks();
+    if (P::INVARIANT || units >= wanted) return;
+    splits = ceil_div(wanted, units);
+    while (wanted >= threads && units * splits % threads) splits++;
+    splits = clamp(keys / (2 * TILE), 1, splits);
+  }
+
+  Item item(i64 number, i64 threads) const {
+    i64 own = number - first_item, split = own % splits, unit = own / splits;
+    // Late rows go first: under a causal mask they take longest. With many entries the order
+    // matters less than finishing one while its keys are cached.
+    bool by_entry = entries > 2 * threads || threads == 1;
+    i64 entry = by_entry ? unit / blocks() : unit % entries;
+    i64 block = blocks() - 1 - (by_entry ? unit % blocks() : unit / entries);
+    return {first_entry + entry,
+            block * height,
+            height,
+            split,
+            splits,
+            number - split,
+            first_saved + (own - split) * height};
+  }
+};
+
+template <class P>
+struct Schedule {
+  Threads threads;
+  i64 items = 0, saved = 0;
+  i64 count = 0;
+  Buffer<Job> jobs;
+
+  Schedule(const P& p, Threads offered) : jobs(P::RAGGED ? p.entries() : 1) {
+    if (!jobs) return;
+    double total = 0;
+    for (i64 n = 0, step = P::RAGGED ? 1 : p.entries(); n < p.entries(); n += step) {
+      auto e = p.entry(n);
+      Job job{n, step, p.row_count(e), p.key_count(e)};
+      if (job.rows > 0) jobs[count++] = job, total += job.cost();
+    }
+    threads = offered.worth(total * Features<P>::ALL / 8);
+    i64 pieces = threads.count == 1 ? 1 : threads.count * (count > 1 ? 8 : 4);
+    for (i64 n = 0; n < count; n++)
+      jobs[n].template cut<P>(max(i64(pieces * jobs[n].cost() / total + 0.5), i64(1)),
+                              threads.count);
+    if (P::RAGGED && threads.count > 1) qsort(&jobs[0], count, sizeof(Job), longest_first);
+    for (i64 n = 0; n < count; n++) {
+      Job& job = jobs[n];
+      job.first_item = items, job.first_saved = saved;
+      items += job.items();
+      if (job.splits > 1) saved += job.items() * job.height;
+    }
+  }
+
+  Item operator[](i64 number) const {
+    i64 low = 0;
+    for (i64 high = count - 1; low < high;) {
+      i64 middle = (low + high + 1) / 2;
+      if (jobs[middle].first_item <= number) low = middle;
+      else high = middle - 1;
+    }
+    return jobs[low].item(number, threads.count);
+  }
+
+  static int longest_first(const void* a, const void* b) {
+    auto each = [](const void* job) {
+      return static_cast<const Job*>(job)->cost() / static_cast<const Job*>(job)->items();
+    };
+    return (each(a) < each(b)) - (each(a) > each(b));
+  }
+};
+
+}  // namespace attnfuse
