@@ -284,3 +284,28 @@ def reset_cuda_graphs() -> None:
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is not None:
         trees.reset_cudagraph_trees()
+
+
+# Functionalisation
+
+
+def when_functionalised(op: Any, library: Any) -> Callable[[Callable[..., None]], None]:
+    """A decorator: AOTAutograd traces the function in place of the op."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    def register(function: Callable[..., None]) -> None:
+        def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> None:
+            with mode:
+                function(*args, **kwargs)
+
+        torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
+
+    return register
+
+
+def traced_base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that functionalisation knows this one to be a view of, or else itself."""
+    from torch._higher_order_ops.auto_functionalize import get_base
+
+    base = get_base(tensor)
+    return tensor if base is None or base.dtype != tensor.dtype else base

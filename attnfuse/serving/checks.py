@@ -1,0 +1,66 @@
+"""Errors that name the argument at fault."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from attnfuse.errors import IndexOutOfRange
+from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.ops import define
+from attnfuse.torch_internals import assert_on_device
+
+FLOATS = FLOAT_DTYPES
+INDICES = (torch.int32, torch.int64)
+
+
+def invalid(name: str, problem: str) -> ValueError:
+    return ValueError(f"attnfuse: {name} {problem}")
+
+
+def expect(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int | None] | None = None,  # None stands for any size
+    dtypes: Sequence[torch.dtype] | None = None,
+    device: torch.device | None = None,
+) -> None:
+    if shape is not None and not _fits(tensor.shape, shape):
+        wanted = ", ".join(["*" if size is None else f"{size}" for size in shape])
+        raise invalid(name, f"must have shape [{wanted}], not {list(tensor.shape)}")
+    if dtypes is not None and tensor.dtype not in dtypes:
+        wanted = " or ".join([str(dtype) for dtype in dtypes])
+        raise invalid(name, f"must have dtype {wanted}, not {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise invalid(name, f"must be on device {device}, not {tensor.device}")
+
+
+def _fits(found: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    if len(found) != len(wanted):
+        return False
+    for size, other in zip(found, wanted):  # noqa: SIM110  (a generator costs twice as much)
+        if other is not None and size != other:
+            return False
+    return True
+
+
+def require(holds: Tensor, name: str, problem: str) -> None:
+    """Check a tensor's contents. A GPU asserts on the device, so that the host never waits."""
+    if holds.device.type != "cpu":
+        assert_on_device(holds.all(), f"attnfuse: {name} {problem}")
+    elif not holds.all():
+        raise IndexOutOfRange(f"attnfuse: {name} {problem}")
+
+
+def _within(index: Tensor, size: int, name: str) -> Tensor:
+    clamped = index.clamp(0, size - 1).contiguous()
+    require(clamped == index, name, f"holds an index that is out of range for size {size}")
+    return clamped
+
+
+# An op, because Inductor would check an index in the middle of a write, and wrap a negative one.
+within = define(
+    "within(Tensor index, SymInt size, str name) -> Tensor",
+    _within,
+    lambda index, size, name: index.new_empty(index.shape),
+)

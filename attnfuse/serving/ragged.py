@@ -1,0 +1,154 @@
+"""Running an attention call, and the ops that carry one through a compiled graph."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse import launch, ops
+from attnfuse.errors import IndexOutOfRange
+from attnfuse.serving import fp8
+from attnfuse.serving.calls import SCHEMA, Settings, Tensors, name_of
+from attnfuse.serving.checks import invalid
+from attnfuse.serving.invariance import is_batch_invariant
+from attnfuse.serving.shapes import Sizes, measure
+from attnfuse.serving.sites import attention_program
+
+_MOST_CALLS, _LEAST_KEYS = 1024, 64
+_HINTS = {
+    "cu_seqlens_q": "it must not fall, pass the last query, or step by more than the maximum",
+    "cu_seqlens_k": "it must not fall, pass the last key, or step by more than the maximum",
+    "seqused_k": "a length must fit the cache or its table, and the stated maximum",
+}
+_calls: dict[tuple[Any, ...], tuple[str, Sizes]] = {}
+
+
+def prepare(
+    tensors: Tensors, max_q: int, max_k: int, settings: Settings, with_stats: bool = False
+) -> tuple[str, Sizes]:
+    """The program and its ints. Everything but the tensors' contents is checked here."""
+    if max_k >= 0:  # rounded up, or a growing cache would need a new plan at every step
+        max_k = max(_LEAST_KEYS, 1 << (max_k - 1).bit_length())
+    invariant = settings.invariant or is_batch_invariant()
+    layouts = [(t.shape, t.dtype, t.device) for t in tensors.values()]
+    key = (max_q, max_k, settings, with_stats, invariant, *tensors, *layouts)
+    call = _calls.get(key)
+    if call is None:
+        static, sizes = measure(tensors, max_q, max_k, settings)
+        if len(_calls) >= _MOST_CALLS:
+            _calls.clear()
+        program = attention_program(static, settings._replace(invariant=invariant), with_stats)
+        call = _calls[key] = program, sizes
+    return call
+
+
+def run(
+    tensors: Tensors,
+    max_q: int,
+    max_k: int,
+    settings: Settings,
+    with_stats: bool = False,
+    kernel: str | None = None,
+) -> tuple[Tensor, Any]:
+    """The result, and its stats if they are wanted, for real tensors."""
+    if settings.kv_cache_dtype != "auto":
+        tensors = tensors | {n: fp8.typed(tensors[n], settings.kv_cache_dtype) for n in "kv"}
+    program, sizes = prepare(tensors, max_q, max_k, settings, with_stats)
+    try:
+        return launch.attention(program, list(tensors.values()), sizes, kernel=kernel)
+    except IndexOutOfRange as error:
+        for role, hint in _HINTS.items():
+            if name_of(role, settings.caller) in str(error):
+                raise IndexOutOfRange(f"{error}: {hint}") from None
+        raise
+
+
+def attend(tensors: Tensors, max_q: int, max_k: int, settings: Settings) -> Tensor:
+    """The traceable form of `run`."""
+    operator = ragged_attention_with_stats if _needs_gradients(tensors) else ragged_attention
+    found = operator(list(tensors.values()), " ".join(tensors), max_q, max_k, *settings)
+    return found if isinstance(found, Tensor) else found[0]
+
+
+def attend_with_lse(
+    tensors: Tensors, max_q: int, max_k: int, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    call = list(tensors.values()), " ".join(tensors), max_q, max_k, *settings
+    out, stats = ragged_attention_with_stats(*call)
+    return out, log_sum_exp(stats)
+
+
+def log_sum_exp(stats: Tensor) -> Tensor:
+    """[heads, tokens]. The maximum of a row with no key is -inf already."""
+    top, total = stats[0], stats[1]
+    return (top + torch.where(top == -math.inf, 1.0, total).log()).T.contiguous()
+
+
+def _needs_gradients(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any([t.requires_grad for t in tensors.values()])  # noqa: C419
+
+
+def unpack(tensors: list[Tensor], roles: str, *rest: Any) -> tuple[Tensors, int, int, Settings]:
+    """A call, from the arguments of an op."""
+    return dict(zip(roles.split(), tensors)), rest[0], rest[1], Settings(*rest[2:])
+
+
+def _fake(*call: Any) -> Tensor:
+    tensors, _, _, settings = unpack(*call)
+    size = tensors["v"].shape[2 if tensors["k"].ndim == 5 else -1]
+    return tensors["q"].new_empty((*tensors["q"].shape[:2], size), dtype=settings.dtype)
+
+
+def _fake_with_stats(*call: Any) -> tuple[Tensor, Tensor]:
+    out = _fake(*call)
+    return out, out.new_empty((2, *out.shape[:2]), dtype=torch.float32)
+
+
+def _gradients(
+    out: Tensor, stats: Tensor, d_out: Tensor, d_sum: Tensor, wanted: list[int], *call: Any
+) -> list[Tensor]:
+    tensors, max_q, max_k, settings = unpack(*call)
+    if tensors["k"].ndim > 3:
+        raise invalid(name_of("k", settings.caller), "is a cache: attention on it has no gradient")
+    program, sizes = prepare(tensors, max_q, max_k, settings, with_stats=True)
+    return launch.gradients(program, call[0], sizes, None, out, stats, d_out, d_sum, wanted)
+
+
+ragged_attention = ops.define(
+    f"ragged_attention({SCHEMA}) -> Tensor", lambda *call: run(*unpack(*call))[0], _fake
+)
+ragged_attention_with_stats = ops.define(
+    f"ragged_attention_with_stats({SCHEMA}) -> (Tensor, Tensor)",
+    lambda *call: run(*unpack(*call), with_stats=True),
+    _fake_with_stats,
+)
+ragged_gradients = ops.define(
+    "ragged_gradients(Tensor out, Tensor stats, Tensor d_out, Tensor d_sum, int[] wanted, "
+    f"{SCHEMA}) -> Tensor[]",
+    _gradients,
+    lambda *args: [args[5][n].new_empty(args[5][n].shape) for n in args[4]],
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    tensors, *ctx.rest = inputs
+    ctx.wanted = [n for n, tensor in enumerate(tensors) if tensor.requires_grad]
+    ctx.save_for_backward(*tensors, *output)
+
+
+def _backward(ctx: Any, d_out: Tensor, d_stats: Tensor) -> tuple[Any, ...]:
+    *tensors, out, stats = ctx.saved_tensors
+    found = ragged_gradients(out, stats, d_out, d_stats[1], ctx.wanted, tensors, *ctx.rest)
+    by_position = dict(zip(ctx.wanted, found))
+    return [by_position.get(n) for n in range(len(tensors))], *[None] * len(ctx.rest)
+
+
+def _refuse_backward(ctx: Any, *gradients: Any) -> None:
+    raise RuntimeError("attnfuse: fused attention has no double backward")
+
+
+torch.library.register_autograd(
+    ragged_attention_with_stats, _backward, setup_context=_save, lib=ops.library
+)
+torch.library.register_autograd(ragged_gradients, _refuse_backward, lib=ops.library)

@@ -1,0 +1,113 @@
+"""Writing tokens to their slots in a paged cache."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from attnfuse import launch, ops
+from attnfuse.ir import text
+from attnfuse.ir.build import apply, axis, load, param
+from attnfuse.ir.expr import Expr, Operand
+from attnfuse.ir.program import Store, Update
+from attnfuse.serving import fp8
+from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid
+from attnfuse.serving.views import define_for_views
+from attnfuse.torch_internals import when_functionalised
+
+# For one cache: its shape less the pages, and the dtypes of it, its source and the scale.
+_Part = tuple[tuple[int, ...], torch.dtype, torch.dtype, tuple[torch.dtype, torch.Size] | None]
+
+
+def check(
+    caches: Sequence[Tensor],  # [pages, page_size, heads, d], or with d split in two dimensions
+    sources: Sequence[Tensor],  # [tokens, heads, d]
+    scales: Sequence[Tensor],  # one for each cache if they are fp8, else none
+    slots: Tensor,
+    kv_cache_dtype: str,
+    names: str,  # "cache,source,scale" for each cache
+) -> None:
+    device = caches[0].device
+    expect("slot_mapping", slots, (None,), INDICES, device)
+    for n, (cache, source, own) in enumerate(zip(caches, sources, names.split())):
+        cache_name, source_name, scale_name = own.split(",")
+        shape = cache.shape
+        if shape[:2] != caches[0].shape[:2] or cache.device != device:
+            raise invalid(cache_name, "must have the pages, page size and device of the keys")
+        if shape[1] == 0:
+            raise invalid(cache_name, "cannot have empty pages")
+        size = shape[3] if len(shape) == 4 else shape[3] * shape[4]
+        expect(source_name, source, (None, shape[2], size), FLOATS + fp8.FP8, device)
+        if source.shape[0] < slots.shape[0]:
+            raise invalid("slot_mapping", f"has more entries than {source_name} has tokens")
+        fp8.check_cache(cache_name, cache, kv_cache_dtype, source.dtype)
+        if scales:
+            wanted = scales[n].shape if scales[n].numel() == 1 else (shape[2],)
+            expect(scale_name, scales[n], wanted, FLOATS, device)
+
+
+def write(
+    caches: Sequence[Tensor],
+    sources: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    slots: Tensor,
+    kv_cache_dtype: str,
+    names: str,
+    kernel: str | None = None,
+) -> None:
+    check(caches, sources, scales, slots, kv_cache_dtype, names)
+    if scales:
+        caches = [fp8.typed(cache, kv_cache_dtype) for cache in caches]
+    parts = tuple(
+        (c.shape[1:], c.dtype, s.dtype, (scales[n].dtype, scales[n].shape) if scales else None)
+        for n, (c, s) in enumerate(zip(caches, sources))
+    )
+    ints = slots.shape[0], caches[0].shape[0]
+    launch.update(_program(parts, slots.dtype), caches, [*sources, *scales, slots], ints, kernel)
+
+
+@lru_cache(maxsize=256)
+def _program(parts: tuple[_Part, ...], slot_dtype: torch.dtype) -> str:
+    """The ints are the numbers of tokens and of pages."""
+    t, slots = axis("t", param(0)), Operand("slot_mapping", slot_dtype)
+    caches, sources, scales, stores = [], [], [], []
+    for n, ((page, heads, *split), cache_dtype, source_dtype, scale) in enumerate(parts):
+        caches.append(Operand(f"cache{n}", cache_dtype))
+        sources.append(Operand(f"source{n}", source_dtype))
+        h, inner = axis(f"h{n}", heads), [axis(f"d{n}_{m}", size) for m, size in enumerate(split)]
+        feature = inner[0] if len(inner) == 1 else inner[0] * split[1] + inner[1]
+        value = load(sources[n], t, h, feature)
+        if scale is not None:
+            scales.append(Operand(f"scale{n}", scale[0]))
+            divisor = load(scales[n], *(0 if size == 1 else h for size in scale[1]))
+            value = _saturated(value / divisor, cache_dtype)
+        slot = apply("checked", apply("max", load(slots, t), 0), param(1) * page)
+        target = load(caches[n], slot // page, slot % page, h, *inner)
+        stores.append(Store((t, h, *inner), target, value, when=load(slots, t) >= 0))
+    return text.dumps(Update((*caches, *sources, *scales, slots), tuple(stores)))
+
+
+def _saturated(x: Expr, dtype: torch.dtype) -> Expr:
+    largest = torch.finfo(dtype).max
+    return apply("min", apply("max", x, -largest), largest)
+
+
+_REST = "Tensor[] sources, Tensor[] scales, Tensor slots, str kv_cache_dtype, str names"
+write_slots = ops.define(f"write_slots(Tensor(a!)[] caches, {_REST}) -> ()", write, check)
+_write_one = define_for_views("write_slots_in_base", _REST, lambda c, *rest: write([c], *rest))
+
+
+@when_functionalised(write_slots, ops.library)
+def _write_each(
+    caches: list[Tensor],
+    sources: list[Tensor],
+    scales: list[Tensor],
+    slots: Tensor,
+    kv_cache_dtype: str,
+    names: str,
+) -> None:
+    """An op for each cache: Inductor copies one of two mutated arguments that share a storage."""
+    check(caches, sources, scales, slots, kv_cache_dtype, names)
+    for n, (cache, own) in enumerate(zip(caches, names.split())):
+        _write_one(cache, sources[n : n + 1], scales[n : n + 1], slots, kv_cache_dtype, own)
