@@ -19,7 +19,8 @@ namespace {{
 
 }}  // namespace
 
-extern "C" __attribute__((visibility("default"))) Status run(const Call* call, const i64* numbers) {{
+extern "C" __attribute__((visibility("default")))
+Status run(const Call* call, const i64* numbers) {{
   Arguments arguments{{call->tensors(), numbers}};
   Status status = verify<{checks}>(arguments);
   return status.code ? status : Status{{{template}<{names}>(arguments, call->threads)}};

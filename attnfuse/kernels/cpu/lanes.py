@@ -66,7 +66,7 @@ class Lanes:
         return VARYING
 
     def _run_of_quotient(self, x: Expr, divisor: Expr) -> int:
-        """(axis + shift) // divisor changes only where axis is a multiple of their common factor."""
+        """(axis + shift) // divisor changes only at multiples of their common factor."""
         terms = list(x.args) if x.op == "add" else [x]
         if terms.count(self.axis) != 1:  # type: ignore[arg-type]
             return 1

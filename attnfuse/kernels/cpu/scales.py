@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
+import torch
+
 from attnfuse.ir.build import ONE, dot
 from attnfuse.ir.expr import Expr, substitute
 from attnfuse.ir.program import Site
+
+_ROUNDINGS = {torch.bfloat16: "round_bf16", torch.float16: "round_f16"}
 
 
 def unscaled(site: Site) -> Site:
@@ -12,16 +16,18 @@ def unscaled(site: Site) -> Site:
     products = {}
     for product in site.products:
         feature, query, key = product.args
-        stored, scale = _factors(key, feature)
+        stored, scale = _factors(key, feature, site.dtype)
         products[product] = dot(feature, query, stored) * scale
     score = substitute(site.score, products)
-    value, scale = _factors(site.value, site.feature)
+    value, scale = _factors(site.value, site.feature, site.dtype)
     return replace(site, score=score, value=value, weight=site.weight * scale)
 
 
-def _factors(x: Expr, feature: Expr) -> tuple[Expr, Expr]:
-    if x.op == "mul":
-        for stored, scale in (x.args, x.args[::-1]):
+def _factors(x: Expr, feature: Expr, dtype: torch.dtype) -> tuple[Expr, Expr]:
+    """A cast to the result's own dtype is dropped, which leaves the product more exact."""
+    bare = x.args[0] if x.op == _ROUNDINGS.get(dtype) else x
+    if bare.op == "mul":
+        for stored, scale in (bare.args, bare.args[::-1]):
             narrow = stored.op == "load" and stored.value.dtype.itemsize == 1
             if narrow and feature not in scale.axes:
                 return stored, scale
