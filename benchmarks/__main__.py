@@ -4,6 +4,7 @@ import argparse
 import inspect
 import sys
 import traceback
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ def main() -> int:
     if unknown := set(options.sections) - SECTIONS.keys():
         parser.error(f"there is no section {unknown.pop()!r}")
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    warnings.filterwarnings("error", "attnfuse")  # a fallback must not be timed as a kernel
     if device == "cuda":
         torch.set_default_device(device)
     failures = [_run(key, device, options) for key in options.sections or SECTIONS]

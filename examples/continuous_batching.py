@@ -1,4 +1,7 @@
-"""Stream several answers at once: python examples/continuous_batching.py [MODEL] [--prompt TEXT]..."""
+"""Stream several answers at once.
+
+python examples/continuous_batching.py [MODEL] [--prompt TEXT]...
+"""
 
 import argparse
 import sys

@@ -212,7 +212,8 @@ FROM_A_WHEEL = """
 import sys, torch
 assert "attnfuse" not in sys.modules
 q = torch.randn(2, 70, 16)
-torch.compile(lambda q: (q @ q.mT).softmax(-1) @ q, backend="attnfuse_eager", options={"dump": "."})(q)
+attend = lambda q: (q @ q.mT).softmax(-1) @ q
+torch.compile(attend, backend="attnfuse_eager", options={"dump": "."})(q)
 print(sys.modules["attnfuse"].__file__)
 """
 

@@ -10,9 +10,9 @@ from attnfuse.passes.sizes import Size, Sizes, tidy
 from attnfuse.passes.trace import OPAQUE, Decline, Op, Value
 
 SAME = ("alias", "detach", "clone", "contiguous")
-RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "reshape", "squeeze", "unsqueeze")
+RESHAPES = ("view", "_reshape_alias", "reshape", "squeeze", "unsqueeze")
 PERMUTES = ("permute", "transpose", "t")
-_WINDOWS = ("slice", "select", "split", "split_with_sizes", "unsafe_split", "unbind")
+_WINDOWS = ("slice", "select", "split", "split_with_sizes", "unbind")
 
 
 def broadcast(space: Space, point: Sequence[Index], value: Value) -> Point:

@@ -62,6 +62,12 @@ def assigned_mask(q, k, v):
     return attend(scores, v)
 
 
+def projection_clamped_in_place(q, k, weight):
+    v = F.linear(k, weight[:SIZE])
+    v.clamp_(-0.3, 0.3)
+    return attend(q @ k.mT, v)
+
+
 def keys_overwritten(q, k, v):
     k = k.clone()
     scores = q @ k.mT
@@ -176,6 +182,7 @@ MATCHES = {
         1,
     ),
     "in place": (in_place, 1),
+    "values changed in place": (projection_clamped_in_place, 1),
     "assigned mask": (assigned_mask, 1),
     "boolean mask": (lambda q, k, v, keep: attend(torch.where(keep, q @ k.mT, MINIMUM), v), 1),
     "logarithm of a mask": (lambda q, k, v, keep: attend(q @ k.mT + keep.float().log(), v), 1),
