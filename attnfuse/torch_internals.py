@@ -121,18 +121,27 @@ def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) 
 
 
 def runnable(module: fx.GraphModule) -> Callable[..., Any]:
-    """The graph as a function. Dynamo's checkpoint leaves the random state to AOTAutograd, and
-    without it would draw another dropout mask for backward."""
+    """The graph as a function, with what Dynamo leaves to AOTAutograd made good."""
     from torch.utils.checkpoint import checkpoint
 
     def replayed(body: Any, *args: Any, **settings: Any) -> Any:
+        """Dynamo's own checkpoint would draw another dropout mask for backward."""
         return checkpoint(body, *args, use_reentrant=False)
+
+    def set_data(tensor: torch.Tensor, *source: Any) -> torch.Tensor:
+        """`module.to()` sets a parameter to itself, which would cut it off from earlier graphs."""
+        if len(source) != 1 or source[0] is not tensor:
+            return tensor.set_(*source)
+        torch.autograd.graph.increment_version(tensor)
+        return tensor
 
     for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
         for node in part.graph.nodes:
             if is_higher_order(node.target) and node.target.name() == "tag_activation_checkpoint":
                 node.target = replayed
-                part.recompile()
+            elif node.target is torch.Tensor.set_ and not node.kwargs:
+                node.target = set_data
+        part.recompile()
     return module.forward
 
 

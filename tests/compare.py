@@ -48,8 +48,8 @@ def assert_same_gradients(found, expected, computed_in=None):
         assert error <= 2 * TOLERANCE[computed_in or theirs.dtype] * (size + 0.1 * largest)
 
 
-def compare(function, *args, backend="attnfuse_eager", grad=False, dynamic=False, **settings):
-    """Assert that compiling changes nothing, and say what the compiled function ran."""
+def agree(function, *args, backend="attnfuse_eager", grad=False, dynamic=False, **settings):
+    """Assert that compiling changes nothing. Returns a way to run the compiled function again."""
     theirs, ours, again = (copy.deepcopy(args) for _ in range(3))
     leaves = [
         [t.requires_grad_() for t in tensors(given) if grad and t.is_floating_point()]
@@ -58,10 +58,16 @@ def compare(function, *args, backend="attnfuse_eager", grad=False, dynamic=False
     compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True, **settings)
     with torch.set_grad_enabled(grad):
         expected, found = function(*theirs), compiled(*ours)
-        assert_same((found, ours), (expected, theirs))
-        if grad:
-            both = gradients(found, leaves[1]), gradients(expected, leaves[0])
-            assert_same_gradients(*both, computed_in=tensors(expected)[0].dtype)
-        with ops_run() as names:
-            compiled(*again)
+    assert_same((found, ours), (expected, theirs))
+    if grad:
+        both = gradients(found, leaves[1]), gradients(expected, leaves[0])
+        assert_same_gradients(*both, computed_in=tensors(expected)[0].dtype)
+    return torch.set_grad_enabled(grad)(lambda: compiled(*again))
+
+
+def compare(function, *args, **settings):
+    """`agree`, and then what the compiled function runs."""
+    run = agree(function, *args, **settings)
+    with ops_run() as names:
+        run()
     return Ran(fused(names), names["attnfuse::kv_update"], names["aten::_softmax"])

@@ -1,0 +1,65 @@
+"""Random programs, compiled and compared with eager."""
+
+import copy
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import assume, given
+
+from attnfuse import launch
+from tests.compare import agree, gradients
+from tests.generated.budget import batches, examples
+from tests.generated.sources import sources
+
+
+def runs_in_eager(source):
+    """An in-place step can spoil what backward has saved."""
+    args = copy.deepcopy(list(source.inputs.values()))
+    leaves = [x.requires_grad_() for x in args if x.is_floating_point()]
+    try:
+        gradients(source.function()(*args), leaves)
+    except RuntimeError as error:
+        assert "inplace" in str(error)
+        return False
+    return True
+
+
+def check_programs(kernel, backend, budget, monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_KERNEL", kernel)
+    launches, attention, legal = [], launch.attention, Counter()
+    monkeypatch.setattr(launch, "attention", lambda *a: launches.append(1) or attention(*a))
+
+    @budget
+    @given(sources())
+    def check(source):
+        assume(not source.grad or runs_in_eager(source))
+        torch.compiler.reset()
+        launches.clear()
+        settings = {"backend": backend, "grad": source.grad, "dynamic": source.dynamic}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "attnfuse")  # an internal error, or a fallback
+            agree(source.function(), *source.inputs.values(), **settings)
+        if source.legal:
+            legal[bool(launches)] += 1
+
+    check()
+    assert legal[True] >= 0.9 * legal.total() > 0
+
+
+@batches(long=40)
+def test_on_the_reference(batch, monkeypatch):
+    check_programs("reference", "attnfuse_eager", examples(100, 250), monkeypatch)
+
+
+@batches(long=20)
+def test_on_the_cpu_kernels_with_inductor(batch, monkeypatch):
+    check_programs("cpu", "attnfuse", examples(8, 25), monkeypatch)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
+@batches(long=4)
+def test_on_triton(batch, monkeypatch):
+    pytest.importorskip("triton")
+    check_programs("triton", "attnfuse_eager", examples(8, 25), monkeypatch)
