@@ -53,7 +53,9 @@ def append_attention(
         cu_seqlens_q=cu_seqlens_q,
         seqused_k=cache_seqlens + (cu_seqlens_q[1:] - cu_seqlens_q[:-1]),
         block_table=block_tables,
-        attn_mask=attn_mask[:, None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask,
+        attn_mask=attn_mask[:, None]
+        if attn_mask is not None and attn_mask.ndim == 3
+        else attn_mask,
         mask_offset=mask_offset,
     )
     right = 0 if causal and mask_offset is None else -1

@@ -56,7 +56,9 @@ def slots_of(table: Tensor, row: Tensor, position: Tensor, page_size: int) -> Te
     return table[row, position // page_size].long() * page_size + position % page_size
 
 
-def _append_slots(before: Tensor, count: int, rotary_rows: int, *call: Any) -> tuple[Tensor, Tensor]:
+def _append_slots(
+    before: Tensor, count: int, rotary_rows: int, *call: Any
+) -> tuple[Tensor, Tensor]:
     tensors, max_q, max_k, settings = ragged.unpack(*call)
     sizes = ragged.prepare(tensors, max_q, max_k, settings)[1]
     require(before >= 0, "cache_seqlens", "cannot be negative")

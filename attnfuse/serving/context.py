@@ -1,0 +1,99 @@
+"""What the layers need to know about a batch, handed over outside the compiled graph."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from attnfuse.serving.checks import invalid
+
+Callback = Callable[[str, Any], None]  # takes a layer's name and its cache
+
+
+@dataclass
+class AttentionMetadata:
+    """One batch. Any object with these of vLLM's field names will do in its place."""
+
+    query_start_loc: Tensor  # [sequences + 1], cumulative
+    seq_lens: Tensor | None = None  # [sequences], with this step's tokens
+    block_table: Tensor | None = None  # [sequences, pages]
+    max_query_len: int | None = None
+    max_seq_len: int | None = None
+    slot_mapping: Tensor | None = None  # [tokens]
+    causal: bool = True
+    # The first and last position of each range that attends both ways: by sequence, or as a
+    # tensor [sequences, ranges, 2] padded with zeros.
+    mm_prefix_range: Mapping[int, list[tuple[int, int]]] | None = None
+    mm_prefix_range_tensor: Tensor | None = None
+
+
+@dataclass
+class ForwardContext:
+    attn_metadata: Any
+    slot_mapping: Tensor | Mapping[str, Tensor] | None = None
+    before_read: Callback | None = None
+    after_write: Callback | None = None
+    # What the first layer worked out about the batch, for the others.
+    shared: dict[tuple[Any, ...], Any] = field(default_factory=dict, repr=False)
+    # The layers that `before_read` has been called for, and that have yet to attend.
+    loaded: set[str] = field(default_factory=set, repr=False)
+
+    def metadata_for(self, layer_name: str) -> Any:
+        metadata = self.attn_metadata
+        if isinstance(metadata, Mapping):
+            if layer_name not in metadata:
+                raise invalid("attn_metadata", f"has no entry for the layer {layer_name!r}")
+            return metadata[layer_name]
+        return metadata
+
+    def slots_for(self, layer_name: str) -> Tensor | None:
+        slots = self.slot_mapping
+        own = slots.get(layer_name) if isinstance(slots, Mapping) else slots
+        return getattr(self.metadata_for(layer_name), "slot_mapping", None) if own is None else own
+
+
+_current: ContextVar[ForwardContext | None] = ContextVar("forward_context", default=None)
+
+
+@contextmanager
+def set_forward_context(
+    attn_metadata: Any,
+    slot_mapping: Tensor | Mapping[str, Tensor] | None = None,
+    *,
+    before_read: Callback | None = None,
+    after_write: Callback | None = None,
+) -> Iterator[ForwardContext]:
+    """Describe the batch of one forward pass, for all the layers or by layer name.
+
+    With no metadata, as in a run that measures memory, layers store nothing and give zeros.
+    """
+    context = ForwardContext(attn_metadata, slot_mapping, before_read, after_write)
+    token = _current.set(context)
+    try:
+        yield context
+    finally:
+        _current.reset(token)
+
+
+def get_forward_context() -> ForwardContext:
+    context = _current.get()
+    if context is None:
+        raise RuntimeError("attnfuse: no forward context: call layers inside set_forward_context")
+    return context
+
+
+def required(metadata: Any, name: str) -> Tensor:
+    found = getattr(metadata, name, None)
+    if found is None:
+        found = getattr(metadata, f"{name}_tensor", None)  # vLLM's block_table_tensor
+    if not isinstance(found, Tensor):
+        raise invalid(name, "must be a tensor in the forward context's metadata")
+    return found
+
+
+def bound(metadata: Any, name: str, default: int) -> int:
+    found = getattr(metadata, name, None)
+    return default if found is None else int(found)

@@ -1,0 +1,189 @@
+"""vLLM's `MLAAttention`: DeepSeek's attention, which caches one latent vector for each token.
+
+With k = [W_k c, k_pe] and v = W_v c, a score is (W_k^T q_nope) . c + q_pe . k_pe, and the output
+is W_v times the mean of c. So the cache is attended to as it lies, as one wide KV head.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attnfuse.serving import ragged, unified, writes
+from attnfuse.serving.batches import locate, slots_of
+from attnfuse.serving.calls import Settings
+from attnfuse.serving.checks import INDICES, expect, invalid, require
+from attnfuse.serving.context import ForwardContext
+from attnfuse.serving.invariance import is_batch_invariant, project_heads
+from attnfuse.serving.layer import Call, Layer, by_heads
+from attnfuse.serving.merge import merge_attn_states
+from attnfuse.serving.ranges import prefix_ranges
+from attnfuse.serving.specs import MLAAttentionSpec
+
+_NAMES = "kv_cache,kv_c_normed,k_scale kv_cache,k_pe,k_scale"
+_MOST_ABSORBED = 16  # queries in a sequence; longer chunks attend to themselves with narrow heads
+
+
+class MLAAttention(Layer):
+    W_UK_T: Tensor | None  # [heads, qk_nope_head_dim, kv_lora_rank]
+    W_UV: Tensor | None  # [heads, kv_lora_rank, v_head_dim]
+
+    def __init__(
+        self,
+        num_heads: int,
+        scale: float,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        q_lora_rank: int | None,
+        kv_lora_rank: int,
+        kv_b_proj: nn.Module,
+        cache_config: Any = None,
+        quant_config: Any = None,
+        prefix: str = "",
+        use_sparse: bool = False,
+        indexer: Any = None,
+        *,
+        attn_backend: str | None = None,
+    ) -> None:
+        if use_sparse and not hasattr(indexer, "topk_indices_buffer"):
+            raise invalid("indexer", "must have a topk_indices_buffer when use_sparse is set")
+        super().__init__(prefix, 1, cache_config, quant_config, attn_backend)
+        self.num_heads, self.scale = num_heads, float(scale)
+        self.qk_nope_head_dim, self.qk_rope_head_dim = qk_nope_head_dim, qk_rope_head_dim
+        self.q_lora_rank, self.kv_lora_rank = q_lora_rank, kv_lora_rank
+        self.head_size = kv_lora_rank + qk_rope_head_dim
+        self.head_size_v = self.v_head_dim = v_head_dim
+        self.kv_b_proj, self.use_sparse, self.indexer = kv_b_proj, use_sparse, indexer
+        self.register_buffer("W_UK_T", None, persistent=False)
+        self.register_buffer("W_UV", None, persistent=False)
+        self.claim_name()
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """Settle the scales, and split `kv_b_proj` into the two absorbed weights."""
+        super().process_weights_after_loading(act_dtype)
+        self._absorb(act_dtype)
+
+    @torch.no_grad()
+    def _absorb(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        if getattr(self.kv_b_proj, "bias", None) is not None:
+            raise invalid("kv_b_proj", "cannot have a bias")
+        weight = getattr(self.kv_b_proj, "weight", None)
+        if weight is None or weight.itemsize == 1 or not weight.is_floating_point():
+            # A quantised projection reveals its matrix when applied to the identity.
+            device = (self.cache_token if weight is None else weight).device
+            found = self.kv_b_proj(torch.eye(self.kv_lora_rank, dtype=dtype, device=device))
+            weight = (found[0] if isinstance(found, tuple) else found).T
+        sizes = [self.qk_nope_head_dim, self.v_head_dim]
+        expect("kv_b_proj.weight", weight, (self.num_heads * sum(sizes), self.kv_lora_rank))
+        keys, values = weight.detach().to(dtype).unflatten(0, (self.num_heads, -1)).split(sizes, 1)
+        self.W_UK_T, self.W_UV = keys.contiguous(), values.mT.contiguous()
+        return self.W_UK_T, self.W_UV
+
+    def get_kv_cache_spec(self, vllm_config: Any = None) -> MLAAttentionSpec:
+        sizes = self.head_size, self.kv_lora_rank
+        return MLAAttentionSpec(self.page_size(vllm_config), 1, *sizes, self.cache_dtype())
+
+    def forward(
+        self,
+        q: Tensor,  # [tokens, heads, qk_nope_head_dim + qk_rope_head_dim]
+        kv_c_normed: Tensor,  # [tokens, kv_lora_rank]
+        k_pe: Tensor,  # [tokens, 1, qk_rope_head_dim]
+        output_shape: Sequence[int] | None = None,
+    ) -> Tensor:
+        q = by_heads("q", q, self.num_heads, self.qk_nope_head_dim + self.qk_rope_head_dim, q)
+        latent = by_heads("kv_c_normed", kv_c_normed, 1, self.kv_lora_rank, q)[:, 0]
+        k_pe = by_heads("k_pe", k_pe, 1, self.qk_rope_head_dim, q)
+        expect("kv_c_normed", latent, (q.shape[0], None))
+        expect("k_pe", k_pe, (q.shape[0], None, None))
+        output, name, token = self.new_output(q, output_shape), self.layer_name, self.cache_token
+        # An argument, so that the indexer's write to it in the same graph comes first.
+        chosen = self.indexer.topk_indices_buffer if self.use_sparse else None
+        if self.may_calibrate:
+            unified.maybe_calc_kv_scales(q, latent, k_pe, name, token)
+        order = unified.unified_kv_cache_update(latent, k_pe, name, token), token, chosen
+        if output is None:
+            return unified.unified_mla_attention(q, latent, k_pe, name, *order).flatten(1)
+        unified.unified_mla_attention_with_output(q, latent, k_pe, output, name, None, None, *order)
+        return output
+
+    def calc_kv_scales(self, query: Tensor, key: Tensor | None, value: Tensor | None) -> None:
+        """One scale has to cover both parts of the cached vector."""
+        assert key is not None and value is not None
+        super().calc_kv_scales(query, torch.cat([key, value.flatten(1)], 1), key)
+
+    def _cache(self) -> Tensor:
+        cache = self.bound_cache()
+        expect("kv_cache", cache, (None, None, self.head_size))
+        return cache[:, :, None]
+
+    def store(self, context: ForwardContext, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        cache, dtype = self._cache(), self.kv_cache_dtype
+        self.check_batch(context, cache, key.shape[0])
+        parts = cache.split_with_sizes((self.kv_lora_rank, self.qk_rope_head_dim), 3)
+        sources = [x[:, None] if x.ndim == 2 else x for x in (key, value)]
+        scales = [self._k_scale.to(key.device, non_blocking=True)] * 2 if self.quantised else []
+        writes.write(parts, sources, scales, slots, dtype, _NAMES, self.attn_backend)
+
+    def attend(self, context: ForwardContext, metadata: Any, *inputs: Any) -> Tensor:
+        q, latent, k_pe, *chosen = inputs
+        if prefix_ranges(metadata) is not None:
+            raise invalid("mm_prefix_range", "is not supported by MLAAttention")
+        to_latent, to_values = self.W_UK_T, self.W_UV
+        if to_latent is None or to_values is None:
+            to_latent, to_values = self._absorb(q.dtype)
+        to_latent, to_values = to_latent.to(q.dtype), to_values.to(q.dtype)
+        cache, nope, causal = (
+            self._cache(),
+            self.qk_nope_head_dim,
+            getattr(metadata, "causal", True),
+        )
+        wide = torch.cat([project_heads(q[..., :nope], to_latent), q[..., nope:]], 2)
+        settings = Settings("layer", q.dtype, self.scale, right=0 if causal else -1)
+        call = self.paged_call(metadata, wide, cache, cache[..., : self.kv_lora_rank], settings)
+        if self.quantised:
+            scale = self._k_scale.to(q.device, non_blocking=True)
+            call[0].update(k_descale=scale, v_descale=scale)
+        if self.use_sparse:
+            self.check_batch(context, cache, q.shape[0])
+            indices = chosen[0] if chosen else self.indexer.topk_indices_buffer
+            call = _one_query_each(call, indices)
+        elif causal and call[1] > _MOST_ABSORBED and not is_batch_invariant():
+            keys = torch.einsum("tr,hnr->thn", latent, to_latent).to(q.dtype)
+            keys = torch.cat([keys, k_pe.view(len(q), 1, -1).expand(-1, self.num_heads, -1)], 2)
+            values = torch.einsum("tr,hrv->thv", latent, to_values).to(q.dtype)
+            return self._prefill(call, q, keys, values, to_values)
+        mean = ragged.run(*call, kernel=self.attn_backend)[0]
+        return project_heads(mean, to_values).contiguous()
+
+    def _prefill(self, call: Call, q: Tensor, k: Tensor, v: Tensor, to_values: Tensor) -> Tensor:
+        """Attend to this step's tokens with their own keys, and to earlier ones in the cache."""
+        tensors, max_q, max_k, settings = call
+        starts = tensors["cu_seqlens_q"]
+        fresh = {"q": q, "k": k, "v": v, "cu_seqlens_q": starts, "cu_seqlens_k": starts}
+        own = settings._replace(caller="encoder")
+        out, stats = ragged.run(fresh, max_q, max_q, own, True, self.attn_backend)
+        earlier = tensors | {"seqused_k": tensors["seqused_k"] - starts.diff()}
+        mean, cached_stats = ragged.run(
+            earlier, max_q, max_k, settings._replace(right=-1), True, self.attn_backend
+        )
+        cached = project_heads(mean, to_values), ragged.log_sum_exp(cached_stats)
+        merge_attn_states(out, *cached, out, ragged.log_sum_exp(stats))
+        return out
+
+
+def _one_query_each(call: Call, indices: Tensor) -> Call:
+    """Make each token a sequence whose keys are the slots that it chose. -1 chooses nothing."""
+    tensors, tokens = dict(call[0]), call[0]["q"].shape[0]
+    indices = indices[:tokens]
+    expect("topk_indices_buffer", indices, (tokens, None), INDICES, tensors["q"].device)
+    sequence, _, live = locate(tensors.pop("cu_seqlens_q"), tokens)
+    indices = torch.where(live[:, None], indices, -1).sort(descending=True).values
+    inside = indices < tensors["seqused_k"][sequence, None]
+    require(inside, "topk_indices_buffer", "holds a position past the end of its sequence")
+    table, page = tensors.pop("block_table"), tensors["k"].shape[1]
+    positions = torch.where(inside, indices, 0).clamp(min=0)
+    tensors["topk_indices"] = slots_of(table, sequence[:, None], positions, page)
+    tensors["seqused_k"] = (indices >= 0).sum(1)
+    return tensors, 1, indices.shape[1], call[3]._replace(right=-1)

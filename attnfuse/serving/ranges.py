@@ -1,0 +1,52 @@
+"""Ranges of a prompt, such as images, whose tokens attend to each other both ways."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.serving.batches import locate
+from attnfuse.serving.calls import UNBOUNDED
+from attnfuse.serving.checks import INDICES, expect, invalid
+from attnfuse.serving.context import required
+
+
+def prefix_ranges(metadata: Any) -> Tensor | None:
+    """[sequences, ranges, 2], or None if the batch has none."""
+    ranges = getattr(metadata, "mm_prefix_range_tensor", None)
+    listed = getattr(metadata, "mm_prefix_range", None)
+    if ranges is None and not listed:
+        return None
+    lengths = required(metadata, "seq_lens")
+    if ranges is None and listed:
+        if not all(0 <= sequence < len(lengths) for sequence in listed):
+            raise invalid("mm_prefix_range", "names a sequence that is not in the batch")
+        most = max(1, *map(len, listed.values()))
+        rows = [[*listed.get(n, []), *[(0, 0)] * most][:most] for n in range(len(lengths))]
+        return torch.tensor(rows).to(lengths.device, non_blocking=True)
+    assert ranges is not None
+    expect("mm_prefix_range_tensor", ranges, (len(lengths), None, 2), INDICES, lengths.device)
+    return ranges if ranges.numel() else None
+
+
+def key_ranges(metadata: Any, tokens: int, left: int, right: int) -> Tensor | None:
+    """Each token's first key and one past its last, as `mask_offset` holds them.
+
+    A token's window and the ranges around it all hold its own position, so together they are
+    one range, and the kernels skip whatever lies outside.
+    """
+    ranges = prefix_ranges(metadata)
+    if ranges is None:
+        return None
+    starts, lengths = required(metadata, "query_start_loc"), required(metadata, "seq_lens")
+    sequence, index, _ = locate(starts, tokens)
+    position = (index + (lengths - starts.diff())[sequence])[:, None]
+    low, high = ranges[sequence].long().unbind(2)
+    inside = (low <= position) & (position <= high)
+    first = torch.where(inside, low, position).minimum(
+        position - (left if left >= 0 else UNBOUNDED)
+    )
+    last = torch.where(inside, high, position).maximum(
+        position + (right if right >= 0 else UNBOUNDED)
+    )
+    return torch.stack([first.amin(1), last.amax(1) + 1], 1)
