@@ -13,8 +13,8 @@ from attnfuse.serving.writes import write_slots
 from attnfuse.torch_internals import when_functionalised
 
 Scale = Tensor | float | None
-KV_NAMES = "key_cache,key,k_scale value_cache,value,v_scale"
-MLA_NAMES = "kv_cache,kv_c,scale kv_cache,k_pe,scale"
+_KV_NAMES = "key_cache,key,k_scale value_cache,value,v_scale"
+_MLA_NAMES = "kv_cache,kv_c,scale kv_cache,k_pe,scale"
 
 
 def reshape_and_cache(
@@ -32,7 +32,7 @@ def reshape_and_cache(
     expect("value_cache", value_cache, [None] * 4)
     caches = [key_cache.permute(0, 3, 1, 2, 4), value_cache.permute(0, 3, 1, 2)]
     scales = _scales(kv_cache_dtype, key.device, k_scale, v_scale)
-    store(caches, [key, value], scales, slot_mapping, kv_cache_dtype, KV_NAMES)
+    store(caches, [key, value], scales, slot_mapping, kv_cache_dtype, _KV_NAMES)
 
 
 def reshape_and_cache_flash(
@@ -53,7 +53,7 @@ def reshape_and_cache_flash(
     k_scale = k_scale_float if k_scale is None else k_scale
     v_scale = v_scale_float if v_scale is None else v_scale
     scales = _scales(kv_cache_dtype, key.device, k_scale, v_scale)
-    store([key_cache, value_cache], [key, value], scales, slot_mapping, kv_cache_dtype, KV_NAMES)
+    store([key_cache, value_cache], [key, value], scales, slot_mapping, kv_cache_dtype, _KV_NAMES)
 
 
 def concat_and_cache_mla(
@@ -72,7 +72,7 @@ def concat_and_cache_mla(
     expect("kv_cache", kv_cache, (None, None, rank + k_pe.shape[1]))
     caches = [kv_cache[:, :, None, :rank], kv_cache[:, :, None, rank:]]
     scales = _scales(kv_cache_dtype, kv_c.device, scale) * 2
-    store(caches, [kv_c[:, None], k_pe[:, None]], scales, slot_mapping, kv_cache_dtype, MLA_NAMES)
+    store(caches, [kv_c[:, None], k_pe[:, None]], scales, slot_mapping, kv_cache_dtype, _MLA_NAMES)
 
 
 def store(

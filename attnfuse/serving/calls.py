@@ -6,7 +6,7 @@ A call is a dict of tensors by role, and a `Settings`. Roles have flash-attn's a
     k, v                   [keys, kv_heads, d]                    packed, by cu_seqlens_k
                            [rows, length, kv_heads, d]            a row for each sequence
                            [pages, page_size, kv_heads, d]        with block_table
-                           [pages, kv_heads, d / x, page_size, x] and [pages, kv_heads, d, page_size]
+                           [pages, kv_heads, d / x, page_size, x] and v [..., d, page_size]
     cu_seqlens_q           [batch + 1]; without it, each sequence has max_seqlen_q queries
     cu_seqlens_k           [batch + 1]
     seqused_k              [batch]
@@ -44,6 +44,7 @@ class Settings(NamedTuple):
     dropout_p: float = 0.0
     alibi_sqrt: bool = False
     invariant: bool = False
+    deterministic: bool = False
     kv_cache_dtype: str = "auto"  # how to read a uint8 cache
     # Block sparsity
     tp_rank: int = 0
@@ -56,8 +57,8 @@ class Settings(NamedTuple):
 SCHEMA = (
     "Tensor[] tensors, str roles, SymInt max_seqlen_q, SymInt max_seqlen_k, str caller, "
     "ScalarType dtype, float? scale, int left, int right, float softcap, float dropout_p, "
-    "bool alibi_sqrt, bool invariant, str kv_cache_dtype, int tp_rank, int local_blocks, "
-    "int vert_stride, int sparse_block, int sliding_step"
+    "bool alibi_sqrt, bool invariant, bool deterministic, str kv_cache_dtype, int tp_rank, "
+    "int local_blocks, int vert_stride, int sparse_block, int sliding_step"
 )
 
 _CACHES = {"k": "key_cache", "v": "value_cache", "block_table": "block_tables"}

@@ -77,8 +77,9 @@ def flash_attn_varlen_func(
         seed=dropout_seed("dropout_p", dropout_p, q.device),
     )
     left, right = window(window_size, causal)
+    scores = softmax_scale, left, right, softcap, dropout_p
     settings = Settings(
-        "varlen", dtype, softmax_scale, left, right, softcap, dropout_p, False, _whole(num_splits)
+        "varlen", dtype, *scores, invariant=_whole(num_splits), deterministic=deterministic
     )
     max_q = q.shape[0] if max_seqlen_q is None else max_seqlen_q
     call = tensors, max_q, UNBOUNDED if max_seqlen_k is None else max_seqlen_k, settings

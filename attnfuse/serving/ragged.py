@@ -112,7 +112,10 @@ def _gradients(
     if tensors["k"].ndim > 3:
         raise invalid(name_of("k", settings.caller), "is a cache: attention on it has no gradient")
     program, sizes = prepare(tensors, max_q, max_k, settings, with_stats=True)
-    return launch.gradients(program, call[0], sizes, None, out, stats, d_out, d_sum, wanted)
+    # An element of q, k or v has one addend. Only a GPU's sums into the others have no set order.
+    shared = any(list(tensors)[n] not in ("q", "k", "v") for n in wanted)
+    kernel = "reference" if settings.deterministic and shared and not out.is_cpu else None
+    return launch.gradients(program, call[0], sizes, None, out, stats, d_out, d_sum, wanted, kernel)
 
 
 ragged_attention = ops.define(
