@@ -42,7 +42,8 @@ def _example(name: str, config: Any, batch: int, length: int, random: torch.Gene
         text = config.get_text_config(decoder=name != "input_ids" or None)
         limits = (getattr(text, n, 0) for n in ("max_position_embeddings", "max_target_positions"))
         length = min([length, *(limit - 2 for limit in limits if limit and limit > 2)])
-        return torch.randint(min(text.vocab_size, 100), (batch, length), generator=random)
+        vocabulary = min(getattr(text, "vocab_size", 100), 100)
+        return torch.randint(vocabulary, (batch, length), generator=random)
     if name == "pixel_values":
         vision = getattr(config, "vision_config", config)
         size = getattr(vision, "image_size", 224)

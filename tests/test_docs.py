@@ -1,0 +1,93 @@
+"""The manual's samples and the examples run, and its links and limits are true."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from attnfuse.ir import text
+from attnfuse.ir.limits import LIMITS
+
+ROOT = Path(__file__).parent.parent
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), flags=re.S | re.M)
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+def test_a_pages_samples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "samples.py").write_text("\n".join(blocks(name, "python")))
+    runpy.run_path("samples.py")
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_pages_links_lead_somewhere(name):
+    page = PAGES[name].read_text()
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page)
+    missing = [link for link in links if not (PAGES[name].parent / link).exists()]
+    missing += [
+        path for path in re.findall(r"`(examples/\S+?)`", page) if not (ROOT / path).exists()
+    ]
+    assert not missing
+
+
+def test_the_program_shown_parses():
+    assert len(text.loads(blocks("how-it-works.md", "text")[0]).rows) == 2
+
+
+def test_the_limits_shown_are_the_real_ones():
+    table = PAGES["recognised.md"].read_text().partition("## Limits")[2]
+    shown = [int(number.replace(",", "")) for number in re.findall(r"\| ([\d,]+) \|", table)]
+    assert shown == list(LIMITS.values())
+
+
+def run_example(name, *arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize(
+    "name, sites",
+    [("paged_eager_attention", 2), ("slice_written_cache", 1), ("append_attention", 1)],
+)
+def test_a_form_explains_itself(name, sites, capsys):
+    run_example(name)
+    assert f"{sites} of {sites} attention sites fused" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """SmolLM2's first two layers, which compile far sooner than all thirty."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, path = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path_factory.mktemp("model")
+    AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=2).save_pretrained(path)
+    AutoTokenizer.from_pretrained(name).save_pretrained(path)
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, tokens, printed",
+    [
+        ("demo", 300, "2 of 2 attention"),
+        ("generate", 8, r"\S"),
+        ("continuous_batching", 8, "req_2"),
+    ],
+)
+def test_an_example_runs_a_model_from_a_folder(name, tokens, printed, folder, capsys):
+    run_example(name, folder, "--tokens", tokens)
+    assert re.search(printed, capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_fine_tuning_a_real_model_follows_eager(tmp_path, capsys):
+    run_example("finetune", "--length", 64, "--plot", tmp_path / "loss.png")
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-3
+    assert (tmp_path / "loss.png").stat().st_size > 0
