@@ -9,9 +9,9 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
-from attnfuse import ops  # noqa: F401  (the passes call them through torch.ops)
+from attnfuse import kernels, ops  # noqa: F401  (the passes call the ops through torch.ops)
 from attnfuse import torch_internals as internals
 from attnfuse.errors import UnfusedAttention
 from attnfuse.options import Options, parse
@@ -28,6 +28,11 @@ def inductor_backend(
     """`backend="attnfuse"`: rewrite, then compile with Inductor."""
     settings = parse(mode, options)
     outcome = transform(module, settings)
+    on_cpu = any(isinstance(x, Tensor) and x.device.type == "cpu" and x.ndim for x in inputs)
+    if on_cpu and not internals.inductor_has_compiler():
+        advice = "install g++ or clang++, or name a compiler in CXX"
+        kernels.warn_once("cpu", f"running unfused, because no C++ compiler works: {advice}")
+        return internals.runnable(module)
     config = dict(settings.inductor)
     if outcome.leaves_attention:  # Inductor's own attention templates miscompute some of it
         config["pattern_matcher"] = False

@@ -283,6 +283,16 @@ def inductor_option_names() -> list[str]:
     return list(config.get_config_copy())
 
 
+def inductor_has_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
 def inductor_compile(module: fx.GraphModule, inputs: Any, config: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 

@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import shutil
 import subprocess
 import sys
@@ -206,6 +208,49 @@ def test_a_second_process_hits_the_caches_and_still_dumps(tmp_path, monkeypatch)
     assert python(SECOND_PROCESS, cwd=tmp_path).split() == ["1", "0"]
     assert built and kernels() == built
     assert (tmp_path / "dump" / "index.html").exists()
+
+
+WITHOUT_A_COMPILER = """
+import torch, warnings
+
+def attend(q):
+    return (q @ q.mT).softmax(-1) @ q + 1
+
+q = torch.randn(2, 70, 16)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    torch.testing.assert_close(torch.compile(attend, backend="attnfuse")(q), attend(q))
+print(*(w.message for w in caught if "attnfuse" in str(w.message)), sep="\\n")
+"""
+
+
+def test_without_a_compiler_there_is_one_warning_and_a_right_result(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("ATTNFUSE_CACHE_DIR", str(tmp_path / "kernels"))
+    (warning,) = python(WITHOUT_A_COMPILER).splitlines()
+    assert "install g++" in warning
+
+
+@pytest.mark.slow
+def test_the_passes_work_grows_linearly_with_the_layers():
+    def calls(layers):
+        def model(x, pool, position):
+            for layer in range(layers):
+                pool[layer].index_copy_(2, position, x)
+                x = (x @ pool[layer].mT).softmax(-1) @ pool[layer] + x
+            return x
+
+        def backend(module, inputs):
+            assert len(profile.runcall(rewrite.rewrite, module).rewrites[0].plan.fusions) == layers
+            return lambda *args: args[:1]
+
+        profile, args = cProfile.Profile(), (torch.ones(1, 2, 1, 8), torch.ones(layers, 1, 2, 9, 8))
+        torch.compile(model, backend=backend, dynamic=False)(*args, torch.tensor([3]))
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # what happens only once
+    assert calls(300) <= 11 * calls(30)
 
 
 FROM_A_WHEEL = """

@@ -43,11 +43,12 @@ def prepare(name: str, make: Callable[[Lowering], Any]) -> tuple[str, Any]:
     try:
         return name, make(lowering(name))
     except Unavailable as error:
-        if name not in _warned:
-            _warned.add(name)
-            warnings.warn(
-                f"attnfuse: running unfused, on the PyTorch reference, because {error}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        warn_once(name, f"running unfused, on the PyTorch reference, because {error}")
         return "reference", make(lowering("reference"))
+
+
+def warn_once(name: str, message: str) -> None:
+    """One warning for each lowering that cannot run."""
+    if name not in _warned:
+        _warned.add(name)
+        warnings.warn(f"attnfuse: {message}", RuntimeWarning, stacklevel=3)
