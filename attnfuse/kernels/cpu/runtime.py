@@ -56,7 +56,7 @@ def caller(
 def _parallel() -> int:
     """The address of GOMP_parallel in PyTorch's OpenMP runtime; LLVM's and Intel's have it too."""
     library = next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"), None)
-    function = getattr(ctypes.CDLL(library and str(library)), "GOMP_parallel", None)
+    function = getattr(ctypes.CDLL(str(library) if library else None), "GOMP_parallel", None)
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

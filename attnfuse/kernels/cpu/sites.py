@@ -127,13 +127,13 @@ class SiteStruct(Struct):
 
     def _prefetch(self, n: int, feature: Expr, key: Expr) -> int:
         """Returns how many features one prefetch is sure to cover, or zero if there is none."""
-        body = self.function("void prefetch", self.key, feature, f"Nth<{n}>", "bool soon")
+        body = self.function("void prefetch", self.key, feature, f"Nth<{n}>", "bool nearest")
         grains = []
         for node in walk(*body.take(key), stop=lambda x: x.op == "fetch"):
             if node.op == "fetch" and self.site.key in node.axes:
                 (offset,) = node.args
                 if body.lanes[offset].slope is UNIT and body.lanes.is_scalar(offset):
-                    body.add(f"prefetch_line({body.place(node)}, soon);")
+                    body.add(f"prefetch_line({body.place(node)}, nearest);")
                     whole = split_linear(offset, feature) is not None
                     line = _CACHE_LINE // node.value.dtype.itemsize
                     grains.append(max(line, self.width) if whole else self.width)

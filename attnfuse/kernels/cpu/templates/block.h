@@ -183,13 +183,14 @@ struct Block : Features<P> {
     return range;
   }
   // Calls f(rows, keys) for each band of a chunk's rows, with the keys that the band needs. Between
-  // the bands, the next tile's keys of product I are sent for, so that staging finds them cached.
+  // the last bands, the next tile's keys of product I are sent for, so that staging finds them
+  // cached.
   template <int I, class Visit>
   INLINE void each_band(Range chunk, Visit f) const {
-    int share = ceil_div(TILE, ceil_div(active, BAND));
+    int bands = ceil_div(active, BAND), share = ceil_div(2 * TILE, bands + 1);
     for (int i = chunk.first; i < chunk.stop; i += BAND) {
-      for (int k = i / BAND * share, stop = min(k + share, TILE); k < stop; k++)
-        prefetch<I>(places[TILE + k]);
+      int end = TILE - (bands - 1 - i / BAND) * share;
+      for (int k = max(end - share, 0); k < end; k++) prefetch<I>(places[TILE + k]);
       int stop = min(i + BAND, chunk.stop);
       f(Range{i - chunk.first, stop - chunk.first}, hull_of(i, stop));
     }
@@ -223,7 +224,7 @@ struct Block : Features<P> {
   template <int I>
   INLINE void prefetch(const Key& place) const {
     if constexpr (P::GRAIN[I] > 0) UNROLL
-    for (int d = 0; d < P::HEAD[I]; d += P::GRAIN[I]) p.prefetch(Nth<I>{}, e, place, d, W, false);
+    for (int d = 0; d < P::HEAD[I]; d += P::GRAIN[I]) p.prefetch(Nth<I>{}, e, place, d, W, true);
   }
 
   // [row][feature]

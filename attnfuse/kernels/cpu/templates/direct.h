@@ -8,7 +8,9 @@ namespace attnfuse {
 
 constexpr int DIRECT_ROWS = 12;  // a block of no more rows takes this path
 constexpr int GROUP = 4;
-constexpr int AHEAD = 24;    // how many keys ahead to prefetch
+constexpr int AHEAD = 24;  // how many keys ahead to prefetch
+// Narrow vectors take several steps to a prefetch, or its bookkeeping would outweigh them.
+constexpr int STEPS = W < 16 ? 4 : 1;
 constexpr int STRETCH = 16;  // keys whose values are read through before the next ones
 
 // Calls f(Nth<M>, first) for groups of M rows that together make [0, count).
@@ -30,7 +32,7 @@ class Prefetcher {
   static constexpr int PARTS = max(Calls / Keys, 1), KEYS = ceil_div(Keys, max(Calls, 1));
   static constexpr unsigned ONE = 1 << 10;
   const Block<P>& block;
-  const bool soon;  // keys that lie far apart would evict one another from the first-level cache
+  const bool nearest;  // keys that lie far apart would evict one another from the first-level cache
   unsigned position, pace;  // in steps, times ONE
 
   template <int J>
@@ -41,13 +43,13 @@ class Prefetcher {
     for (int k = 0; k < KEYS; k++) UNROLL
     for (int d = 0; d < features; d += grain)
       if (features * PARTS == P::HEAD[J] || part * features + d < P::HEAD[J])
-        block.p.prefetch(Nth<J>{}, block.e, block.places[key + k], part * features + d, W, soon);
+        block.p.prefetch(Nth<J>{}, block.e, block.places[key + k], part * features + d, W, nearest);
   }
 
  public:
   // Several groups of rows each pass over the tile, and share what comes next between them.
   INLINE Prefetcher(const Block<P>& block, int first_row)
-      : block(block), soon(block.p.keys_are_adjacent()) {
+      : block(block), nearest(block.p.keys_are_adjacent()) {
     unsigned groups = ceil_div(block.active, GROUP), key = block.hull.first / W * W;
     key = groups == 1 ? key + AHEAD : TILE + first_row / GROUP * TILE / groups;
     position = key / KEYS * PARTS * ONE;
@@ -80,7 +82,7 @@ OUTLINE void dot_directly(const Block<P>& block, Matrix queries, int first,
                           float* __restrict dots) {
   constexpr bool paired = Features<P>::in_pairs(I), bytes = Features<P>::in_bytes(I);
   constexpr int STEP = paired || bytes ? 2 * W : W;
-  Prefetcher<I, ceil_div(P::HEAD[I], STEP), PANEL, P> prefetch(block, first);
+  Prefetcher<I, ceil_div(P::HEAD[I], STEPS * STEP), PANEL, P> prefetch(block, first);
   const float* query[M];
   UNROLL
   for (int m = 0; m < M; m++) query[m] = queries.row(block.picked[first + m]);
@@ -100,7 +102,7 @@ OUTLINE void dot_directly(const Block<P>& block, Matrix queries, int first,
       };
       ROLLED
       for (size_t d = 0; d < P::HEAD[I]; d += STEP) {
-        prefetch();
+        if (d % (STEPS * STEP) == 0) prefetch();
         UNROLL
         for (int n = 0; n < PANEL; n++) {
           if constexpr (paired) {
@@ -129,7 +131,7 @@ OUTLINE void weigh_directly(const Block<P>& block, const float* weights, int fir
   constexpr int VALUE = P::PRODUCTS, VECTORS = ceil_div(P::HEAD[VALUE], W);
   constexpr bool paired = Features<P>::in_pairs(VALUE), bytes = Features<P>::in_bytes(VALUE);
   constexpr int STEP = paired ? 2 : 1, PASSES = ceil_div(max(VECTORS, 1), PANEL);
-  Prefetcher<VALUE, PASSES, STEP, P> prefetch(block, first);
+  Prefetcher<VALUE, PASSES, STEPS * STEP, P> prefetch(block, first);
   float* result[M];
   UNROLL
   for (int m = 0; m < M; m++) result[m] = results.row(block.picked[first + m]);
@@ -143,7 +145,7 @@ OUTLINE void weigh_directly(const Block<P>& block, const float* weights, int fir
       for (int n = 0; n < N; n++) sums[m][n] = vf{};
       ROLLED
       for (size_t k = start, stop = min(start + STRETCH, block.hull.stop); k < stop; k += STEP) {
-        prefetch();
+        if (STEPS == 1 || k % (STEPS * STEP) == 0) prefetch();
         auto add = [&](int n, vf value) INLINED {
           UNROLL
           for (int m = 0; m < M; m++)

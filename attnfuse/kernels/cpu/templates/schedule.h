@@ -22,6 +22,9 @@ struct Job {
   // Reading a key costs about as much as eight rows' arithmetic on it.
   double cost() const { return double(entries) * (rows + 8) * (keys + 8); }
 
+  bool continues(const Job& job) const {
+    return rows == job.rows && keys == job.keys && first_entry == job.first_entry + job.entries;
+  }
   i64 blocks() const { return ceil_div(rows, height); }
   i64 items() const { return entries * blocks() * splits; }
 
@@ -67,14 +70,19 @@ struct Schedule {
     for (i64 n = 0, step = P::RAGGED ? 1 : p.entries(); n < p.entries(); n += step) {
       auto e = p.entry(n);
       Job job{n, step, p.row_count(e), p.key_count(e)};
-      if (job.rows > 0) jobs[count++] = job, total += job.cost();
+      if (job.rows == 0) continue;
+      total += job.cost();
+      if (count > 0 && job.continues(jobs[count - 1])) jobs[count - 1].entries += step;
+      else jobs[count++] = job;
     }
     threads = offered.worth(total * Features<P>::ALL / 8);
     i64 pieces = threads.count == 1 ? 1 : threads.count * (count > 1 ? 8 : 4);
     for (i64 n = 0; n < count; n++)
       jobs[n].template cut<P>(max(i64(pieces * jobs[n].cost() / total + 0.5), i64(1)),
                               threads.count);
-    if (P::RAGGED && threads.count > 1) qsort(&jobs[0], count, sizeof(Job), longest_first);
+    // Long items go first, and the short ones fill the gaps.
+    for (i64 n = 0, front = 0; n < count; n++)
+      if (jobs[n].cost() * 4 * pieces > total * jobs[n].items()) std::swap(jobs[n], jobs[front++]);
     for (i64 n = 0; n < count; n++) {
       Job& job = jobs[n];
       job.first_item = items, job.first_saved = saved;
@@ -91,13 +99,6 @@ struct Schedule {
       else high = middle - 1;
     }
     return jobs[low].item(number, threads.count);
-  }
-
-  static int longest_first(const void* a, const void* b) {
-    auto each = [](const void* job) {
-      return static_cast<const Job*>(job)->cost() / static_cast<const Job*>(job)->items();
-    };
-    return (each(a) < each(b)) - (each(a) > each(b));
   }
 };
 

@@ -32,9 +32,9 @@ INLINE Raw<T> read(const T* p, int n) {
   return x;
 }
 
-// Into the first-level cache if it is needed soon, else into the second.
-INLINE void prefetch_line(const void* p, bool soon) {
-  if (soon) __builtin_prefetch(p, 0, 3);
+// Into the first-level cache, or else the second. Some CPUs pay less heed to the latter.
+INLINE void prefetch_line(const void* p, bool nearest) {
+  if (nearest) __builtin_prefetch(p, 0, 3);
   else __builtin_prefetch(p, 0, 2);
 }
 
