@@ -1,8 +1,10 @@
 """Every private PyTorch API that attnfuse uses, so that an upgrade has one file to check."""
 
 import importlib
+import gc
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from traceback import FrameSummary
@@ -307,6 +309,8 @@ def reset_cuda_graphs() -> None:
 
 # Functionalisation
 
+_bases: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
 
 def when_functionalised(op: Any, library: Any) -> Callable[[Callable[..., None]], None]:
     """A decorator: AOTAutograd traces the function in place of the op."""
@@ -325,6 +329,16 @@ def when_functionalised(op: Any, library: Any) -> Callable[[Callable[..., None]]
 def traced_base(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that functionalisation knows this one to be a view of, or else itself."""
     from torch._higher_order_ops.auto_functionalize import get_base
+    from torch._subclasses.functional_tensor import FunctionalTensor
 
-    base = get_base(tensor)
-    return tensor if base is None or base.dtype != tensor.dtype else base
+    base: Any = tensor if get_base(tensor) is None else get_base(tensor)
+    if base.is_base_tensor():
+        return base
+    # `view(dtype)` and `detach` keep no link to their source. It has the same storage.
+    storage = base.elem.untyped_storage()
+    if storage not in _bases or _bases[storage]() is None:
+        for found in gc.get_objects():
+            if type(found) is FunctionalTensor and found.is_base_tensor():
+                _bases[found.elem.untyped_storage()] = weakref.ref(found)
+    root = _bases[storage]() if storage in _bases else None
+    return base if root is None else root

@@ -1,7 +1,4 @@
-"""Checking a batch's lengths and pages ahead of a write, and finding each token's slot.
-
-The attention kernels make the same checks, but only after the cache has changed.
-"""
+"""Finding the sequence, position and slot of each token in a batch."""
 
 from typing import Any
 
@@ -10,38 +7,9 @@ from torch import Tensor
 
 from attnfuse.ops import define
 from attnfuse.serving import ragged
-from attnfuse.serving.calls import SCHEMA, Settings, Tensors, name_of
+from attnfuse.serving.calls import SCHEMA, Settings, Tensors
 from attnfuse.serving.checks import require
-from attnfuse.serving.shapes import Sizes
-
-
-def check_contents(tensors: Tensors, sizes: Sizes, caller: str) -> None:
-    """For a call that reads a cache."""
-
-    def check(holds: Tensor, role: str, problem: str) -> None:
-        require(holds, name_of(role, caller), problem)
-
-    def inside(x: Tensor, most: int) -> Tensor:
-        return (x >= 0) & (x <= most)
-
-    masked = " and attn_mask" if "attn_mask" in tensors else ""
-    if (starts := tensors.get("cu_seqlens_q")) is not None:
-        check(inside(starts, sizes.tokens), "cu_seqlens_q", f"must lie in 0 to {sizes.tokens}")
-        problem = f"must rise by 0 to {sizes.queries} a sequence, to fit the queries{masked}"
-        check(inside(starts.diff(), sizes.queries), "cu_seqlens_q", problem)
-    lengths = tensors["seqused_k"]
-    problem = f"must give lengths of 0 to {sizes.keys}, to fit the cache or its table{masked}"
-    check(inside(lengths, sizes.keys), "seqused_k", problem)
-    if (pad := tensors.get("cache_leftpad")) is not None:
-        check((pad >= 0) & (pad <= lengths), "cache_leftpad", "must lie within each sequence")
-    if (rows := tensors.get("cache_batch_idx")) is not None:
-        check(inside(rows, sizes.rows - 1), "cache_batch_idx", f"must be below {sizes.rows}")
-    if (table := tensors.get("block_table")) is not None:
-        page = tensors["k"].shape[1]
-        table = (table[: sizes.batch] if rows is None else table[rows])[:, : -(-sizes.keys // page)]
-        unused = torch.arange(table.shape[1], device=table.device) * page >= lengths[:, None]
-        problem = f"holds a page that is out of range for size {sizes.pool}"
-        check(unused | inside(table, sizes.pool - 1), "block_table", problem)
+from attnfuse.serving.contents import check_contents
 
 
 def locate(starts: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,7 +54,8 @@ def _append_slots(
 
 
 def _fake_slots(before: Tensor, count: int, rotary_rows: int, *call: Any) -> tuple[Tensor, Tensor]:
-    tensors = ragged.unpack(*call)[0]
+    tensors, _, _, settings = ragged.unpack(*call)
+    ragged.check_devices(tensors, settings.caller)
     tokens = tensors["q"].shape[0] if "cu_seqlens_q" in tensors else before.shape[0] * count
     return before.new_empty(tokens, dtype=torch.int64), before.new_empty(tokens, dtype=torch.int64)
 

@@ -126,6 +126,8 @@ def copy_blocks(
 def _pages(mapping: Tensor, sources: int, targets: int) -> tuple[Tensor, Tensor]:
     expect("block_mapping", mapping, (None, 2), INDICES)
     name = "block_mapping"
+    if mapping.is_meta:
+        raise invalid(name, "must be on a device that holds data")
     return within(mapping[:, 0], sources, name), within(mapping[:, 1], targets, name)
 
 

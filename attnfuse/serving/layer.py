@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from attnfuse import kernels
 from attnfuse.serving import fp8
-from attnfuse.serving.batches import check_contents
 from attnfuse.serving.calls import UNBOUNDED, Settings, Tensors
 from attnfuse.serving.checks import FLOATS, expect, invalid
+from attnfuse.serving.contents import check_contents
 from attnfuse.serving.context import ForwardContext, bound, required
 from attnfuse.serving.ragged import prepare
 
@@ -172,7 +172,9 @@ class Layer(nn.Module):
         seen = ("checked", id(metadata), keys.shape[:2], keys.device, tokens)
         if metadata is not None and seen not in context.shared:
             keys = fp8.typed(keys, self.kv_cache_dtype)
-            query = keys.new_empty(()).expand(2**31 if tokens is None else tokens, *keys.shape[2:])
+            query = keys.new_empty(()).expand(
+                2**31 - 1 if tokens is None else tokens, *keys.shape[2:]
+            )
             call = self.paged_call(metadata, query, keys, keys, Settings("layer", torch.float32))
             check_contents(call[0], prepare(*call)[1], "layer")
             context.shared[seen] = True

@@ -10,17 +10,13 @@ from attnfuse import launch, ops
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.serving import fp8
 from attnfuse.serving.calls import SCHEMA, Settings, Tensors, name_of
-from attnfuse.serving.checks import invalid
+from attnfuse.serving.checks import expect, invalid
+from attnfuse.serving.contents import check_contents
 from attnfuse.serving.invariance import is_batch_invariant
 from attnfuse.serving.shapes import Sizes, measure
 from attnfuse.serving.sites import attention_program
 
 _MOST_CALLS, _LEAST_KEYS = 1024, 64
-_HINTS = {
-    "cu_seqlens_q": "it must not fall, pass the last query, or step by more than the maximum",
-    "cu_seqlens_k": "it must not fall, pass the last key, or step by more than the maximum",
-    "seqused_k": "a length must fit the cache or its table, and the stated maximum",
-}
 _calls: dict[tuple[Any, ...], tuple[str, Sizes]] = {}
 
 
@@ -57,10 +53,8 @@ def run(
     program, sizes = prepare(tensors, max_q, max_k, settings, with_stats)
     try:
         return launch.attention(program, list(tensors.values()), sizes, kernel=kernel)
-    except IndexOutOfRange as error:
-        for role, hint in _HINTS.items():
-            if name_of(role, settings.caller) in str(error):
-                raise IndexOutOfRange(f"{error}: {hint}") from None
+    except IndexOutOfRange:
+        check_contents(tensors, sizes, settings.caller)  # for a better message
         raise
 
 
@@ -94,8 +88,15 @@ def unpack(tensors: list[Tensor], roles: str, *rest: Any) -> tuple[Tensors, int,
     return dict(zip(roles.split(), tensors)), rest[0], rest[1], Settings(*rest[2:])
 
 
+def check_devices(tensors: Tensors, caller: str) -> None:
+    """For fakes, which also run whenever one of an op's tensors is on the meta device."""
+    for role, tensor in tensors.items():
+        expect(name_of(role, caller), tensor, device=tensors["q"].device)
+
+
 def _fake(*call: Any) -> Tensor:
     tensors, _, _, settings = unpack(*call)
+    check_devices(tensors, settings.caller)
     size = tensors["v"].shape[2 if tensors["k"].ndim == 5 else -1]
     return tensors["q"].new_empty((*tensors["q"].shape[:2], size), dtype=settings.dtype)
 

@@ -17,14 +17,20 @@ from attnfuse.torch_internals import traced_base
 def define_for_views(name: str, arguments: str, run: Callable[..., None]) -> Callable[..., None]:
     """Define the twin of `run(view, *arguments)`, and return a function that calls it likewise."""
 
-    def run_in_base(base: Tensor, size: Any, stride: Any, offset: int, *rest: Any) -> None:
-        run(base.as_strided(size, stride, base.storage_offset() + offset), *rest)
+    def run_in_base(
+        base: Tensor, dtype: Any, size: Any, stride: Any, skip: int, *rest: Any
+    ) -> None:
+        offset = (base.storage_offset() * base.itemsize + skip) // dtype.itemsize
+        run(
+            base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, size, stride), *rest
+        )
 
-    geometry = "Tensor(a!) base, SymInt[] size, SymInt[] stride, SymInt offset"
-    twin = define(f"{name}({geometry}, {arguments}) -> ()", run_in_base, lambda *args: None)
+    view = "Tensor(a!) base, ScalarType dtype, SymInt[] size, SymInt[] stride, SymInt skip_bytes"
+    twin = define(f"{name}({view}, {arguments}) -> ()", run_in_base, lambda *args: None)
 
     def call(view: Tensor, *rest: Any) -> None:
         base = traced_base(view)
-        twin(base, view.shape, view.stride(), view.storage_offset() - base.storage_offset(), *rest)
+        skip = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
+        twin(base, view.dtype, view.shape, view.stride(), skip, *rest)
 
     return call

@@ -246,7 +246,7 @@ def test_opcheck_on_every_op(reference):
         case.layer(*case.inputs())
     recorded, ops = recorder.calls, torch.ops.attnfuse
     recorded[ragged.ragged_attention_with_stats][0][0].requires_grad_()
-    geometry = pool, pool[1].shape, pool[1].stride(), pool[1].storage_offset()
+    geometry = pool, pool.dtype, pool[1].shape, pool[1].stride(), pool[0].nbytes
     _, sources, *rest = recorded[ops.write_slots.default]
     recorded[ops.write_slots_in_base.default] = *geometry, sources[:1], *rest
     recorded[ops.copy_pages_in_base.default] = *geometry, *recorded[ops.copy_pages.default][1:]

@@ -17,9 +17,9 @@ class Latent:
     """A batch of latent vectors, and the same batch with its keys and values written out."""
 
     def __init__(self, lengths, device="cpu", **options):
+        self.projection = torch.nn.Linear(RANK, HEADS * (NOPE + VALUE), bias=False)
         self.cached = Batch(lengths, heads=1, kv_heads=1, size=RANK + ROPE)
         self.dense = Batch(lengths, heads=HEADS, size=NOPE + ROPE)
-        self.projection = torch.nn.Linear(RANK, HEADS * (NOPE + VALUE), bias=False)
         self.weight, self.device = self.projection.weight.detach().double(), device
         sizes = HEADS, (NOPE + ROPE) ** -0.5, NOPE, ROPE, VALUE, None, RANK, self.projection
         self.layer = serving.MLAAttention(*sizes, prefix=fresh_name(), **options).to(device)
@@ -32,7 +32,9 @@ class Latent:
 
     def run(self, function=None):
         with serving.set_forward_context(self.cached.metadata(self.device)):
-            return (function or self.layer)(*self.inputs()).view(-1, HEADS, VALUE)
+            return (self.layer if function is None else function)(*self.inputs()).view(
+                -1, HEADS, VALUE
+            )
 
     def expected(self, **options):
         for n, x in enumerate(self.cached.ks):
@@ -102,7 +104,7 @@ def test_an_fp8_cache_is_calibrated_on_both_parts(reference):
 
 
 def choices(lengths, count=6):
-    """For each sequence, [queries, count] distinct earlier positions, with -1 scattered among them."""
+    """For each sequence, [queries, count] distinct earlier positions, with some -1 among them."""
     rows = [[torch.randperm(keys)[:count] for _ in range(queries)] for queries, keys in lengths]
     picked = [torch.stack(row) for row in rows]
     limits = [torch.arange(keys - queries, keys)[:, None] for queries, keys in lengths]
