@@ -223,8 +223,10 @@ struct Block : Features<P> {
   }
   template <int I>
   INLINE void prefetch(const Key& place) const {
-    if constexpr (P::GRAIN[I] > 0) UNROLL
-    for (int d = 0; d < P::HEAD[I]; d += P::GRAIN[I]) p.prefetch(Nth<I>{}, e, place, d, W, true);
+    if constexpr (P::GRAIN[I] > 0) {
+      UNROLL
+      for (int d = 0; d < P::HEAD[I]; d += P::GRAIN[I]) p.prefetch(Nth<I>{}, e, place, d, W, true);
+    }
   }
 
   // [row][feature]

@@ -8,7 +8,7 @@ namespace attnfuse {
 
 constexpr int DIRECT_ROWS = 12;  // a block of no more rows takes this path
 constexpr int GROUP = 4;
-constexpr int AHEAD = 24;  // how many keys ahead to prefetch
+
 // Narrow vectors take several steps to a prefetch, or its bookkeeping would outweigh them.
 constexpr int STEPS = W < 16 ? 4 : 1;
 constexpr int STRETCH = 16;  // keys whose values are read through before the next ones
@@ -30,6 +30,8 @@ template <int I, int Calls, int Keys, class P>
 class Prefetcher {
   // A step covers one of a key's PARTS, or else KEYS whole keys.
   static constexpr int PARTS = max(Calls / Keys, 1), KEYS = ceil_div(Keys, max(Calls, 1));
+  // In keys: about 128 cache lines.
+  static constexpr int AHEAD = clamp(128 * P::GRAIN[I] / max(P::HEAD[I], 1), 24, 56);
   static constexpr unsigned ONE = 1 << 10;
   const Block<P>& block;
   const bool nearest;  // keys that lie far apart would evict one another from the first-level cache
@@ -39,11 +41,16 @@ class Prefetcher {
   INLINE void send(size_t key, size_t part) const {
     constexpr int grain = max(P::GRAIN[J], 1),
                   features = round_up(ceil_div(P::HEAD[J], PARTS), grain);
-    if constexpr (P::GRAIN[J] > 0) UNROLL
-    for (int k = 0; k < KEYS; k++) UNROLL
-    for (int d = 0; d < features; d += grain)
-      if (features * PARTS == P::HEAD[J] || part * features + d < P::HEAD[J])
-        block.p.prefetch(Nth<J>{}, block.e, block.places[key + k], part * features + d, W, nearest);
+    if constexpr (P::GRAIN[J] > 0) {
+      UNROLL
+      for (int k = 0; k < KEYS; k++) {
+        UNROLL
+        for (int d = 0; d < features; d += grain)
+          if (features * PARTS == P::HEAD[J] || part * features + d < P::HEAD[J])
+            block.p.prefetch(Nth<J>{}, block.e, block.places[key + k], part * features + d, W,
+                             nearest);
+      }
+    }
   }
 
  public:
@@ -94,8 +101,10 @@ OUTLINE void dot_directly(const Block<P>& block, Matrix queries, int first,
 
       vf sums[M][PANEL];
       UNROLL
-      for (int m = 0; m < M; m++) UNROLL
-      for (int n = 0; n < PANEL; n++) sums[m][n] = vf{};
+      for (int m = 0; m < M; m++) {
+        UNROLL
+        for (int n = 0; n < PANEL; n++) sums[m][n] = vf{};
+      }
       auto add = [&](int n, size_t d, vf key) INLINED {
         UNROLL
         for (int m = 0; m < M; m++) add_product<paired>(sums[m][n], at(query[m] + d), key);
@@ -141,8 +150,10 @@ OUTLINE void weigh_directly(const Block<P>& block, const float* weights, int fir
       constexpr int N = width.value;
       vf sums[M][N];
       UNROLL
-      for (int m = 0; m < M; m++) UNROLL
-      for (int n = 0; n < N; n++) sums[m][n] = vf{};
+      for (int m = 0; m < M; m++) {
+        UNROLL
+        for (int n = 0; n < N; n++) sums[m][n] = vf{};
+      }
       ROLLED
       for (size_t k = start, stop = min(start + STRETCH, block.hull.stop); k < stop; k += STEP) {
         if (STEPS == 1 || k % (STEPS * STEP) == 0) prefetch();
@@ -179,8 +190,10 @@ OUTLINE void weigh_directly(const Block<P>& block, const float* weights, int fir
         }
       }
       UNROLL
-      for (int m = 0; m < M; m++) UNROLL
-      for (int n = 0; n < N; n++) at(result[m] + d + n * W) += sums[m][n] * shrinkage<VALUE, P>();
+      for (int m = 0; m < M; m++) {
+        UNROLL
+        for (int n = 0; n < N; n++) at(result[m] + d + n * W) += sums[m][n] * shrinkage<VALUE, P>();
+      }
     };
     ROLLED
     for (int v = 0; v + PANEL <= VECTORS; v += PANEL) pass(Nth<PANEL>{}, v * W);

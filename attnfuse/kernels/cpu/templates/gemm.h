@@ -54,8 +54,10 @@ OUTLINE void multiply_block(const Matrix& a, const Matrix& b, const Matrix& c, i
   UNROLL
   for (int m = 0; m < M; m++) {
     float* result = c.row(row + m) + column;
-    if (add) UNROLL
-    for (int n = 0; n < N; n++) sums[m][n] += at(result + n * W);
+    if (add) {
+      UNROLL
+      for (int n = 0; n < N; n++) sums[m][n] += at(result + n * W);
+    }
     UNROLL
     for (int n = 0; n < N; n++) at(result + n * W) = sums[m][n];
   }
