@@ -90,7 +90,12 @@ def _temporary() -> Path:
     except OSError as error:
         raise Unavailable(_nowhere(error)) from error
     owner = os.getpid()  # a forked child must leave its parent's folder alone
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
+
     return path
 
 
