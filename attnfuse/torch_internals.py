@@ -2,6 +2,7 @@
 
 import importlib
 import gc
+import math
 import re
 import sys
 import weakref
@@ -14,6 +15,7 @@ import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import RestartAnalysis
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
@@ -219,8 +221,17 @@ def emit_symbolic(graph: fx.Graph, expr: sympy.Expr, known: Mapping[sympy.Expr, 
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
     tracer = fx.proxy.GraphAppendingTracer(graph)
+
+    def rounding(function: Callable[..., int]) -> Any:
+        """Python's own would want a real number."""
+        return staticmethod(lambda x, dtype: tracer.create_proxy("call_function", function, (x,), {}))
+
+    class Emitter(PythonReferenceAnalysis):
+        ceil_to_int, floor_to_int = rounding(math.ceil), rounding(math.floor)
+        trunc_to_int, round_to_int = rounding(math.trunc), rounding(round)
+
     proxies = {symbol: fx.Proxy(known[symbol], tracer) for symbol in expr.free_symbols}
-    result = sympy_interp(PythonReferenceAnalysis, proxies, expr)
+    result = sympy_interp(Emitter, proxies, expr)
     return result.node if isinstance(result, fx.Proxy) else result
 
 
@@ -342,3 +353,30 @@ def traced_base(tensor: torch.Tensor) -> torch.Tensor:
                 _bases[found.elem.untyped_storage()] = weakref.ref(found)
     root = _bases[storage]() if storage in _bases else None
     return base if root is None else root
+
+
+def guard_shared_offsets(written: torch.Tensor) -> None:
+    """Call from traced code, before a write to a tensor that may be a view of a graph's input.
+
+    AOTAutograd merges mutated inputs whose memory interleaves, and builds their offsets into the
+    graph. Nothing guards those, so a call on another layer's views would write to this layer's.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_guard_shared_offsets)
+
+
+def _guard_shared_offsets(context: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
+
+    storage = storage_id(context.get_local("written").as_fake())
+    inputs = [node.meta.get("grapharg") for node in context.graph().find_nodes(op="placeholder")]
+    tensors = [arg for arg in inputs if arg is not None and arg.fake_tensor is not None]
+    sharing = [arg for arg in tensors if storage_id(arg.fake_tensor) == storage]
+    if len(sharing) > 1 and not all(arg.fake_tensor.is_contiguous() for arg in sharing):
+        for arg in sharing:
+            if isinstance(offset := symbolic(arg.fake_tensor.storage_offset()), int):
+                source = CallFunctionNoArgsSource(AttrSource(arg.source, "storage_offset"))
+                install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+                # The compile cache's key leaves offsets out too, unless the graph's text has them.
+                context.graph().call_function(torch._assert, (True, f"offset {offset}"))

@@ -10,7 +10,7 @@ from attnfuse.serving import fp8
 from attnfuse.serving.checks import INDICES, expect, invalid, within
 from attnfuse.serving.views import define_for_views
 from attnfuse.serving.writes import write_slots
-from attnfuse.torch_internals import when_functionalised
+from attnfuse.torch_internals import guard_shared_offsets, when_functionalised
 
 Scale = Tensor | float | None
 _KV_NAMES = "key_cache,key,k_scale value_cache,value,v_scale"
@@ -85,6 +85,7 @@ def store(
 ) -> None:
     """A cache is no part of autograd's graph, even if what it stores is."""
     sources, scales = ([t.detach() if t.requires_grad else t for t in x] for x in (sources, scales))
+    guard_shared_offsets(caches[0])
     write_slots(caches, sources, scales, slots, kv_cache_dtype, names)
 
 
@@ -103,7 +104,9 @@ def _scales(kv_cache_dtype: str, device: torch.device, *scales: Scale) -> list[T
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
     """For each row (a, b) of the mapping, dst[b] = src[a]. The devices may differ."""
     expect("dst", dst, (None, *src.shape[1:]), (src.dtype,))
-    copy_pages(dst, src, *_pages(block_mapping, src.shape[0], dst.shape[0]))
+    pages = _pages(block_mapping, src.shape[0], dst.shape[0])
+    guard_shared_offsets(dst)
+    copy_pages(dst, src, *pages)
 
 
 def copy_blocks(
@@ -120,6 +123,7 @@ def copy_blocks(
         pages = torch.sym_min(pages, cache.shape[0])
     sources, targets = _pages(block_mapping, pages, pages)
     for cache in caches:
+        guard_shared_offsets(cache)
         copy_pages(cache, None, sources, targets)
 
 

@@ -62,8 +62,10 @@ def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, epsilon:
     """In place: residual += input, then input = rms_norm(residual)."""
     expect("residual", residual, input.shape, (input.dtype,), input.device)
     total = input + residual
-    input.copy_(rms_norm(total, weight, epsilon))
-    residual.copy_(total)
+    # Stacked, because Inductor's CPU code generator fails on two separate writes to inputs.
+    both = torch.stack([rms_norm(total, weight, epsilon), total])
+    input.copy_(both[0])
+    residual.copy_(both[1])
 
 
 def silu_and_mul(out: Tensor, x: Tensor) -> None:

@@ -94,7 +94,7 @@ def _fill(output: Tensor, scale: Tensor | None, block_scale: Tensor | None, run:
 
 def _define_with_output(attention: Any, inputs: str, rest: str) -> Any:
     def run(q: Tensor, k: Any, v: Any, output: Tensor, layer_name: str, *more: Any) -> None:
-        scale, block_scale, *others = *more, *[None] * (2 - len(more))
+        scale, block_scale, *others = more + (None,) * (2 - len(more))
         _fill(output, scale, block_scale, lambda: attention(q, k, v, layer_name, *others))
 
     name = f"{attention.name().partition('::')[2]}_with_output"

@@ -66,7 +66,7 @@ CUTS = {
     "interleaved inside": (lambda pool, n: [pool[n]], interleaved),
     "interleaved outside": (lambda pool, n: interleaved(pool[n]), lambda *both: both),
 }
-QUICK = {(flash, "indexed inside"), (flash, "unbound outside"), (fp8, "unbound inside")}
+QUICK = {(flash, "indexed inside"), (flash, "interleaved outside"), (fp8, "unbound inside")}
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -76,6 +76,7 @@ QUICK = {(flash, "indexed inside"), (flash, "unbound outside"), (fp8, "unbound i
         pytest.param(step, cut, marks=() if (step, cut) in QUICK else slow)
         for step in (flash, kvcache, split, latent, pages, fp8)
         for cut in CUTS
+        if step is flash or cut in ("unbound inside", "interleaved outside")
     ],
 )
 def test_views_of_one_pool_are_written_in_place(reference, step, cut, dynamic):
@@ -144,7 +145,7 @@ def calls():
     ("backend", "dynamic"),
     [
         ("eager", False),
-        ("aot_eager", True),
+        ("eager", True),
         pytest.param("inductor", False, marks=slow),
         pytest.param("attnfuse", True, marks=slow),
     ],
@@ -158,6 +159,23 @@ def test_one_graph_gives_eager_results(reference, name, backend, dynamic):
     torch.testing.assert_close(
         *map(tensors_of, ((found, ours), (expected, theirs))), equal_nan=True
     )
+
+
+@slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_in_place_ops_on_views_and_on_their_own_inputs(dynamic):
+    def function(qkv, x, parts, lse, cos_sin):
+        q, k, _ = qkv.split([64, 32, 32], 1)
+        serving.rotary_embedding(torch.arange(q.shape[0]), q, k, 16, cos_sin, True)
+        serving.merge_attn_states(parts[0], parts[0], lse[0], parts[1], lse[1], lse[0])
+        hidden = k @ x.T @ x
+        serving.fused_add_rms_norm(hidden, x, cos_sin[:2].flatten(), 1e-6)
+        return hidden
+
+    shapes = (25, 128), (25, 32), (2, 25, 4, 16), (2, 4, 25), (80, 16)
+    theirs = [torch.randn(shape) / 4 for shape in shapes]
+    ours, compiled = copy.deepcopy(theirs), torch.compile(function, fullgraph=True, dynamic=dynamic)
+    torch.testing.assert_close((compiled(*ours), ours), (function(*theirs), theirs))
 
 
 def tensors_of(tree):

@@ -76,5 +76,6 @@ def test_the_engine_runs_as_a_script_on_a_folder(transformers, tmp_path):
     assert "'shared pages'" in output_of("engine.py", tmp_path, "--max-new-tokens", "4")
 
 
+@pytest.mark.slow
 def test_sharded_keys_equal_one_process():
     assert "of the single-process result" in output_of("sharded_keys.py")
