@@ -3,6 +3,7 @@
 import importlib
 import gc
 import math
+import operator
 import re
 import sys
 import weakref
@@ -224,11 +225,14 @@ def emit_symbolic(graph: fx.Graph, expr: sympy.Expr, known: Mapping[sympy.Expr, 
 
     def rounding(function: Callable[..., int]) -> Any:
         """Python's own would want a real number."""
-        return staticmethod(lambda x, dtype: tracer.create_proxy("call_function", function, (x,), {}))
+        return staticmethod(
+            lambda x, dtype: tracer.create_proxy("call_function", function, (x,), {})
+        )
 
     class Emitter(PythonReferenceAnalysis):
         ceil_to_int, floor_to_int = rounding(math.ceil), rounding(math.floor)
         trunc_to_int, round_to_int = rounding(math.trunc), rounding(round)
+        int_truediv = staticmethod(operator.truediv)
 
     proxies = {symbol: fx.Proxy(known[symbol], tracer) for symbol in expr.free_symbols}
     result = sympy_interp(Emitter, proxies, expr)

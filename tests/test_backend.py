@@ -102,6 +102,15 @@ def test_strict_mode_refuses_unfused_attention_but_not_a_classifier():
     compare(lambda x, w: (x @ w).softmax(-1), torch.randn(4, 8), torch.randn(8, 3), **strict)
 
 
+def test_a_router_is_not_attention():
+    gate = nn.Linear(8, 6)
+
+    def route(x, experts):
+        return (gate(x).topk(2).values.softmax(-1)[..., None] * experts).sum(1)
+
+    compare(route, torch.randn(5, 8), torch.randn(5, 2, 8), options={"strict": True})
+
+
 @pytest.mark.parametrize("stage", ["capture", "make_plan", "Splicer"])
 def test_an_internal_error_leaves_the_graph_as_it_was(stage, monkeypatch):
     monkeypatch.setattr(rewrite, stage, lambda *args, **kwargs: 1 / 0)

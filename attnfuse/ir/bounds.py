@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 from attnfuse.errors import ProgramError
 from attnfuse.ir import limits
-from attnfuse.ir.expr import find
 from attnfuse.ir.integers import intervals, value_of
 from attnfuse.ir.program import Program, Site, index_error
 
 
 def check_bounds(program: Program, sizes: Sequence[Sequence[int]], ints: Sequence[int]) -> None:
     """Raise unless no access of the program can leave operands of these sizes."""
-    for axis in find("axis", *program.expressions):
-        if value_of(axis.size, ints) < 0:
+    lengths = {axis: value_of(axis.size, ints) for axis in program.axes}
+    empty = {axis for axis, length in lengths.items() if length == 0}
+    for axis, length in lengths.items():
+        if length < 0:
             raise ProgramError(f"attnfuse: axis {axis.value} has a negative size")
     shapes = dict(zip(program.operands, sizes))
     accesses = [(node.value.name, node.args, shapes[node.value]) for node in program.loads]
@@ -25,7 +26,7 @@ def check_bounds(program: Program, sizes: Sequence[Sequence[int]], ints: Sequenc
     for name, index, shape in accesses:
         if len(index) != len(shape):
             raise ProgramError(f"attnfuse: {name} needs {len(index)} dimensions, not {len(shape)}")
-        if any(value_of(axis.size, ints) == 0 for entry in index for axis in entry.axes):
+        if empty and any(entry.axes & empty for entry in index):
             continue
         for dim, (entry, size) in enumerate(zip(index, shape)):
             if entry.op == "checked" and size == 0:

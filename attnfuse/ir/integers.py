@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 
 from attnfuse.ir.build import ZERO
 from attnfuse.ir.expr import Expr, walk
@@ -54,7 +55,7 @@ SIZE_OPS = frozenset(_ARITHMETIC) | {"const", "param"}
 def intervals(roots: Sequence[Expr], ints: Sequence[int] | None = None) -> dict[Expr, Interval]:
     """Inclusive bounds of every node. Without `ints`, a parameter may be anything."""
     known: dict[Expr, Interval] = {}
-    for node in walk(*roots):
+    for node in _in_order(*roots):
         low, high = _ANYTHING
         if node.op == "param" and ints is not None:
             low = high = ints[node.value]
@@ -64,6 +65,12 @@ def intervals(roots: Sequence[Expr], ints: Sequence[int] | None = None) -> dict[
         wraps = node.op in ("add", "sub", "mul", "neg", "abs") and max(-low, high) >= _INT64
         known[node] = _ANYTHING if wraps else (low, high)
     return known
+
+
+@lru_cache(maxsize=1024)
+def _in_order(*roots: Expr) -> tuple[Expr, ...]:
+    """A growing cache asks about the same expressions at every step."""
+    return tuple(walk(*roots))
 
 
 def _interval(node: Expr, args: list[Interval]) -> Interval:

@@ -41,6 +41,10 @@ class Program:
         return tuple(_expressions(self))
 
     @cached_property
+    def axes(self) -> tuple[Expr, ...]:
+        return tuple(find("axis", *self.expressions))
+
+    @cached_property
     def loads(self) -> tuple[Expr, ...]:
         return tuple(find("load", *self.expressions))
 

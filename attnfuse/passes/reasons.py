@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch import nn
+
 from attnfuse.passes.candidates import Flow, Survey
 from attnfuse.passes.liveness import Liveness
+from attnfuse.passes.rules.reductions import matrices
 from attnfuse.passes.trace import OPAQUE, SOFTMAXES, Decline, Op, Trace, Trivial, Value
 
 SPLIT_BEFORE = "its scores come from outside the graph"
@@ -74,12 +77,23 @@ def _traced(op: Op, survey: Survey, decline: Decline | None) -> LeftAlone:
             return LeftAlone(op, Decline(SPLIT_AFTER, _KEEP), is_matrix, meets_values=False)
         reason = "its result is not multiplied with values, so it is not attention"
         return LeftAlone(op, Decline(reason), is_attention=False, meets_values=False)
+    if source.products and all(map(_is_a_linear_layer, source.products)):
+        reason = (
+            "it normalises the result of a linear layer, as a router does, so it is not attention"
+        )
+        return LeftAlone(op, Decline(reason), is_attention=False)
     if source.products:
         return LeftAlone(op, decline, not isinstance(decline, Trivial))
     if source.from_outside and not survey.is_linear_attention(op):
         return LeftAlone(op, Decline(SPLIT_BEFORE, _JOIN), is_matrix)
     reason = "it does not normalise a product of queries and keys, so it is not attention"
     return LeftAlone(op, Decline(reason), is_attention=False)
+
+
+def _is_a_linear_layer(product: Op) -> bool:
+    nodes = (matrix.root.node for matrix in matrices(product))
+    examples = (node.meta.get("example_value") for node in nodes if node is not None)
+    return any(isinstance(example, nn.Parameter) for example in examples)
 
 
 def _looks_like_scores(source: Flow, survey: Survey) -> bool:

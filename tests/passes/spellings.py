@@ -68,6 +68,12 @@ def projection_clamped_in_place(q, k, weight):
     return attend(q @ k.mT, v)
 
 
+def rounded_length(q, k, v):
+    kept = len(torch.arange(0.5, k.shape[2] / 2))
+    k, v = (torch.cat(x.split([kept, x.shape[2] - kept], 2)[::-1], 2) for x in (k, v))
+    return attend(q @ k.mT, v)
+
+
 def keys_overwritten(q, k, v):
     k = k.clone()
     scores = q @ k.mT
@@ -173,6 +179,7 @@ MATCHES = {
         lambda q, k, v, slots: attend(q @ k.index_select(2, slots).mT, v[:, :, slots]),
         1,
     ),
+    "a length rounded from a float": (rounded_length, 1),
     "concatenated keys": (
         lambda q, k, v, x: attend(q @ torch.cat([k, x], 2).mT, torch.cat([x, v], 2)),
         1,
