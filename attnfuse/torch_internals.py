@@ -1,7 +1,7 @@
 """Every private PyTorch API that attnfuse uses, so that an upgrade has one file to check."""
 
-import importlib
 import gc
+import importlib
 import math
 import operator
 import re
@@ -384,3 +384,18 @@ def _guard_shared_offsets(context: Any) -> None:
                 install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
                 # The compile cache's key leaves offsets out too, unless the graph's text has them.
                 context.graph().call_function(torch._assert, (True, f"offset {offset}"))
+
+
+# oneDNN
+
+
+def packed_linear(weight: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """x -> x @ weight.T on a copy that is laid out for the CPU once, or None if it cannot be."""
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return None
+    ops = torch.ops.mkldnn
+    is_bf16 = weight.dtype == torch.bfloat16 and ops._is_mkldnn_bf16_supported()
+    if weight.dtype != torch.float32 and not is_bf16:
+        return None
+    packed = ops._reorder_linear_weight(weight.detach(), 16)  # a hint at the batch size
+    return lambda x: ops._linear_pointwise.default(x, packed, None, "none", [], "")

@@ -9,65 +9,90 @@ youngest request is swapped to host memory, and comes back when there is room.
 
 import argparse
 import itertools
+import weakref
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import torch
 import transformers
 from torch import nn
-from torch.nn.functional import linear
 
 from attnfuse import serving
+from attnfuse.torch_internals import packed_linear
 
-_models = itertools.count()  # layer names are unique in a process
+_numbers = itertools.count()  # layer names are unique in a process
+_packed = weakref.WeakValueDictionary()
 
 
-def joined(*projections):
-    return nn.Parameter(torch.cat([p.weight for p in projections]), requires_grad=False)
+@torch.library.custom_op("engine::project", mutates_args=())
+def project(x: torch.Tensor, name: str, width: int) -> torch.Tensor:
+    return _packed[name](x)
+
+
+project.register_fake(lambda x, name, width: x.new_empty(x.shape[0], width))
+
+
+class Linear(nn.Module):
+    """Several projections as one. A CPU would lay out a plain weight again in every product, so
+    it is packed once. Inductor cannot take a packed weight, which therefore goes by name."""
+
+    def __init__(self, pack, *projections):
+        super().__init__()
+        weight = torch.cat([p.weight.detach() for p in projections])
+        self.name, self.width = f"linear{next(_numbers)}", len(weight)
+        self.packed = packed_linear(weight) if pack else None
+        self.register_buffer("weight", None if self.packed else weight)
+        if self.packed:
+            _packed[self.name] = self.packed
+
+    def forward(self, x):
+        return project(x, self.name, self.width) if self.weight is None else x @ self.weight.T
 
 
 class Block(nn.Module):
-    def __init__(self, source, config, cache_config, name):
+    def __init__(self, source, config, cache_config, pack):
         super().__init__()
         own, mlp = source.self_attn, source.mlp
-        self.qkv = joined(own.q_proj, own.k_proj, own.v_proj)
-        self.gate_up = joined(mlp.gate_proj, mlp.up_proj)
-        self.out, self.down = own.o_proj.weight, mlp.down_proj.weight
+        self.qkv = Linear(pack, own.q_proj, own.k_proj, own.v_proj)
+        self.gate_up = Linear(pack, mlp.gate_proj, mlp.up_proj)
+        self.out, self.down = Linear(pack, own.o_proj), Linear(pack, mlp.down_proj)
         self.norms = nn.ParameterList(
             [source.input_layernorm.weight, source.post_attention_layernorm.weight]
         )
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.head_size, self.epsilon = own.head_dim, config.rms_norm_eps
         self.widths = [n * own.head_dim for n in (heads, kv_heads, kv_heads)]
+        name = f"attention{next(_numbers)}"
         self.attention = serving.Attention(
             heads, own.head_dim, own.scaling, kv_heads, cache_config=cache_config, prefix=name
         )
 
     def forward(self, x, positions, cos_sin):
-        qkv = linear(serving.rms_norm(x, self.norms[0], self.epsilon), self.qkv)
+        qkv = self.qkv(serving.rms_norm(x, self.norms[0], self.epsilon))
         q, k, v = qkv.split(self.widths, 1)
         q, k = q.clone(), k.clone()  # so that Inductor rotates them without rewriting all of qkv
         serving.rotary_embedding(positions, q, k, self.head_size, cos_sin, is_neox=True)
-        x = x + linear(self.attention(q, k, v), self.out)
-        gate_up = linear(serving.rms_norm(x, self.norms[1], self.epsilon), self.gate_up)
-        hidden = gate_up.new_empty(x.shape[0], self.down.shape[1])
+        x = x + self.out(self.attention(q, k, v))
+        gate_up = self.gate_up(serving.rms_norm(x, self.norms[1], self.epsilon))
+        hidden = gate_up.new_empty(x.shape[0], self.gate_up.width // 2)
         serving.silu_and_mul(hidden, gate_up)
-        return x + linear(hidden, self.down)
+        return x + self.down(hidden)
 
 
 class Model(nn.Module):
     """Takes its weights from a transformers model."""
 
-    def __init__(self, source, cache_config):
+    def __init__(self, source, cache_config, pack):
         super().__init__()
-        config, body, number = source.config, source.model, next(_models)
+        config, body = source.config, source.model
         if config.model_type != "llama" or config.attention_bias or config.mlp_bias:
             raise ValueError("the engine runs Llama models without biases")
-        self.embed, self.norm, self.head = body.embed_tokens, body.norm, source.lm_head
-        self.blocks = nn.ModuleList(
-            Block(layer, config, cache_config, f"engine{number}.layers.{n}")
-            for n, layer in enumerate(body.layers)
+        self.embed, self.norm, self.head = (
+            body.embed_tokens,
+            body.norm,
+            Linear(pack, source.lm_head),
         )
+        self.blocks = nn.ModuleList(Block(x, config, cache_config, pack) for x in body.layers)
         positions = torch.arange(config.max_position_embeddings, device=source.device)
         cos, sin = body.rotary_emb(self.norm.weight, positions[None])
         pairs = cos.shape[2] // 2
@@ -127,11 +152,12 @@ class Engine:
         page_size=16,
         max_batch_tokens=512,
         cache_dtype="auto",
+        pack_weights=True,
         backend="attnfuse",
     ):
         if not isinstance(model, nn.Module):
             model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
-        self.model = Model(model, serving.CacheConfig(page_size, cache_dtype))
+        self.model = Model(model, serving.CacheConfig(page_size, cache_dtype), pack_weights)
         self.compiled = torch.compile(self.model, backend=backend, fullgraph=True)
         self.device, self.page_size, self.budget = model.device, page_size, max_batch_tokens
         self.longest = min(num_pages * page_size, model.config.max_position_embeddings)
@@ -244,9 +270,10 @@ class Engine:
         with serving.set_forward_context(metadata, slot_mapping=self.tensor(slots)):
             hidden = self.compiled(*inputs)
         ready = {r: end - 1 for r, end in zip(batch, starts[1:]) if r.cached == len(r.tokens)}
-        logits = self.model.head(hidden[self.tensor(list(ready.values()))])
-        for request, token in zip(ready, logits.argmax(1).tolist()):
-            request.tokens.append(token)
+        if ready:
+            logits = self.model.head(hidden[self.tensor(list(ready.values()))])
+            for request, token in zip(ready, logits.argmax(1).tolist()):
+                request.tokens.append(token)
         return list(ready)
 
     def tensor(self, numbers):

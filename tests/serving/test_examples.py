@@ -19,8 +19,9 @@ def transformers():
     return pytest.importorskip("transformers")
 
 
-def check_engine(model, lengths, new_tokens, **options):
+def check_engine(model, lengths=(3, 30, 1, 12), new_tokens=20, **options):
     """With so few pages and so small a budget that every path of the scheduler is taken."""
+    options |= {"num_pages": 12, "page_size": 8, "max_batch_tokens": 16}
     shared = torch.randint(3, model.config.vocab_size, (20,)).tolist()
     prompts = [shared + torch.randint(3, model.config.vocab_size, (n,)).tolist() for n in lengths]
     prompts.append([5])
@@ -38,13 +39,14 @@ def check_engine(model, lengths, new_tokens, **options):
 
 
 @pytest.mark.gpu
-def test_the_engine_equals_generate(transformers):
+@pytest.mark.parametrize("pack", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_engine_equals_generate(transformers, pack):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 200}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, **heads, initializer_range=0.3)
     model = transformers.LlamaForCausalLM(config).eval()
     model.to("cuda" if torch.cuda.is_available() else "cpu")
-    check_engine(model, (3, 30, 1, 12), 20, num_pages=12, page_size=8, max_batch_tokens=16)
+    check_engine(model, pack_weights=pack)
 
 
 @pytest.mark.slow
@@ -53,7 +55,7 @@ def test_the_engine_equals_generate_on_smollm2(transformers):
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     except OSError:
         pytest.skip(f"{SMOLLM2} cannot be downloaded")
-    check_engine(model, (3, 30, 1, 12), 20, num_pages=12, page_size=8, max_batch_tokens=16)
+    check_engine(model)
 
 
 def output_of(script, *arguments):
