@@ -20,7 +20,8 @@ FAMILIES = {
         mt5 mvp pegasus pegasus_x plbart prophetnet switch_transformers t5 umt5""",
     "vision": """beit clip_vision_model data2vec-vision deit dinov2 dinov2_with_registers dinov3_vit
         ijepa siglip_vision_model vit vit_msn vitdet""",
-    "audio": """data2vec-audio hubert sew sew-d unispeech wav2vec2 wav2vec2-conformer wavlm whisper""",
+    "audio": """data2vec-audio hubert sew sew-d unispeech wav2vec2 wav2vec2-conformer
+        wavlm whisper""",
 }
 
 # A pattern for the whole name of a config's field, and the value that such a field gets.
