@@ -161,7 +161,7 @@ class Attention(Layer):
             self.alibi_slopes = self.alibi_slopes.to(query.device, non_blocking=True)
             call[0]["alibi_slopes"] = self.alibi_slopes
         if self._sinks[0] is not None:
-            call[0]["s_aux"] = self._sinks[0]
+            call[0]["s_aux"] = self._sinks[0].to(query.device, non_blocking=True)
         return ragged.run(*call, kernel=self.attn_backend)[0]
 
     def _settings(self, caller: str, dtype: torch.dtype, causal: bool) -> Settings:
