@@ -17,6 +17,7 @@ from attnfuse.kernels.cpu.kernel import specialize
 from attnfuse.kernels.cpu.partition import Partition, partition
 from attnfuse.kernels.cpu.printer import Body, Struct
 from attnfuse.kernels.cpu.runtime import addresses, thread_count
+from attnfuse.kernels.cpu.scales import unscaled
 from attnfuse.kernels.cpu.sites import DOTS, STATS, SiteStruct, result_shapes
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import GradientKernel, Tensors
@@ -31,6 +32,7 @@ class Gradients:
     """Where a site's cotangents go."""
 
     def __init__(self, site: Site, wanted: tuple[Operand, ...]) -> None:
+        site = unscaled(site)  # as forward does, or the scores would round differently
         self.site, self.terms = site, derivative(site, frozenset(wanted))
         sides = zip((*site.products, *site.products), (*self.terms.queries, *self.terms.keys))
         along = [(term, product.args[0]) for product, terms in sides for term in terms]

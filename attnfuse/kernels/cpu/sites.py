@@ -87,6 +87,7 @@ class SiteStruct(Struct):
     def _products(self, isa: InstructionSet) -> None:
         heads = [self.arguments.assume_of(feature.size, int) for feature, _, _ in self.pairs]
         exact = [all(exact_in(x, torch.bfloat16) for x in pair[1:]) for pair in self.pairs]
+        self.constant("bool", "INVARIANT", self.site.invariant)
         self.constant("int", "PRODUCTS", len(self.site.products))
         self.constant("int", "HEAD", heads)
         self.constant("bool", "PAIRED", [isa.multiplies_bf16 and both for both in exact])
@@ -174,7 +175,6 @@ class SiteStruct(Struct):
 def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Struct:
     site = unscaled(site)
     struct = SiteStruct(site, arguments, isa)
-    struct.constant("bool", "INVARIANT", site.invariant)
     struct.constant("bool", "HAS_STATS", site.stats is not None)
     struct.constant("bool", "EMPTY_IS_ZERO", site.empty_is_zero)
     struct.returns("keeps_nan", site.keeps_nan, struct.row, site.key)

@@ -2,9 +2,11 @@
 //
 // The values being one more product, their dots are dp, and the gradient of their "key" is that
 // of the values. The cotangents are those of ir/derivative.py.
+//
+// Scores repeat forward's bit for bit: in the millions, one rounding is a large factor on a weight.
 #pragma once
 
-#include "block.h"
+#include "direct.h"
 
 namespace attnfuse {
 
@@ -19,6 +21,7 @@ struct Backward : Block<P> {
     float top, scale, delta;  // the scale is one over the sum, or zero if that is not positive
     float unsaturated;        // zero where the sum is exactly one: see kernels/lowering.py
   } stats[F::ROWS];
+  bool direct;
   alignas(64) float dots[SIDES][CHUNK * TILE];  // become their cotangents; the last, the weights
   alignas(64) float transposed[F::ALL * TILE];
   alignas(64) float upright[TILE * F::QUERIES];
@@ -34,6 +37,7 @@ struct Backward : Block<P> {
 
   void run(const P& program, i64 entry, i64 first_row, i64 most_rows) {
     B::begin(program, entry, first_row, most_rows);
+    direct = is_direct<P>(p.row_count(e));
     for (int i = 0; i < count; i++) begin_row(i);
     each<SIDES>([&](auto i) {
       constexpr int I = i.value;
@@ -82,7 +86,8 @@ struct Backward : Block<P> {
   void visit_tile() {
     each<SIDES>([&](auto i) {
       constexpr int I = i.value;
-      this->template stage_transposed<I>(transposed + F::start(I) * TILE);
+      if (I == VALUE || !direct)
+        this->template stage_transposed<I>(transposed + F::start(I) * TILE);
       if constexpr (P::WANTS_QUERY[I])
         this->template stage_upright<I, false>(part(upright, TILE, I));
       if constexpr (P::WANTS_KEY[I]) clear(part(d_keys, TILE, I), TILE);
@@ -101,11 +106,22 @@ struct Backward : Block<P> {
     });
   }
 
+  template <int I>
+  INLINE void find_dots(Range chunk) {
+    if constexpr (I < VALUE && !P::INVARIANT)
+      if (direct) {
+        Matrix staged = part(F::in_pairs(I) ? paired_queries : queries, F::ROWS, I);
+        for (int i = 0; i < active; i++) dot_directly<I, 1>(*this, staged, i, dots[I] + i * TILE);
+        return;
+      }
+    Matrix staged = part(P::PAIRED[I] ? paired_queries : queries, F::ROWS, I);
+    this->template multiply_keys<I>(staged, transposed + F::start(I) * TILE, chunk, dots[I]);
+  }
+
   void visit_chunk(Range chunk) {
     each<SIDES>([&](auto i) {
       constexpr int I = i.value;
-      Matrix staged = part(P::PAIRED[I] ? paired_queries : queries, F::ROWS, I);
-      this->template multiply_keys<I>(staged, transposed + F::start(I) * TILE, chunk, dots[I]);
+      this->template find_dots<I>(chunk);
     });
     differentiate(chunk);
     each<SIDES>([&](auto i) {
@@ -140,7 +156,7 @@ struct Backward : Block<P> {
         UNROLL
         for (int side = 0; side < SIDES; side++) x[side] = at(dots[side] + line + k);
         vf score = open ? p.open_score(e, row, j, n, x) : p.score(e, row, j, n, x);
-        // Summed in another order than before, a score can pass its row's maximum.
+        // A score can pass a maximum that another lowering found.
         vf probability = exp_weight(-greater(vf{}, stat.top - score)) * stat.scale;
         probability = keep(probability, stat.scale > 0);
         vf weight = P::WEIGHTED ? p.weight(e, row, j, n) : splat(1.0f);

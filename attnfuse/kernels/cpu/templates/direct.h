@@ -6,8 +6,14 @@
 
 namespace attnfuse {
 
-constexpr int DIRECT_ROWS = 12;  // a block of no more rows takes this path
-constexpr int GROUP = 4;
+constexpr int DIRECT_ROWS = 12, GROUP = 4;
+
+// Whether an entry with this many rows takes this path. It rounds differently from the staged one,
+// so the choice ignores how the rows are cut, and backward can repeat it.
+template <class P>
+constexpr bool is_direct(i64 rows) {
+  return !P::INVARIANT && rows <= DIRECT_ROWS;
+}
 
 // Narrow vectors take several steps to a prefetch, or its bookkeeping would outweigh them.
 constexpr int STEPS = W < 16 ? 4 : 1;

@@ -59,8 +59,7 @@ struct Forward : Block<P> {
 
   void begin(const P& program, const Item& item) {
     B::begin(program, item.entry, item.first_row, item.height);
-    // The two paths round differently, and which is taken depends on the other rows.
-    direct = !P::INVARIANT && count <= DIRECT_ROWS;
+    direct = is_direct<P>(p.row_count(e));
     each<P::PRODUCTS>([&](auto i) {
       constexpr int I = i.value;
       if (direct) this->template stage_queries<I, F::in_pairs(I)>(queries_of(I));
