@@ -103,7 +103,7 @@ class Splicer:
 
     def _emit_or_replace(self, op: Op) -> None:
         stand_in = self.replacements.get(op, op)
-        last = next(reversed(self.graph.nodes))
+        last = next(iter(reversed(self.graph.nodes)))
         if isinstance(stand_in, Value):
             self.values[op.outputs[0]] = self._node(stand_in)
         elif stand_in is not None:
