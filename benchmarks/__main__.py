@@ -11,16 +11,18 @@ from typing import Any
 import torch
 
 import attnfuse  # noqa: F401  (a bare checkout has no entry point)
-from benchmarks import costs, decode, machine, models, page, prefill
+from benchmarks import costs, decode, machine, models, page, paged, prefill
 from benchmarks.race import Row
 
 SECTIONS: dict[str, tuple[str, Any]] = {
     "variants": ("Kinds of attention", prefill.kinds),
     "lengths": ("Lengths and head sizes", prefill.lengths),
     "decode": ("Decode", decode.contiguous),
+    "paged": ("Paged and mixed batches", paged.pages),
     "room": ("Caches with room to spare", decode.room),
     "training": ("Training", prefill.training),
     "models": ("Whole models", models.whole),
+    "batching": ("Continuous batching", models.batching),
     "memory": ("Memory", costs.memory),
     "compile": ("Compile time", costs.compile_time),
 }

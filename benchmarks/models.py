@@ -26,16 +26,22 @@ def load(name: str, attention: str, kind: str = "AutoModelForCausalLM") -> Any:
 
 
 def whole(machine: Machine) -> Iterator[Job]:
-    """float32. attnfuse, "eager" and "Inductor" run the model's eager attention. A decode row is
-    one step of `forward`. Continuous batching is `generate_batch` on 12 prompts of 50 to 500
-    tokens, with 48 new tokens each."""
+    """float32. attnfuse, "eager" and "Inductor" run the model's eager attention. The decode row is
+    one step of `forward`."""
     ids = functools.partial(torch.randint, 1000, 20000)
     yield lambda: _forward("BERT, 128 tokens", "google-bert/bert-base-uncased", ids((1, 128)))
     image = torch.randn(1, 3, 224, 224)
     yield lambda: _forward("ViT, 197 patches", "google/vit-base-patch16-224", image)
     yield lambda: _forward("SmolLM2, a prompt of 4,096", SMOLLM, ids((1, 4096)))
     yield _static_decode
-    yield _continuous_batching
+
+
+def batching(machine: Machine) -> Iterator[Job]:
+    """SmolLM2 in float32, on 12 prompts of 50 to 500 tokens with 48 new tokens each: 576 tokens in
+    the time given. The peer is `generate_batch` with SDPA. The engine is `examples/engine.py`; on a
+    CPU it can also pack its weights, a gain that is not attention's."""
+    yield _generate_batch
+    yield _engine
 
 
 def _stock_and_ours(name: str, kind: str) -> dict[str, Any]:
@@ -97,10 +103,25 @@ def generate_batch(model: Any, prompts: list[list[int]]) -> list[list[int]]:
     return [result.generated_tokens for result in results]
 
 
-def _continuous_batching() -> Row:
+def _generate_batch() -> Row:
     stock, prompts = load(SMOLLM, "sdpa"), requests()
     models = {OURS: attnfuse.hf.enable(copy.deepcopy(stock)), "SDPA": stock}
     contenders: Contenders = {
         who: functools.partial(generate_batch, model, prompts) for who, model in models.items()
     }
-    return race("SmolLM2, continuous batching", contenders)
+    return race("`generate_batch` after `enable`", contenders)
+
+
+def _engine() -> Row:
+    from examples.engine import Engine, Pages
+
+    def generate(engine: Any) -> list[list[int]]:
+        engine.pages = Pages(512)  # no prefix is left from the last turn
+        return engine.generate(prompts, NEW_TOKENS)
+
+    stock, prompts = load(SMOLLM, "sdpa"), requests()
+    contenders: Contenders = {
+        who: functools.partial(generate, Engine(stock, num_pages=512, pack_weights=packed))
+        for who, packed in ((OURS, False), (f"{OURS}, packed weights", True))
+    }
+    return race("the engine", contenders | {"SDPA": lambda: generate_batch(stock, prompts)})

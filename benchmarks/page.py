@@ -11,14 +11,17 @@ def table(rows: list[Row], machine: Machine) -> list[list[str]]:
     names = list(dict.fromkeys(name for row in rows for name in row.seconds))
     lines = [["work (ms)", *names, "speed-up", "of the limit"]]
     for row in rows:
-        times = [_milliseconds(row.seconds[n]) if n in row.seconds else "" for n in names]
+        times = [_cell(row, name) if name in row.seconds else "" for name in names]
         share = (row.flops / machine.flops + row.bytes_read / machine.bandwidth) / row.seconds[OURS]
         lines.append([row.name, *times, f"**{row.speedup:.2f}**", f"{share:.0%}" if share else ""])
     return lines if any(line[-1] for line in lines[1:]) else [line[:-1] for line in lines]
 
 
-def _milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"
+def _cell(row: Row, name: str) -> str:
+    seconds = row.seconds[name]
+    time = f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"
+    is_variant = name != OURS and name.startswith(OURS)
+    return f"{time} ({row.seconds[OURS] / seconds:.2f})" if is_variant else time
 
 
 def markdown(lines: list[list[str]]) -> str:
