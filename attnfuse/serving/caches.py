@@ -120,7 +120,7 @@ def copy_blocks(
         return
     pages = caches[0].shape[0]
     for cache in caches:
-        pages = torch.sym_min(pages, cache.shape[0])
+        pages = min(pages, cache.shape[0])
     sources, targets = _pages(block_mapping, pages, pages)
     for cache in caches:
         guard_shared_offsets(cache)

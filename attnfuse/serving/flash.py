@@ -148,7 +148,7 @@ def flash_attn_with_kvcache(
     steps, rotary_rows = queries if left >= 0 or right >= 0 else 1, -1
     if rotary_cos is not None or rotary_sin is not None:
         rotary_rows = _rotary_rows(q, count, rotary_cos, rotary_sin)
-        rotary_rows = torch.sym_max(rotary_rows - torch.sym_max(steps - count, 0), 0)
+        rotary_rows = max(rotary_rows - max(steps - count, 0), 0)
     if k is not None and v is not None:
         slots, positions = append_slots(cache_seqlens, count, rotary_rows, *call)
         k, v = k.flatten(0, 1), v.flatten(0, 1)

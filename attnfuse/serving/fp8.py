@@ -65,7 +65,7 @@ def scaled_fp8_quant(
     if scale_ub is not None and not per_token:
         raise invalid("scale_ub", "bounds only dynamic per-token scales")
     if num_token_padding is not None:
-        padding = torch.sym_max(num_token_padding - input.shape[0], 0)
+        padding = max(num_token_padding - input.shape[0], 0)
         input = torch.nn.functional.pad(input, (0, 0, 0, padding))
     if per_token:
         top = input.abs().amax(1, keepdim=True).float()
