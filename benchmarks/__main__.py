@@ -24,6 +24,7 @@ SECTIONS: dict[str, tuple[str, Any]] = {
     "models": ("Whole models", models.whole),
     "batching": ("Continuous batching", models.batching),
     "memory": ("Memory", costs.memory),
+    "overhead": ("The cost of a call", costs.overhead),
     "compile": ("Compile time", costs.compile_time),
 }
 _PLOTTED = ("variants", "lengths")

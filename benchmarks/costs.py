@@ -1,4 +1,4 @@
-"""Memory and compile time. Each measurement has a process of its own, with empty caches."""
+"""What attnfuse costs besides its kernels' time: memory, calls and compilation."""
 
 import functools
 import json
@@ -9,13 +9,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
-from attnfuse import backend
-from benchmarks import models, variants
+from attnfuse import backend, launch, ops
+from attnfuse.ir.program import Site
+from attnfuse.kernels.geometry import bind
+from benchmarks import decode, models, variants
 from benchmarks.machine import Machine
-from benchmarks.race import OURS, compiled
+from benchmarks.race import OURS, compiled, race
 from examples.demo import peak_memory
 
 Table = list[list[str]]
@@ -36,6 +39,25 @@ def memory(machine: Machine) -> Table:
             _mebibytes(eager),
         ],
     ]
+
+
+def overhead(machine: Machine) -> Table:
+    """Microseconds for a call of `attnfuse::attention` that decodes at 32 keys, and for its kernel
+    alone. A set of lengths that is new costs one planning step, which all the layers share."""
+    q, k = torch.randn(1, 32, 1, 128), torch.randn(1, 8, 32, 128)
+    with mock.patch.object(launch, "attention", wraps=launch.attention) as spy:
+        compiled(decode.attend, OURS)(q, k, k.clone())
+    call = program, tensors, ints, _ = spy.call_args.args
+    site, out = launch.parse(program, Site), ops.attention(*call)
+
+    def plan() -> Any:
+        return launch.prepare(site, bind(site, tensors, ints), None)
+
+    kernel = functools.partial(plan().kernel, tensors, None, out, None)
+    steps = {"op": lambda: ops.attention(*call), "kernel": kernel, "planning": plan}
+    op, alone, planning = (t * 1e6 for t in race("a call", steps, agree=False).seconds.values())
+    times = [f"{time:.1f}" for time in (op, alone, op - alone, planning)]
+    return [["op", "kernel", "the op's own cost", "planning"], times]
 
 
 def compile_time(machine: Machine) -> Table:

@@ -1,5 +1,6 @@
 """Continuous batching: the attention implementation, and how a model is switched to it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,13 @@ def make_manager(model: Any, make: Callable[[], Any]) -> Any:
         model.config._attn_implementation = previous
         raise
     manager._original_attn_impl = previous
+    manager.start = functools.partial(_start, manager)
     return manager
+
+
+def _start(manager: Any) -> None:
+    """A manager that has stopped can be started again."""
+    type(manager).start(make_manager(manager.model, lambda: manager))
 
 
 def is_in_use(model: Any) -> bool:

@@ -83,6 +83,19 @@ def test_pages_are_read_in_place_and_new_batches_compile_nothing(monkeypatch):
     assert "pool[" in program and "\nk = tensor" not in program
 
 
+def test_a_manager_can_be_started_again():
+    model, rows = causal_lm("llama", "sdpa", num_hidden_layers=1), prompts(5, 7)
+    ours = attnfuse.hf.enable(copy.deepcopy(model), backend="attnfuse_eager")
+    manager = ours.init_continuous_batching(**settings())
+    for _ in range(2):
+        manager.start()
+        names = manager.add_requests(rows, max_new_tokens=STEPS)
+        results = {r.request_id: r for r in (manager.get_result(timeout=600) for _ in rows)}
+        manager.stop(keep_for_next_session=True)
+        assert [results[name].generated_tokens for name in names] == one_by_one(model, rows)
+        assert ours.config._attn_implementation == "sdpa"
+
+
 def test_other_models_keep_their_own_attention():
     attnfuse.hf.enable(causal_lm("llama"))
     other, rows = causal_lm("llama", "sdpa"), prompts(5, 9)
