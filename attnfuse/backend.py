@@ -1,5 +1,6 @@
 """The two `torch.compile` backends."""
 
+import copy
 import functools
 import hashlib
 import re
@@ -11,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from attnfuse import kernels, ops  # noqa: F401  (the passes call the ops through torch.ops)
+from attnfuse import aliasing, kernels, ops  # noqa: F401  (the passes call torch.ops.attnfuse)
 from attnfuse import torch_internals as internals
 from attnfuse.errors import UnfusedAttention
 from attnfuse.options import Options, parse
@@ -33,18 +34,13 @@ def inductor_backend(
         advice = "install g++ or clang++, or name a compiler in CXX"
         kernels.warn_once("cpu", f"running unfused, because no C++ compiler works: {advice}")
         return internals.runnable(module)
-    config = dict(settings.inductor)
-    if outcome.leaves_attention:  # Inductor's own attention templates miscompute some of it
-        config["pattern_matcher"] = False
-    if _writes_a_cache(module, outcome):
-        # It would move a read of the old contents past the write, which then needs a copy.
-        config.setdefault("reorder_for_locality", False)
-    # Inductor's caches would not notice a changed backward or fake implementation.
-    marked = "unsafe_marked_cacheable_functions"
-    config[marked] = config.get(marked, internals.inductor_setting(marked)) | {
-        "attnfuse": _source_hash()
-    }
-    return internals.inductor_compile(module, inputs, config)
+    merged = aliasing.merged_inputs(outcome.shared_inputs, inputs)
+    config = _inductor_config(module, outcome, settings, aliasing.places(merged, inputs))
+    if not merged:
+        return internals.inductor_compile(module, inputs, config)
+    plain = internals.runnable(fx.GraphModule(module, copy.deepcopy(module.graph)))
+    compiled = internals.inductor_compile(module, inputs, config)
+    return aliasing.only_at_these_places(compiled, plain, merged, inputs)
 
 
 inductor_backend.reset = internals.reset_cuda_graphs  # type: ignore[attr-defined]
@@ -85,6 +81,21 @@ def transform(module: fx.GraphModule, settings: Options) -> Outcome:
     if settings.strict and (unfused := [s for s in describe.left_alone(outcome) if s.is_attention]):
         raise UnfusedAttention("\n".join(["attnfuse: attention is not fused:", *map(str, unfused)]))
     return outcome
+
+
+def _inductor_config(
+    module: fx.GraphModule, outcome: Outcome, settings: Options, places: object
+) -> dict[str, Any]:
+    config = dict(settings.inductor)
+    if outcome.leaves_attention:  # Inductor's own attention templates miscompute some of it
+        config["pattern_matcher"] = False
+    if _writes_a_cache(module, outcome):
+        # It would move a read of the old contents past the write, which then needs a copy.
+        config.setdefault("reorder_for_locality", False)
+    # Its caches would notice neither a changed backward or fake, nor where merged inputs lie.
+    marked = "unsafe_marked_cacheable_functions"
+    key = {"attnfuse": f"{_source_hash()} {places}"}
+    return config | {marked: config.get(marked, internals.inductor_setting(marked)) | key}
 
 
 def _writes_a_cache(module: fx.GraphModule, outcome: Outcome) -> bool:

@@ -1,7 +1,7 @@
 """Running a program on real tensors. A call's checks and kernel are found once per geometry."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -33,8 +33,6 @@ class Plan:
 
 
 _plans: dict[tuple[Any, ...], Plan] = {}
-# Called with the plan and the arguments of every launch, while a report or a dump is being made.
-observers: list[Callable[[Plan, Sequence[Tensor]], None]] = []
 
 
 def parse(source: str, expected: type[P]) -> P:
@@ -159,8 +157,6 @@ def _plan(
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         _plans[key] = plan
-    for observer in observers:
-        observer(plan, tensors)
     return plan
 
 

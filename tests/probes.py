@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch._dynamo.utils import counters
 
+from attnfuse import launch
+
 
 @contextmanager
 def ops_run():
@@ -32,6 +34,18 @@ def largest_allocation(call):
         call()
     events = profile.profiler.kineto_results.events()
     return max((event.nbytes() for event in events if event.name() == "[memory]"), default=0)
+
+
+def watch_launches(observe, set_attribute=setattr):
+    """Call `observe(plan, tensors)` at each launch."""
+    plan_for = launch._plan
+
+    def watched(kind, source, tensors, *rest):
+        plan = plan_for(kind, source, tensors, *rest)
+        observe(plan, tensors)
+        return plan
+
+    set_attribute(launch, "_plan", watched)
 
 
 def graphs_compiled():

@@ -13,6 +13,7 @@ RUNTIME = BASE | {"ir", "kernels", "launch", "ops"}
 MAY_IMPORT = {
     "errors": set(),
     "torch_internals": set(),
+    "aliasing": set(),
     "options": BASE,
     "ir": BASE,
     "passes": BASE | {"ir"},
@@ -22,7 +23,7 @@ MAY_IMPORT = {
     "serving": RUNTIME,
     "hf": RUNTIME | {"options"},
     "report": RUNTIME | {"passes"},
-    "backend": RUNTIME | {"passes", "report", "options"},
+    "backend": RUNTIME | {"passes", "report", "options", "aliasing"},
     "explaining": RUNTIME | {"passes", "report", "options", "backend"},
     "__init__": {"errors", "explaining", "report"},
     "cli": {"hf"},

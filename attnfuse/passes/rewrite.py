@@ -10,7 +10,7 @@ from attnfuse.passes.capture import capture
 from attnfuse.passes.liveness import Liveness
 from attnfuse.passes.plan import Plan, make_plan
 from attnfuse.passes.splice import Splicer
-from attnfuse.passes.trace import Op
+from attnfuse.passes.trace import Op, Storage, values_in
 
 # A graph that calls nothing of the kind is not worth tracing.
 _OF_INTEREST = re.compile(
@@ -42,6 +42,16 @@ class Outcome:
     @property
     def has_writes(self) -> bool:
         return any(rewrite.plan.writes for rewrite in self.rewrites)
+
+    @property
+    def shared_inputs(self) -> list[list[int]]:
+        """The positions of the inputs that share each written storage."""
+        groups: dict[Storage, list[int]] = {}
+        for done in self.rewrites[:1]:
+            for position, node in enumerate(done.before.find_nodes(op="placeholder")):
+                for value in values_in(done.plan.trace.results[node]):
+                    groups.setdefault(value.storage, []).append(position)
+        return [group for storage, group in groups.items() if storage.writes and len(group) > 1]
 
     @property
     def failure(self) -> str | None:

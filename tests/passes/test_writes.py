@@ -107,6 +107,25 @@ def test_inputs_that_share_storage_get_the_native_write(dynamic):
     assert [write.op for write in attnfuse.explain(separate)(*args).writes] == ["native"] * 2
 
 
+@both_shapes
+@pytest.mark.parametrize(
+    "split",
+    [lambda x: x.transpose(0, 1).unbind(1), lambda x: x.view(HEADS, 2, -1, SIZE).unbind(1)]
+    + [lambda x: (x.flatten(0, 1)[:HEADS], x.flatten(0, 1)[1 : HEADS + 1])],
+    ids=["apart", "interleaved", "overlapping"],
+)
+def test_one_function_serves_each_layers_views_of_a_pool(split, dynamic):
+    *args, ours = step_inputs()
+    theirs = ours.clone()
+    for layers in ((0, 1), (1, 0)):  # the second time, from Inductor's cache
+        torch.compiler.reset()
+        compiled = torch.compile(separate, backend="attnfuse", dynamic=dynamic)
+        for layer in layers:
+            args[1] += 1
+            found = compiled(*args, *split(ours[layer]))
+            assert_same((found, ours), (separate(*args, *split(theirs[layer])), theirs))
+
+
 @pytest.mark.parametrize("shared", [False, True], ids=["kv_update", "native"])
 @pytest.mark.parametrize("index", [ROOM, -1])
 def test_an_index_out_of_range_raises_before_any_write(index, shared):

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnfuse import launch, serving
+from attnfuse import serving
 from attnfuse.ir.program import Layout, Site
+from tests.probes import watch_launches
 from tests.serving import test_decode, test_mla
 from tests.serving.oracle import BF16, E4M3, Batch, ints
 
@@ -48,7 +49,7 @@ def main():
             ahead_of_time.JOBS[f"{name}-backward"] = lambda: (program, *job, True)
 
     ahead_of_time.JOBS.clear()
-    launch.observers.append(record)
+    watch_launches(record)
     call_everything()
     ahead_of_time.main("sm_90", *ahead_of_time.JOBS)
 

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from attnfuse import launch, serving
+from attnfuse import serving
 from attnfuse.serving import Attention, CacheConfig, set_forward_context
+from tests.probes import watch_launches
 from tests.serving.oracle import BF16, E4M3, E5M2, Batch, bits, fresh_name, quantized, to
 
 pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
@@ -204,7 +205,7 @@ def test_cache_specs():
 def test_attn_backend_forces_a_lowering(monkeypatch):
     monkeypatch.delenv("ATTNFUSE_KERNEL", raising=False)
     batch, used = Batch(), []
-    monkeypatch.setattr(launch, "observers", [lambda plan, tensors: used.append(plan.lowering)])
+    watch_launches(lambda plan, _: used.append(plan.lowering), monkeypatch.setattr)
     layer = make(batch, attn_backend="reference")
     run(layer, batch)
     assert used == [layer.get_attn_backend()] * 2 == ["reference"] * 2
