@@ -6,6 +6,7 @@ this layer's.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -32,10 +33,10 @@ def only_at_these_places(
 
 def _lie_apart(tensors: list[Tensor]) -> bool:
     spans = sorted(map(_bytes_spanned, tensors))
-    return all(stop <= start for (_, stop), (start, _) in zip(spans, spans[1:]))
+    return all(stop <= start for (_, stop), (start, _) in pairwise(spans))
 
 
 def _bytes_spanned(tensor: Tensor) -> tuple[int, int]:
-    first = tensor.storage_offset()
+    first = int(tensor.storage_offset())
     last = first + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
     return first * tensor.itemsize, (last + 1) * tensor.itemsize
