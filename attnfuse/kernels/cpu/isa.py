@@ -34,7 +34,7 @@ _AVX512_FLAGS = ("-DISA_AVX512", "-mtune=skylake-avx512", "-mprefer-vector-width
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        _x86("avx512_bf16", 16, f"{_AVX512} avx512_bf16", *_AVX512_FLAGS, "-DISA_BF16"),
+        _x86("avx512_bf16", 16, f"{_AVX512} avx512vbmi avx512_bf16", *_AVX512_FLAGS, "-DISA_BF16"),
         _x86("avx512", 16, _AVX512, *_AVX512_FLAGS),
         _x86("avx2", 8, _AVX2, "-DISA_AVX2", "-mtune=haswell"),
         InstructionSet("neon", 4, ("-DISA_NEON",), frozenset(["asimd"])),

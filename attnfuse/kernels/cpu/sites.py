@@ -1,21 +1,20 @@
 """The struct of a site's expressions that the forward and backward templates share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import torch
 
 from attnfuse.ir.build import ONE, ZERO, const, exact_in, load
-from attnfuse.ir.expr import Expr, Operand, find, walk
-from attnfuse.ir.integers import split_linear
+from attnfuse.ir.expr import Expr, Operand, walk
 from attnfuse.ir.program import SUMMARY_ROWS, Site, Summary
 from attnfuse.ir.visibility import visibility
 from attnfuse.kernels.cpu.addresses import ENTRY, FEATURE, LANE, ROW, integer, literal, local
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.isa import InstructionSet
-from attnfuse.kernels.cpu.lanes import UNIT, Lanes
-from attnfuse.kernels.cpu.printer import Struct, element_type, product
+from attnfuse.kernels.cpu.lanes import Lanes
+from attnfuse.kernels.cpu.printer import Body, Struct, element_type, product
 from attnfuse.kernels.cpu.scales import unscaled
 from attnfuse.kernels.geometry import Geometry
 
@@ -24,9 +23,9 @@ SUMMARY = Operand("<summary>", torch.uint8)
 STATS = Operand("<stats>", torch.float32)
 
 DOTS = "const vf* dots"
-_CACHE_LINE = 64
 _LONGEST_RUN = 16
-_NARROW = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+_ANY_RUN = 2**62
+_STORED = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def result_of(site: Site) -> Operand:
@@ -58,6 +57,7 @@ class SiteStruct(Struct):
 
     def text(self) -> str:
         self._runs()
+        self._head_steps()
         return super().text()
 
     def _runs(self) -> None:
@@ -72,9 +72,28 @@ class SiteStruct(Struct):
         body = self.function("Key along", after="const Key& a, const Key& b, i64 i")
         body.add(f"return {{{', '.join(steps)}}};")
 
+    def _head_steps(self) -> None:
+        """One head's places may tell the next head's. Needs every field of a place."""
+        lanes = Lanes(self.site.batch[-1] if self.site.batch else None, _ANY_RUN, self.arguments)
+        fields = self.key.fields
+        linear = all(
+            lanes.is_scalar(x) and self.site.key not in lanes[x].slope.axes for x in fields.values()
+        )
+        self.constant("bool", "STEPS_BY_HEAD", linear)
+        if linear:
+            body = self.function("Key head_step", self.entry)
+            steps = [
+                body.value(lanes[x].slope) if x.kind == "int" else "{}" for x in fields.values()
+            ]
+            body.add(f"return {{{', '.join(steps)}}};")
+            sums = [f"a.{n} + b.{n}" if x.kind == "int" else f"a.{n}" for n, x in fields.items()]
+            body = self.function("Key moved", after="const Key& a, const Key& b")
+            body.add(f"return {{{', '.join(sums)}}};")
+
     def _sizes(self) -> None:
         site = self.site
         self.returns("entries", product(axis.size for axis in site.batch))
+        self.returns("heads", product(axis.size for axis in site.batch[-1:]))
         self.returns("rows", product(axis.size for axis in site.rows))
         self.returns("keys", site.key.size)
         self.returns("key_count", _counted(site.key, site.key_count), self.entry)
@@ -91,54 +110,50 @@ class SiteStruct(Struct):
         self.constant("int", "PRODUCTS", len(self.site.products))
         self.constant("int", "HEAD", heads)
         self.constant("bool", "PAIRED", [isa.multiplies_bf16 and both for both in exact])
-        grains, stored = [], []
+        sizes, stored = [], []
         for n, (feature, query, key) in enumerate(self.pairs):
             self.returns("query", query, self.row, feature, before=f"Nth<{n}>")
             self.returns("key", key, self.key, feature, before=f"Nth<{n}>")
-            grains.append(self._prefetch(n, feature, key))
-            stored.append(self._stored(n, feature, key) if heads[n] % (2 * self.width) == 0 else 0)
-        self.returns("keys_are_adjacent", self._adjacent())
-        self.constant("int", "GRAIN", grains)
+            sizes.append(self._address(n, feature, key) * heads[n])
+            whole = heads[n] > 0 and heads[n] % (2 * self.width) == 0
+            stored.append(self._stored(n, feature, key) if whole else 0)
+        self.constant("int", "BYTES", sizes)
         self.constant("int", "STORED_BYTES", stored)
 
-    def _adjacent(self) -> Expr:
-        """Whether one key's features are followed by the next key's, rather than another head's."""
-        feature, _, key = self.pairs[0]
-        steps = [
-            Expr("stride", "int", value=(node.value, dim))
-            for node in find("load", key)
-            for dim, index in enumerate(node.args)
-            if feature in node.axes and self.site.key in index.axes
-        ]
-        least = reduce(lambda x, y: integer("min", x, y), steps or [ZERO])
-        return Expr("le", "bool", (least, feature.size))
-
     def _stored(self, n: int, feature: Expr, key: Expr) -> int:
-        """Returns the bytes to a feature, if they are narrow, side by side and used as they are."""
-        if key.op != "load" or key.value.dtype not in _NARROW:
+        """Returns the bytes to a feature, if they lie side by side and are used as they are."""
+        key = self.lower(key)
+        parts = _parts(key, feature)
+        if not all(x.op == "fetch" and _is_plain(x, feature) for x in parts):
             return 0
-        fetch = self.lower(key)
-        start, *rest = fetch.args[0].args if fetch.args[0].op == "add" else [feature]
-        if rest != [feature] or feature in start.axes:
+        dtype, *others = {x.value.dtype for x in parts}
+        if others or dtype not in _STORED:
             return 0
-        head = f"const {element_type(key.value)}* stored"
+        head = f"const {element_type(parts[0].value)}* stored"
         body = self.function(head, self.key, before=f"Nth<{n}>")
-        body.add(f"return {body.pointer(fetch)} + {body.value(start)};")
-        return key.value.dtype.itemsize
 
-    def _prefetch(self, n: int, feature: Expr, key: Expr) -> int:
-        """Returns how many features one prefetch is sure to cover, or zero if there is none."""
-        body = self.function("void prefetch", self.key, feature, f"Nth<{n}>", "bool nearest")
-        grains = []
-        for node in walk(*body.take(key), stop=lambda x: x.op == "fetch"):
-            if node.op == "fetch" and self.site.key in node.axes:
-                (offset,) = node.args
-                if body.lanes[offset].slope is UNIT and body.lanes.is_scalar(offset):
-                    body.add(f"prefetch_line({body.place(node)}, nearest);")
-                    whole = split_linear(offset, feature) is not None
-                    line = _CACHE_LINE // node.value.dtype.itemsize
-                    grains.append(max(line, self.width) if whole else self.width)
-        return min(grains, default=0)
+        def pointer(x: Expr) -> str:
+            return f"{body.pointer(x)} + {body.value(x.args[0].args[0])}"
+
+        body.add(f"return {_chosen(body, key, feature, pointer)};")
+        return dtype.itemsize
+
+    def _address(self, n: int, feature: Expr, key: Expr) -> int:
+        """Where to prefetch a key from. Returns the bytes to a feature, or zero if unknown."""
+        lanes = Lanes(feature, self.width, self.arguments)
+        body = self.function("const void* address", self.key, before=f"Nth<{n}>")
+        sizes = []
+
+        def pointer(part: Expr) -> str:
+            for x in walk(part, stop=lambda x: x.op == "fetch"):
+                if x.op == "fetch" and self.site.key in x.axes and lanes.is_consecutive(x.args[0]):
+                    sizes.append(x.value.dtype.itemsize)
+                    start = body.value(_at_zero(x.args[0], feature))
+                    return f"(const void*)({body.pointer(x)} + {start})"
+            return "nullptr"
+
+        body.add(f"return {_chosen(body, self.lower(key), feature, pointer)};")
+        return min(sizes, default=0)
 
     def _scores(self) -> None:
         site, seen = self.site, visibility(self.site)
@@ -188,6 +203,40 @@ def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Str
             (fetch,) = body.take(load(STATS, half, *site.stats.index))
             body.add(f"{body.pointer(fetch)}[{body.value(fetch.args[0])}] = {name};")
     return struct
+
+
+def _is_choice(x: Expr, feature: Expr) -> bool:
+    """Between whole keys, as in a `cat` of the past and the new tokens."""
+    return x.op == "where" and feature not in x.args[0].axes
+
+
+def _parts(x: Expr, feature: Expr) -> list[Expr]:
+    if _is_choice(x, feature):
+        return [part for side in x.args[1:] for part in _parts(side, feature)]
+    return [x]
+
+
+def _chosen(body: Body, x: Expr, feature: Expr, text: Callable[[Expr], str]) -> str:
+    if not _is_choice(x, feature):
+        return text(x)
+    first, second = (_chosen(body, side, feature, text) for side in x.args[1:])
+    return f"({body.value(x.args[0])} ? {first} : {second})"
+
+
+def _is_plain(fetch: Expr, feature: Expr) -> bool:
+    (offset,) = fetch.args
+    return offset.op == "add" and offset.args[1] is feature and feature not in offset.args[0].axes
+
+
+def _at_zero(x: Expr, feature: Expr) -> Expr:
+    """`substitute` would fold constants, and knows no lowered nodes."""
+    if feature not in x.axes:
+        return x
+    if x is feature:
+        return ZERO
+    if x.op == "add" and x.args[1] is feature:
+        return _at_zero(x.args[0], feature)
+    return Expr(x.op, x.kind, tuple(_at_zero(arg, feature) for arg in x.args), x.value)
 
 
 def _counted(axis: Expr, count: Expr | None) -> Expr:

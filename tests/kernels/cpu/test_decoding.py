@@ -8,7 +8,7 @@ import torch
 from attnfuse.ir.build import rounded, where
 from tests.kernels import programs
 from tests.kernels.cpu.workloads import CPU
-from tests.kernels.programs import BF16, E4M3, E5M2, Shape, b, h, j
+from tests.kernels.programs import BF16, E4M3, E5M2, F32, Shape, b, h, j
 
 
 @pytest.mark.parametrize("group", [1, 2, 3, 4, 7, 12, 13])
@@ -27,12 +27,13 @@ def test_a_stale_nan_that_shares_a_pair_with_a_visible_key(queries):
 
 
 @pytest.mark.parametrize("storage", [E4M3, E5M2], ids=str)
-def test_every_fp8_number_is_read_exactly(storage):
-    case = programs.fp8(Shape(1, 1, batch=8, group=1, size=32), storage)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_every_fp8_number_is_read_exactly(storage, dtype):
+    case = programs.fp8(Shape(1, 1, batch=8, group=1, size=32, dtype=dtype), storage)
     numbers = torch.arange(256, dtype=torch.uint8).view(storage)
     case.tensors |= {"v": numbers.view(8, 1, 1, 32), "v_scale": torch.tensor([0.5])}
     exact = {"rtol": 0, "atol": 0, "equal_nan": True}
-    torch.testing.assert_close(case.run(CPU).flatten(), numbers.float() / 2, **exact)
+    torch.testing.assert_close(case.run(CPU).flatten(), numbers.to(dtype) / 2, **exact)
 
 
 def test_fp8_with_a_scale_for_each_key_under_a_cast():

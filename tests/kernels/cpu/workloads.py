@@ -41,6 +41,7 @@ def essentials():
     programs.ragged(MIXED, BF16, size=32, group=3).check(CPU)
     for queries in (1, 70):
         programs.alibi(Shape(queries, size=43)).check(CPU)
+    programs.paged(Shape(1, 301, heads=3, group=5, size=32)).check(CPU)
 
 
 def odd_shapes():

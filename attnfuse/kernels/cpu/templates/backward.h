@@ -111,7 +111,12 @@ struct Backward : Block<P> {
     if constexpr (I < VALUE && !P::INVARIANT)
       if (direct) {
         Matrix staged = part(F::in_pairs(I) ? paired_queries : queries, F::ROWS, I);
-        for (int i = 0; i < active; i++) dot_directly<I, 1>(*this, staged, i, dots[I] + i * TILE);
+        Team<P> alone{1, {this}};
+        Group group{0, 1};
+        for (int i = 0; i < active; i++) {
+          group.lines[0] = dots[I] + i * TILE, group.rows[0][0] = staged.row(picked[i]);
+          dot_directly<I, 1>(alone, group);
+        }
         return;
       }
     Matrix staged = part(P::PAIRED[I] ? paired_queries : queries, F::ROWS, I);

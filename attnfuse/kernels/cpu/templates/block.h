@@ -9,6 +9,7 @@
 
 namespace attnfuse {
 
+constexpr int LINE = 64;       // bytes to a cache line
 constexpr int CHUNK = 48;      // rows whose scores are held at once
 constexpr int DEPTH = 128;     // terms of a dot product that are summed in turn
 constexpr float MARGIN = 104;  // as in ir/visibility.py
@@ -31,9 +32,10 @@ struct Features {
   }
   static constexpr int start(int i) { return i == 0 ? 0 : start(i - 1) + width(i - 1); }
   static constexpr int QUERIES = start(VALUE), VALUES = width(VALUE), ALL = QUERIES + VALUES;
-  // Whether a key's features lie side by side, with nothing to apply to them, as bf16 or as fp8.
-  static constexpr bool in_pairs(int i) { return P::PAIRED[i] && P::STORED_BYTES[i] == 2; }
-  static constexpr bool in_bytes(int i) { return P::STORED_BYTES[i] == 1; }
+  // For features that lie side by side, with nothing to apply to them: whether they are read as
+  // bf16, or else from fp8 to floats.
+  static constexpr bool in_pairs(int i) { return P::PAIRED[i] && P::STORED_BYTES[i] > 0; }
+  static constexpr bool in_bytes(int i) { return !P::PAIRED[i] && P::STORED_BYTES[i] == 1; }
   // Enough rows to pay for staging a tile, and few enough to stay in the second-level cache.
   static constexpr int ROWS = clamp(150000 / ALL / CHUNK, 1, 12) * CHUNK;
 };
@@ -131,7 +133,8 @@ struct Block : Features<P> {
   }
 
   // Lists the rows that see something of a tile, and locates its keys. False if there are none.
-  OUTLINE bool enter(i64 tile) {
+  // `before` is null, or the previous head's block, which has entered the same tile.
+  OUTLINE bool enter(i64 tile, const Block* before = nullptr) {
     i64 base = start = tile * TILE;
     u64 mask = 0;
     int found = 0, cut = 0;
@@ -154,10 +157,18 @@ struct Block : Features<P> {
     if (!found) return false;
     active = found, whole = !cut, seen = cut < found ? ~u64(0) : mask;
     hull = {__builtin_ctzll(seen), TILE - __builtin_clzll(seen)};
+    if constexpr (P::STEPS_BY_HEAD)
+      if (before) return follow(*before), true;
     if (located == tile) __builtin_memcpy(places, places + TILE, TILE * sizeof(Key));
     else locate(tile, places);
     locate(located = tile + 1, places + TILE);
     return true;
+  }
+  INLINE void follow(const Block& before) {
+    const Key step = p.head_step(e);
+    UNROLL_BY(4)
+    for (int k = 0; k < 2 * TILE; k++) places[k] = p.moved(before.places[k], step);
+    located = before.located;
   }
   // Past the last key, a place repeats it, so that any of them can be read.
   OUTLINE void locate(i64 tile, Key* __restrict to) const {
@@ -190,7 +201,7 @@ struct Block : Features<P> {
     int bands = ceil_div(active, BAND), share = ceil_div(2 * TILE, bands + 1);
     for (int i = chunk.first; i < chunk.stop; i += BAND) {
       int end = TILE - (bands - 1 - i / BAND) * share;
-      for (int k = max(end - share, 0); k < end; k++) prefetch<I>(places[TILE + k]);
+      for (int k = max(end - share, 0); k < end; k++) prefetch<I>(TILE + k);
       int stop = min(i + BAND, chunk.stop);
       f(Range{i - chunk.first, stop - chunk.first}, hull_of(i, stop));
     }
@@ -206,7 +217,9 @@ struct Block : Features<P> {
   }
   template <int I>
   INLINE vf key(const Key& place, i64 d) const {
-    return padded<P::HEAD[I]>(d, [&](int n) INLINED { return p.key(Nth<I>{}, e, place, d, n); });
+    if constexpr (P::STORED_BYTES[I] > 0) return widen(read(p.stored(Nth<I>{}, e, place) + d, W));
+    else
+      return padded<P::HEAD[I]>(d, [&](int n) INLINED { return p.key(Nth<I>{}, e, place, d, n); });
   }
   // 2 W features as W pairs.
   template <int I>
@@ -222,11 +235,13 @@ struct Block : Features<P> {
     else return key<I>(places[k], d);
   }
   template <int I>
-  INLINE void prefetch(const Key& place) const {
-    if constexpr (P::GRAIN[I] > 0) {
-      UNROLL
-      for (int d = 0; d < P::HEAD[I]; d += P::GRAIN[I]) p.prefetch(Nth<I>{}, e, place, d, W, true);
-    }
+  INLINE uintptr_t address(size_t k) const {
+    return uintptr_t(p.address(Nth<I>{}, e, places[k]));
+  }
+  template <int I>
+  INLINE void prefetch(int k) const {
+    UNROLL
+    for (int i = 0; i < P::BYTES[I]; i += LINE) prefetch_at(address<I>(k) + i);
   }
 
   // [row][feature]

@@ -2,7 +2,7 @@
 // values go from memory straight to registers, where a group of M rows shares them.
 #pragma once
 
-#include "block.h"
+#include "prefetch.h"
 
 namespace attnfuse {
 
@@ -15,9 +15,24 @@ constexpr bool is_direct(i64 rows) {
   return !P::INVARIANT && rows <= DIRECT_ROWS;
 }
 
-// Narrow vectors take several steps to a prefetch, or its bookkeeping would outweigh them.
-constexpr int STEPS = W < 16 ? 4 : 1;
+constexpr int MOST_MEMBERS = 16;
 constexpr int STRETCH = 16;  // keys whose values are read through before the next ones
+constexpr int TURN = 4;      // the same in a team, where each key is a stream of its own
+
+// Blocks that are in the same tile, with the same hull and number of active rows. They take turns
+// every few keys, so that heads which lie together in each token are read nearly in memory order.
+template <class P>
+struct Team {
+  int size;
+  Block<P>* blocks[MOST_MEMBERS];
+};
+
+// One group's rows in each member of a team.
+struct Group {
+  int number, count;                 // among the groups that pass over the tile
+  float* lines[MOST_MEMBERS];        // TILE dots or weights to a row
+  float* rows[MOST_MEMBERS][GROUP];  // the queries, or the results
+};
 
 // Calls f(Nth<M>, first) for groups of M rows that together make [0, count).
 template <class Visit>
@@ -30,54 +45,6 @@ INLINE void each_group(int count, Visit f) {
   }
 }
 
-// Sends for the keys ahead, in order and a few lines at a time. Bursts would stall the arithmetic
-// and pauses would idle the memory, so the inner loops call it, Calls times for every Keys keys.
-template <int I, int Calls, int Keys, class P>
-class Prefetcher {
-  // A step covers one of a key's PARTS, or else KEYS whole keys.
-  static constexpr int PARTS = max(Calls / Keys, 1), KEYS = ceil_div(Keys, max(Calls, 1));
-  // In keys: about 128 cache lines.
-  static constexpr int AHEAD = clamp(128 * P::GRAIN[I] / max(P::HEAD[I], 1), 24, 56);
-  static constexpr unsigned ONE = 1 << 10;
-  const Block<P>& block;
-  const bool nearest;  // keys that lie far apart would evict one another from the first-level cache
-  unsigned position, pace;  // in steps, times ONE
-
-  template <int J>
-  INLINE void send(size_t key, size_t part) const {
-    constexpr int grain = max(P::GRAIN[J], 1),
-                  features = round_up(ceil_div(P::HEAD[J], PARTS), grain);
-    if constexpr (P::GRAIN[J] > 0) {
-      UNROLL
-      for (int k = 0; k < KEYS; k++) {
-        UNROLL
-        for (int d = 0; d < features; d += grain)
-          if (features * PARTS == P::HEAD[J] || part * features + d < P::HEAD[J])
-            block.p.prefetch(Nth<J>{}, block.e, block.places[key + k], part * features + d, W,
-                             nearest);
-      }
-    }
-  }
-
- public:
-  // Several groups of rows each pass over the tile, and share what comes next between them.
-  INLINE Prefetcher(const Block<P>& block, int first_row)
-      : block(block), nearest(block.p.keys_are_adjacent()) {
-    unsigned groups = ceil_div(block.active, GROUP), key = block.hull.first / W * W;
-    key = groups == 1 ? key + AHEAD : TILE + first_row / GROUP * TILE / groups;
-    position = key / KEYS * PARTS * ONE;
-    pace = ONE * PARTS * Keys / (KEYS * max(Calls, 1)) / groups;
-  }
-  // After a product's keys come the next product's, and after the values the next tile.
-  INLINE void operator()() {
-    size_t step = position / ONE, key = step / PARTS * KEYS;
-    position += pace;
-    if (key < TILE) send<I>(key, step % PARTS);
-    else if constexpr (I < P::PRODUCTS) send<I + 1>(key - TILE, step % PARTS);
-    else send<0>(key, step % PARTS);
-  }
-};
-
 // What the stored numbers of product I come out divided by.
 template <int I, class P>
 constexpr float shrinkage() {
@@ -88,122 +55,146 @@ constexpr float shrinkage() {
   return 1;
 }
 
-// dots[m][key] for the active rows from `first` on. Lanes run along the features, PANEL keys at a
-// time, and W keys' sums are folded into one vector.
+// A group's dots. Lanes run along the features, PANEL keys at a time, and W keys' sums are folded
+// into one vector. A dot's bits depend on neither M nor the team.
 template <int I, int M, class P>
-OUTLINE void dot_directly(const Block<P>& block, Matrix queries, int first,
-                          float* __restrict dots) {
+OUTLINE void dot_directly(const Team<P>& team, const Group& group) {
   constexpr bool paired = Features<P>::in_pairs(I), bytes = Features<P>::in_bytes(I);
   constexpr int STEP = paired || bytes ? 2 * W : W;
-  Prefetcher<I, ceil_div(P::HEAD[I], STEPS * STEP), PANEL, P> prefetch(block, first);
-  const float* query[M];
-  UNROLL
-  for (int m = 0; m < M; m++) query[m] = queries.row(block.picked[first + m]);
-  for (int k = block.hull.first / W * W; k < block.hull.stop; k += W) {
-    vf parts[M][W / PANEL];
+  // Features to a prefetch.
+  constexpr int SPAN = max(STEP, P::BYTES[I] ? LINE * P::HEAD[I] / P::BYTES[I] : 0);
+  const Range hull = team.blocks[0]->hull;
+  const Prefetcher<I, P> prefetcher(*team.blocks[0], team.size, group.number, group.count);
+  for (int k = hull.first / W * W; k < hull.stop; k += W) {
+    vf parts[MOST_MEMBERS][M][W / PANEL];
     ROLLED
     for (int part = 0; part < W / PANEL; part++) {
-      const auto* places = block.places + k + part * PANEL;
-
-      vf sums[M][PANEL];
-      UNROLL
-      for (int m = 0; m < M; m++) {
-        UNROLL
-        for (int n = 0; n < PANEL; n++) sums[m][n] = vf{};
-      }
-      auto add = [&](int n, size_t d, vf key) INLINED {
-        UNROLL
-        for (int m = 0; m < M; m++) add_product<paired>(sums[m][n], at(query[m] + d), key);
-      };
       ROLLED
-      for (size_t d = 0; d < P::HEAD[I]; d += STEP) {
-        if (d % (STEPS * STEP) == 0) prefetch();
+      for (int member = 0; member < team.size; member++) {
+        const Block<P>& block = *team.blocks[member];
+        const auto* places = block.places + k + part * PANEL;
+        vf sums[M][PANEL];
         UNROLL
-        for (int n = 0; n < PANEL; n++) {
-          if constexpr (paired) {
-            add(n, d / 2, block.template pairs<I>(places[n], d));
-          } else if constexpr (bytes) {
-            Two key = widen_two(block.p.stored(Nth<I>{}, block.e, places[n]) + d);
-            add(n, d, key.first), add(n, d + W, key.second);
-          } else {
-            add(n, d, block.template key<I>(places[n], d));
+        for (int m = 0; m < M; m++) {
+          UNROLL
+          for (int n = 0; n < PANEL; n++) sums[m][n] = vf{};
+        }
+        auto add = [&](int n, size_t d, vf key) INLINED {
+          UNROLL
+          for (int m = 0; m < M; m++)
+            add_product<paired>(sums[m][n], at(group.rows[member][m] + d), key);
+        };
+        ROLLED
+        for (size_t d = 0; d < P::HEAD[I]; d += STEP) {
+          if (d % SPAN == 0)
+            prefetcher.template send<SPAN, PANEL>(member, k + part * PANEL, d / SPAN * PANEL);
+          UNROLL
+          for (int n = 0; n < PANEL; n++) {
+            if constexpr (paired) {
+              add(n, d / 2, block.template pairs<I>(places[n], d));
+            } else if constexpr (bytes) {
+              Two key = widen_two(block.p.stored(Nth<I>{}, block.e, places[n]) + d);
+              add(n, d, key.first), add(n, d + W, key.second);
+            } else {
+              add(n, d, block.template key<I>(places[n], d));
+            }
           }
         }
+        UNROLL
+        for (int m = 0; m < M; m++) parts[member][m][part] = fold<1, PANEL>(sums[m]);
       }
-      UNROLL
-      for (int m = 0; m < M; m++) parts[m][part] = fold<1, PANEL>(sums[m]);
     }
-    UNROLL
-    for (int m = 0; m < M; m++)
-      at(dots + m * TILE + k) = fold<PANEL, W / PANEL>(parts[m]) * shrinkage<I, P>();
+    ROLLED
+    for (int member = 0; member < team.size; member++) {
+      UNROLL
+      for (int m = 0; m < M; m++)
+        at(group.lines[member] + m * TILE + k) =
+            fold<PANEL, W / PANEL>(parts[member][m]) * shrinkage<I, P>();
+    }
   }
 }
 
-// results[row] += sum over keys of weights[m][key] * value. Values in pairs take weights in pairs.
-template <int M, class P>
-OUTLINE void weigh_directly(const Block<P>& block, const float* weights, int first,
-                            Matrix results) {
-  constexpr int VALUE = P::PRODUCTS, VECTORS = ceil_div(P::HEAD[VALUE], W);
+// Adds weights[m][key] * value over a few keys to N vectors of each result, from feature d on.
+// Values in pairs take weights in pairs.
+template <int M, int N, class P, class Prefetch>
+INLINE void weigh_panel(const Block<P>& block, const Group& group, int member, Range keys, size_t d,
+                        Prefetch prefetch) {
+  constexpr int VALUE = P::PRODUCTS;
   constexpr bool paired = Features<P>::in_pairs(VALUE), bytes = Features<P>::in_bytes(VALUE);
-  constexpr int STEP = paired ? 2 : 1, PASSES = ceil_div(max(VECTORS, 1), PANEL);
-  Prefetcher<VALUE, PASSES, STEPS * STEP, P> prefetch(block, first);
-  float* result[M];
-  UNROLL
-  for (int m = 0; m < M; m++) result[m] = results.row(block.picked[first + m]);
+  constexpr int STEP = paired ? 2 : 1;
+  const float* weights = group.lines[member];
   const u64 seen = block.seen;
-  for (int start = block.hull.first / W * W; start < block.hull.stop; start += STRETCH) {
-    auto pass = [&](auto width, size_t d) INLINED {
-      constexpr int N = width.value;
-      vf sums[M][N];
+  vf sums[M][N];
+  UNROLL
+  for (int m = 0; m < M; m++) {
+    UNROLL
+    for (int n = 0; n < N; n++) sums[m][n] = vf{};
+  }
+  ROLLED
+  for (size_t k = keys.first; k < size_t(keys.stop); k += STEP) {
+    prefetch(Nth<STEP>{});
+    auto add = [&](int n, vf value) INLINED {
       UNROLL
-      for (int m = 0; m < M; m++) {
-        UNROLL
-        for (int n = 0; n < N; n++) sums[m][n] = vf{};
-      }
-      ROLLED
-      for (size_t k = start, stop = min(start + STRETCH, block.hull.stop); k < stop; k += STEP) {
-        if (STEPS == 1 || k % (STEPS * STEP) == 0) prefetch();
-        auto add = [&](int n, vf value) INLINED {
-          UNROLL
-          for (int m = 0; m < M; m++)
-            add_product<paired>(sums[m][n], splat(weights[m * TILE + k / STEP]), value);
-        };
-        // What no row looks at may be stale, and must not be multiplied even by zero.
-        if constexpr (paired) {
-          alignas(64) static const bf16 zeros[N * W]{};
-          const bf16 *even = block.p.stored(Nth<VALUE>{}, block.e, block.places[k]) + d,
-                     *odd = block.p.stored(Nth<VALUE>{}, block.e, block.places[k + 1]) + d;
-          if (__builtin_expect((seen >> k & 3) != 3, 0))
-            even = seen >> k & 1 ? even : zeros, odd = seen >> k & 2 ? odd : zeros;
-          UNROLL
-          for (int n = 0; n < N; n += 2) {
-            Two value = zip(read_pairs(even + n * W), read_pairs(odd + n * W));
-            add(n, value.first), add(n + 1, value.second);
-          }
-        } else if (__builtin_expect(seen >> k & 1, 1)) {
-          if constexpr (bytes) {
-            UNROLL
-            for (int n = 0; n < N; n += 2) {
-              Two value =
-                  widen_two(block.p.stored(Nth<VALUE>{}, block.e, block.places[k]) + d + n * W);
-              add(n, value.first), add(n + 1, value.second);
-            }
-          } else {
-            UNROLL
-            for (int n = 0; n < N; n++)
-              add(n, block.template key<VALUE>(block.places[k], d + n * W));
-          }
-        }
-      }
-      UNROLL
-      for (int m = 0; m < M; m++) {
-        UNROLL
-        for (int n = 0; n < N; n++) at(result[m] + d + n * W) += sums[m][n] * shrinkage<VALUE, P>();
-      }
+      for (int m = 0; m < M; m++)
+        add_product<paired>(sums[m][n], splat(weights[m * TILE + k / STEP]), value);
     };
+    // What no row looks at may be stale, and must not be multiplied even by zero.
+    if constexpr (paired) {
+      auto *even = block.p.stored(Nth<VALUE>{}, block.e, block.places[k]) + d,
+           *odd = block.p.stored(Nth<VALUE>{}, block.e, block.places[k + 1]) + d;
+      alignas(64) static std::remove_pointer_t<decltype(even)> zeros[N * W]{};
+      if (__builtin_expect((seen >> k & 3) != 3, 0))
+        even = seen >> k & 1 ? even : zeros, odd = seen >> k & 2 ? odd : zeros;
+      UNROLL
+      for (int n = 0; n < N; n += 2) {
+        Two value = zip(read_pairs(even + n * W), read_pairs(odd + n * W));
+        add(n, value.first), add(n + 1, value.second);
+      }
+    } else if (__builtin_expect(seen >> k & 1, 1)) {
+      if constexpr (bytes) {
+        UNROLL
+        for (int n = 0; n < N; n += 2) {
+          Two value = widen_two(block.p.stored(Nth<VALUE>{}, block.e, block.places[k]) + d + n * W);
+          add(n, value.first), add(n + 1, value.second);
+        }
+      } else {
+        UNROLL
+        for (int n = 0; n < N; n++) add(n, block.template key<VALUE>(block.places[k], d + n * W));
+      }
+    }
+  }
+  UNROLL
+  for (int m = 0; m < M; m++) {
+    float* result = group.rows[member][m] + d;
+    UNROLL
+    for (int n = 0; n < N; n++) at(result + n * W) += sums[m][n] * shrinkage<VALUE, P>();
+  }
+}
+
+// Adds the tile's weighted values to a group's results.
+template <int M, class P>
+OUTLINE void weigh_directly(const Team<P>& team, const Group& group) {
+  constexpr int VECTORS = ceil_div(P::HEAD[P::PRODUCTS], W), REST = VECTORS % PANEL;
+  const Range hull = team.blocks[0]->hull;
+  const Prefetcher<P::PRODUCTS, P> prefetcher(*team.blocks[0], team.size, group.number,
+                                              group.count);
+  const int turn = team.size > 1 ? TURN : P::STORED_BYTES[P::PRODUCTS] == 1 ? 2 * STRETCH : STRETCH;
+  for (int start = hull.first / W * W; start < hull.stop; start += turn) {
+    Range keys{start, min(start + turn, hull.stop + hull.stop % 2)};
     ROLLED
-    for (int v = 0; v + PANEL <= VECTORS; v += PANEL) pass(Nth<PANEL>{}, v * W);
-    if constexpr (VECTORS % PANEL != 0) pass(Nth<VECTORS % PANEL>{}, VECTORS / PANEL * PANEL * W);
+    for (int member = 0; member < team.size; member++) {
+      const Block<P>& block = *team.blocks[member];
+      size_t piece = 0;
+      auto prefetch = [&](auto count) INLINED {
+        prefetcher.template send<PANEL * W, count.value>(member, start, piece);
+        piece += count.value;
+      };
+      ROLLED
+      for (int v = 0; v + PANEL <= VECTORS; v += PANEL)
+        weigh_panel<M, PANEL>(block, group, member, keys, v * W, prefetch);
+      if constexpr (REST > 0)
+        weigh_panel<M, REST>(block, group, member, keys, (VECTORS - REST) * W, prefetch);
+    }
   }
 }
 

@@ -39,7 +39,17 @@ struct Partial {
   }
 };
 
-// One thread's scratch memory, and the steps that it takes on a block of rows.
+// One thread's scratch memory. The blocks of a team share out its rows.
+template <class P>
+struct Scratch {
+  using F = Features<P>;
+  alignas(64) float transposed[F::QUERIES * TILE];
+  alignas(64) float values[TILE * F::VALUES];
+  alignas(64) float queries[F::ROWS * F::QUERIES];
+  Partial<P> partials[F::ROWS];
+};
+
+// The steps that a thread takes on a block of rows.
 template <class P>
 struct Forward : Block<P> {
   using B = Block<P>;
@@ -49,16 +59,17 @@ struct Forward : Block<P> {
 
   bool direct;
   alignas(64) float dots[P::PRODUCTS][CHUNK * TILE];  // the first becomes scores, then weights
-  alignas(64) float transposed[F::QUERIES * TILE];
-  alignas(64) float values[TILE * F::VALUES];
-  alignas(64) float queries[F::ROWS * F::QUERIES];
-  Partial<P> partials[F::ROWS];
+  float *transposed, *values, *queries;
+  Partial<P>* partials;
 
   Matrix queries_of(int i) { return {queries + F::start(i), F::QUERIES}; }
   Matrix results() { return {partials[0].result, sizeof(Partial<P>) / sizeof(float)}; }
 
-  void begin(const P& program, const Item& item) {
-    B::begin(program, item.entry, item.first_row, item.height);
+  void begin(const P& program, const Item& item, int member, Scratch<P>& scratch) {
+    B::begin(program, item.entry + member, item.first_row, item.height);
+    transposed = scratch.transposed, values = scratch.values;
+    queries = scratch.queries + member * count * F::QUERIES;
+    partials = scratch.partials + member * count;
     direct = is_direct<P>(p.row_count(e));
     each<P::PRODUCTS>([&](auto i) {
       constexpr int I = i.value;
@@ -71,31 +82,70 @@ struct Forward : Block<P> {
     for (int i = 0; i < count; i++) partials[i].clear();
   }
 
-  OUTLINE void attend(i64 split, i64 splits) {
-    auto [first, stop] = B::tiles();
+  // Takes a team of blocks through one split of their keys.
+  OUTLINE static void attend(Forward* team, int members, i64 split, i64 splits) {
+    i64 first = INT64_MAX, stop = 0;
+    for (int m = 0; m < members; m++)
+      if (auto own = team[m].tiles(); own.stop)
+        first = min(first, own.first), stop = max(stop, own.stop);
+    if (!stop) return;
     i64 tiles = stop - first;
     for (i64 tile = first + tiles * split / splits; tile < first + tiles * (split + 1) / splits;
          tile++) {
-      if (!B::enter(tile)) continue;
-      if (direct) attend_directly();
-      else attend_staged();
+      Team<P> alike;
+      alike.size = 0;
+      const B* before = nullptr;
+      for (int m = 0; m < members; m++) {
+        before = team[m].enter(tile, before) ? team + m : nullptr;
+        if (!before) continue;
+        if (alike.size && !team[m].is_like(*alike.blocks[0])) attend_tile(alike), alike.size = 0;
+        alike.blocks[alike.size++] = team + m;
+      }
+      if (alike.size) attend_tile(alike);
     }
   }
+  // A mask may treat the heads differently.
+  bool is_like(const B& other) const {
+    return active == other.active && B::hull.first == other.hull.first &&
+           B::hull.stop == other.hull.stop;
+  }
+  static Forward& member(const Team<P>& team, int n) {
+    return *static_cast<Forward*>(team.blocks[n]);
+  }
 
-  void attend_directly() {
-    if constexpr (!P::INVARIANT) {
-      each<P::PRODUCTS>([&](auto i) {
-        constexpr int I = i.value;
-        each_group(active, [&](auto m, int first) {
-          dot_directly<I, decltype(m)::value>(*this, queries_of(I), first, dots[I] + first * TILE);
-        });
-      });
-      score({0, active});
-      exponentiate<F::in_pairs(VALUE)>({0, active});
+  OUTLINE static void attend_tile(const Team<P>& team) {
+    if (!member(team, 0).direct) member(team, 0).attend_staged();
+    else if constexpr (!P::INVARIANT) attend_directly(team);
+  }
+
+  static void attend_directly(const Team<P>& team) {
+    const int active = team.blocks[0]->active;
+    each<P::PRODUCTS>([&](auto i) {
+      constexpr int I = decltype(i)::value;
       each_group(active, [&](auto m, int first) {
-        weigh_directly<decltype(m)::value>(*this, dots[0] + first * TILE, first, results());
+        dot_directly<I, decltype(m)::value>(team, group_of(team, I, first));
       });
+    });
+    for (int n = 0; n < team.size; n++) {
+      member(team, n).score({0, active});
+      member(team, n).template exponentiate<F::in_pairs(VALUE)>({0, active});
     }
+    each_group(active, [&](auto m, int first) {
+      weigh_directly<decltype(m)::value>(team, group_of(team, VALUE, first));
+    });
+  }
+  // The active rows from `first` on, for one product or the values.
+  OUTLINE static Group group_of(const Team<P>& team, int product, int first) {
+    Group group;
+    group.number = first / GROUP, group.count = ceil_div(team.blocks[0]->active, GROUP);
+    for (int n = 0; n < team.size; n++) {
+      Forward& f = member(team, n);
+      Matrix rows = product == VALUE ? f.results() : f.queries_of(product);
+      group.lines[n] = f.dots[product == VALUE ? 0 : product] + first * TILE;
+      for (int m = 0; m < min(GROUP, f.active - first); m++)
+        group.rows[n][m] = rows.row(f.picked[first + m]);
+    }
+    return group;
   }
 
   void attend_staged() {
@@ -201,7 +251,7 @@ struct Forward : Block<P> {
         B::hide_all(rows[i]);
       }
     }
-    if (again) attend(0, 1);
+    if (again) attend(this, 1, 0, 1);
     for (int i = 0; i < count; i++) write_row(i);
   }
 
@@ -244,29 +294,32 @@ i64 forward(Arguments arguments, Threads threads) {
   if (p.entries() == 0 || p.rows() == 0) return DONE;
   Schedule<P> schedule(p, threads);
   if (!schedule.jobs) return OUT_OF_MEMORY;
-  Buffer<Forward<P>> scratch(schedule.threads.count);
+  Buffer<Scratch<P>> scratch(schedule.threads.count);
+  Buffer<Forward<P>> blocks(schedule.threads.count * schedule.members);
   Buffer<Partial<P>> saved(schedule.saved);
   Buffer<i64> arrived(schedule.saved ? schedule.items : 0);
-  if (!scratch || !saved || !arrived) return OUT_OF_MEMORY;
+  if (!scratch || !blocks || !saved || !arrived) return OUT_OF_MEMORY;
   for (i64 n = 0; schedule.saved && n < schedule.items; n++) arrived[n] = 0;
 
   schedule.threads.share(schedule.items, [&](i64 number, i64 thread) {
     Item item = schedule[number];
-    Forward<P>& work = scratch[thread];
-    work.begin(p, item);
-    work.attend(item.split, item.splits);
+    Forward<P>* team = &blocks[thread * schedule.members];
+    for (int m = 0; m < item.members; m++) team[m].begin(p, item, m, scratch[thread]);
+    Forward<P>::attend(team, item.members, item.split, item.splits);
     if (item.splits > 1) {
+      Partial<P>* partials = scratch[thread].partials;
+      i64 count = item.members * team->count;
       auto kept = [&](i64 split, int i) -> Partial<P>& {
-        return saved[item.saved + split * work.count + i];
+        return saved[item.saved + split * count + i];
       };
-      for (int i = 0; i < work.count; i++) kept(item.split, i) = work.partials[i];
+      for (int i = 0; i < count; i++) kept(item.split, i) = partials[i];
       // Whoever comes last merges the splits, in their own order.
       if (__atomic_add_fetch(&arrived[item.leader], 1, __ATOMIC_ACQ_REL) < item.splits) return;
-      work.clear();
+      for (int i = 0; i < count; i++) partials[i].clear();
       for (i64 split = 0; split < item.splits; split++)
-        for (int i = 0; i < work.count; i++) work.partials[i].absorb(kept(split, i));
+        for (int i = 0; i < count; i++) partials[i].absorb(kept(split, i));
     }
-    work.finish();
+    for (int m = 0; m < item.members; m++) team[m].finish();
   });
   return DONE;
 }

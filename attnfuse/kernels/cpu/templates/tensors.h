@@ -37,6 +37,9 @@ INLINE void prefetch_line(const void* p, bool nearest) {
   if (nearest) __builtin_prefetch(p, 0, 3);
   else __builtin_prefetch(p, 0, 2);
 }
+INLINE void prefetch_at(uintptr_t address) {
+  prefetch_line(reinterpret_cast<void*>(address), true);
+}
 
 // Clamped or wrapped indices are mostly consecutive after all.
 INLINE bool consecutive(vl offsets, int n) {
@@ -108,6 +111,29 @@ INLINE vf read_pairs(const bf16* p) {
   __builtin_memcpy(&x, p, sizeof x);
   return x;
 }
+
+#if ISA_BF16
+// Every fp8 number with M mantissa bits, as a bf16.
+template <int M>
+constexpr WordTable bf16_table() {
+  WordTable table{};
+  for (int code = 1; code < 128; code++) {
+    int exponent = max(code >> M, 1), mantissa = code < 1 << M ? code : code % (1 << M) + (1 << M);
+    for (; mantissa < 1 << M; mantissa *= 2) exponent--;
+    int word = (exponent + 127 - (63 >> M)) << 7 | (mantissa << (7 - M) & 0x7F);
+    if (code >= (M == 3 ? 0x7F : 0x7C)) word |= 0x7F80;  // NaN, and e5m2's infinity
+    table.low[code] = word, table.high[code] = word >> 8;
+  }
+  return table;
+}
+template <class T>
+INLINE vf read_pairs(const T* p) {
+  static constexpr WordTable table = bf16_table < std::is_same_v<T, e4m3> ? 3 : 2 > ();
+  Bytes bytes;
+  __builtin_memcpy(&bytes, p, sizeof bytes);
+  return look_up(table, bytes);
+}
+#endif
 
 // 2 W numbers of one byte, each divided by SHRINKAGE<T>, in half the instructions.
 template <class T>

@@ -262,6 +262,23 @@ INLINE vf pack_pairs(vf a, vf b) {
   asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(result) : "v"(a), "v"(b));
   return result;
 }
+// A table of 128 words, as their low bytes and their high bytes.
+struct alignas(64) WordTable {
+  u8 low[128], high[128];
+};
+// For each of 2 W bytes, the word of its low seven bits, with its sign.
+INLINE vf look_up(const WordTable& table, Bytes bytes) {
+  using Wide = Vector<u8, 4 * W>;
+  Wide twice, order = tabulate<Wide>([](int i) INLINED { return u8(i / 2); }, Indices<4 * W>{});
+  asm("vpermb %g1, %2, %0" : "=v"(twice) : "v"(bytes), "v"(order));
+  Wide words = twice;
+  auto replace = [&](const u8* entries, u64 chosen) INLINED {
+    const Wide* halves = reinterpret_cast<const Wide*>(entries);
+    asm("vpermi2b %2, %1, %0%{%3%}" : "+v"(words) : "v"(halves[0]), "v"(halves[1]), "Yk"(chosen));
+  };
+  replace(table.low, 0x5555555555555555), replace(table.high, 0xAAAAAAAAAAAAAAAA);
+  return vf(vu(words) | (vu(twice) & 0x80008000));
+}
 #else
 void add_pairs(vf& sum, vf a, vf b);  // never called
 Two zip(vf a, vf b);
