@@ -1,18 +1,15 @@
 """The two `torch.compile` backends."""
 
 import copy
-import functools
-import hashlib
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, fx
 
-from attnfuse import aliasing, kernels, ops  # noqa: F401  (the passes call torch.ops.attnfuse)
+from attnfuse import aliasing, kernels, ops
 from attnfuse import torch_internals as internals
 from attnfuse.errors import UnfusedAttention
 from attnfuse.options import Options, parse
@@ -92,19 +89,11 @@ def _inductor_config(
     if _writes_a_cache(module, outcome):
         # It would move a read of the old contents past the write, which then needs a copy.
         config.setdefault("reorder_for_locality", False)
-    # Its caches would notice neither a changed backward or fake, nor where merged inputs lie.
-    marked = "unsafe_marked_cacheable_functions"
-    key = {"attnfuse": f"{_source_hash()} {places}"}
+    marked = internals.CACHE_KEY_EXTRAS
+    key = {"attnfuse": f"{ops.source_hash()} {places}"}  # it leaves out where merged inputs lie
     return config | {marked: config.get(marked, internals.inductor_setting(marked)) | key}
 
 
 def _writes_a_cache(module: fx.GraphModule, outcome: Outcome) -> bool:
     names = (str(node.target) for node in module.graph.nodes if node.op == "call_function")
     return outcome.has_writes or any(re.match(r"attnfuse\..*(cache|kv_update)", n) for n in names)
-
-
-@functools.cache
-def _source_hash() -> str:
-    package = Path(__file__).parent
-    files = [package / "ops.py", *sorted(package.glob("ir/*.py")), *package.glob("serving/*.py")]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

@@ -5,7 +5,10 @@ Each op takes a program as text (see `attnfuse.ir.text`), its tensors and its in
 pays for autograd.
 """
 
+import functools
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +29,14 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
     return getattr(torch.ops.attnfuse, name).default
+
+
+@functools.cache
+def source_hash() -> str:
+    """For Inductor's cache key, which would not notice a changed schema, fake or backward."""
+    package = Path(__file__).parent
+    files = [Path(__file__), *package.glob("ir/*.py"), *package.glob("serving/*.py")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
 def _attention(

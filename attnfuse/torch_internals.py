@@ -282,6 +282,12 @@ def with_symbolic_length(tensor: torch.Tensor, dim: int = -1) -> torch.Tensor:
 
 # Inductor
 
+CACHE_KEY_EXTRAS = "unsafe_marked_cacheable_functions"
+
+
+def add_to_cache_key(name: str, value: str) -> None:
+    inductor_setting(CACHE_KEY_EXTRAS)[name] = value
+
 
 def inductor_config(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """Inductor's own reading of `mode=` and `options=`, with its errors."""

@@ -1,5 +1,7 @@
 """vLLM's and flash-attn's ops and attention layers, on attnfuse's kernels."""
 
+from attnfuse import ops as _ops
+from attnfuse import torch_internals as _internals
 from attnfuse.serving.append import append_attention
 from attnfuse.serving.attention import Attention
 from attnfuse.serving.caches import (
@@ -46,6 +48,9 @@ from attnfuse.serving.unified import (
     unified_mla_attention,
     unified_mla_attention_with_output,
 )
+
+# These ops are compiled by plain Inductor too, whose cache outlives an upgrade of attnfuse.
+_internals.add_to_cache_key("attnfuse", _ops.source_hash())
 
 __all__ = [
     "Attention",
