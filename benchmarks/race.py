@@ -25,10 +25,10 @@ class Row:
 
     @property
     def speedup(self) -> float:
-        """Over the best peer. Under a millisecond, only compiled peers count."""
+        """Over the best peer. If that takes under a millisecond, only compiled peers count."""
         peers = {name: time for name, time in self.seconds.items() if not name.startswith(OURS)}
         compiled = {n: t for n, t in peers.items() if n.startswith(("Inductor", "Flex"))}
-        brief = self.seconds[OURS] < 1e-3 and compiled
+        brief = min(peers.values()) < 1e-3 and compiled
         return min((compiled if brief else peers).values()) / self.seconds[OURS]
 
 
