@@ -141,10 +141,10 @@ def _backward(ctx: Any, d_out: Tensor, d_stats: Tensor) -> tuple[Any, ...]:
     return None, [by_position.get(n) for n in range(len(tensors))], None if ctx.ints else [], None
 
 
-def _refuse_backward(ctx: Any, *gradients: Any) -> None:
+def refuse_backward(ctx: Any, *gradients: Any) -> None:
     raise RuntimeError("attnfuse: fused attention has no double backward")
 
 
 torch.library.register_autograd(attention_with_stats, _backward, setup_context=_save, lib=library)
 torch.library.register_autograd(snapshot, lambda ctx, gradient: gradient, lib=library)
-torch.library.register_autograd(site_gradients, _refuse_backward, lib=library)
+torch.library.register_autograd(site_gradients, refuse_backward, lib=library)

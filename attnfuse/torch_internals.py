@@ -30,6 +30,10 @@ real_tensors = _disable_current_modes
 assert_on_device = torch._assert_async
 
 
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
 @contextmanager
 def autograd_inside_an_op() -> Iterator[None]:
     """An op's implementation runs below autograd; this switches it back on."""

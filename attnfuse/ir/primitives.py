@@ -41,6 +41,8 @@ def _random(seed: Tensor, row: Tensor, column: Tensor) -> Tensor:
     return (_mix(_mix((first + column) & low) ^ second) >> 8).float() * 2.0**-24
 
 
+ROUNDINGS = ("round_bf16", "round_f16")
+
 PRIMITIVES = {
     "add": Primitive("nn>n", torch.add),
     "sub": Primitive("nn>n", torch.sub),

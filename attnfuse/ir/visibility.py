@@ -14,6 +14,7 @@ import torch
 from attnfuse.ir.build import TRUE, ZERO, all_of, apply, const, exact_in, rebuild
 from attnfuse.ir.expr import Expr, find, substitute, walk
 from attnfuse.ir.integers import split_linear
+from attnfuse.ir.primitives import ROUNDINGS
 from attnfuse.ir.program import Site, Summary
 
 MARGIN = 104.0  # exp(-104) is zero in float32
@@ -21,7 +22,6 @@ _LOW_FILL = -1000.0  # a higher fill would send most rows back for their hidden 
 # An added term hides a key only if it is the dtype's minimum, and then leaves a quarter of
 # itself as the ceiling: the key's own score would have to be close to overflow to undo that.
 _ADDED_MINIMUM, _ADDED_MINIMUM_F16 = -3e38, -65504.0
-_ROUNDINGS = ("round_bf16", "round_f16")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _scored(x: Expr) -> bool:
 
 def _gate(score: Expr, key: Expr, half: bool = False) -> _Gate:
     """Walk down from the root through the steps that keep a very low score very low."""
-    if score.op in _ROUNDINGS:
+    if score.op in ROUNDINGS:
         inner = _gate(score.args[0], key, half=score.op == "round_f16")
         # The rounding is there to let a mask absorb the score; with no mask it can go.
         return inner.moved(inner.plain if inner.open else score, scale=0.99)
@@ -124,7 +124,7 @@ def _sum(main: _Gate, term: Expr, key: Expr, half: bool) -> _Gate:
 
 def _added(term: Expr, key: Expr, minimum: float) -> _Gate:
     """Split a term that is added to the score into masks and a remaining bias."""
-    if term.op in _ROUNDINGS:
+    if term.op in ROUNDINGS:
         inner = _added(term.args[0], key, minimum)
         dtype = torch.bfloat16 if term.op == "round_bf16" else torch.float16
         exact = exact_in(inner.plain, dtype)

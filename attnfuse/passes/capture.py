@@ -35,7 +35,7 @@ def capture(module: fx.GraphModule) -> Trace | None:
     """None if the graph holds no tensor to trace."""
     examples = internals.tree_leaves([n.meta.get("example_value") for n in module.graph.nodes])
     fakes = [t for t in examples if isinstance(t, Tensor) and internals.is_plain_fake(t)]
-    if not _tensors(examples):
+    if not internals.tensors_in(examples):
         return None
     fake_mode = fakes[0].fake_mode if fakes else internals.current_fake_mode()  # type: ignore[attr-defined]
     grad_enabled = torch.is_grad_enabled()
@@ -48,11 +48,7 @@ def reads_only_metadata(node: fx.Node) -> bool:
     name = getattr(node.target, "__name__", node.target)
     example = node.meta.get("example_value")
     is_query = isinstance(name, str) and (name in _METADATA or name.startswith("sym_"))
-    return (is_query or node.target is operator.getitem) and not _tensors(example)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return (is_query or node.target is operator.getitem) and not internals.tensors_in(example)
 
 
 class _Interpreter:
@@ -93,8 +89,8 @@ class _Interpreter:
         elif node.target is internals.EXIT_INFERENCE_MODE and self.outer_grad_modes:
             self.grad_enabled = self.outer_grad_modes.pop()
         if node.target is operator.getitem and isinstance(args[0], tuple | list):
-            return args[0][args[1]] if _tensors(args[0]) else example
-        tensors, results = _tensors((args, kwargs)), _tensors(example)
+            return args[0][args[1]] if internals.tensors_in(args[0]) else example
+        tensors, results = internals.tensors_in((args, kwargs)), internals.tensors_in(example)
         if reads_only_metadata(node) or not (tensors or results or node.op == "output"):
             return example
         is_write = node.target is operator.setitem or internals.is_operator(node.target)
@@ -123,7 +119,7 @@ class _Interpreter:
                 result = node.target(*args, **kwargs)
             if isinstance(result, Tensor) and isinstance(example, Tensor):
                 result = self._with_strides(result, example, node)
-        for got, want in zip(_tensors(result), _tensors(example)):
+        for got, want in zip(internals.tensors_in(result), internals.tensors_in(example)):
             if got.dtype != want.dtype or not _same_sizes(got.shape, want.shape):
                 raise _Mismatch
         for op in recorder.ops:

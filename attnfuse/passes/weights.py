@@ -14,9 +14,8 @@ from dataclasses import dataclass, replace
 
 from attnfuse.ir.build import FALSE, ONE, TRUE, apply, const, where
 from attnfuse.ir.expr import Expr, find, rewrite, walk
+from attnfuse.ir.primitives import ROUNDINGS
 from attnfuse.passes.trace import Decline
-
-_ROUNDINGS = ("round_bf16", "round_f16")
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def resolve(result: Expr, key: Expr, needs_grad: bool) -> tuple[Expr, list[Atten
 
 
 def bare(x: Expr) -> Expr:
-    return bare(x.args[0]) if x.op in _ROUNDINGS else x
+    return bare(x.args[0]) if x.op in ROUNDINGS else x
 
 
 def _per_key(x: Expr) -> bool:
@@ -81,7 +80,7 @@ def _shifted(x: Expr) -> tuple[Expr, Expr]:
 
 def _maxima(x: Expr) -> set[Expr]:
     """What `x` is the largest of."""
-    if x.op in ("detach", *_ROUNDINGS) and "reduce" in x.ops:
+    if x.op in ("detach", *ROUNDINGS) and "reduce" in x.ops:
         return _maxima(x.args[0])
     return _maxima(x.args[0]) | _maxima(x.args[1]) if x.op == "max" and "reduce" in x.ops else {x}
 
@@ -147,7 +146,7 @@ def _maximum_cancels(result: Expr) -> bool:
             degree = 1.0 if degrees[score] == 0 and len(shifts) == 1 else math.nan
         elif node.op in ("mul", "div") or (node.op == "reduce" and node.value != "logsumexp"):
             degree = args[0] - args[1] if node.op == "div" else sum(args)
-        elif node.op in ("add", "sub", "neg", "where", *_ROUNDINGS):
+        elif node.op in ("add", "sub", "neg", "where", *ROUNDINGS):
             sides = {degrees[a] for a in node.args if a.kind == "float" and not a.is_const(0)}
             degree = sides.pop() if len(sides) == 1 else math.nan if sides else 0.0
         else:

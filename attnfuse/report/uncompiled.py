@@ -3,7 +3,6 @@
 import traceback
 from typing import Any
 
-from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from attnfuse import torch_internals as internals
@@ -34,7 +33,7 @@ class Watcher(internals.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = internals.op_name(func)
-        sources = [self._weights[t] for t in _tensors(args) if t in self._weights]
+        sources = [self._weights[t] for t in internals.tensors_in(args) if t in self._weights]
         if name.lstrip("_").startswith(tuple(prefix.lstrip("_") for prefix in _WHOLE)):
             self._note(_caller())
         elif name in PRODUCTS or name in ("matmul", "einsum"):
@@ -43,16 +42,12 @@ class Watcher(internals.DispatchMode):
         elif name in SOFTMAXES or name == "softmax":
             self._weights[result] = _caller()
         elif sources and name != "topk":
-            for tensor in _tensors(result):
+            for tensor in internals.tensors_in(result):
                 self._weights[tensor] = sources[0]
         return result
 
     def _note(self, where: Location) -> None:
         self.found.setdefault(where, LeftAlone(where, _REASON, _ADVICE, is_attention=True))
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _caller() -> Location:

@@ -148,11 +148,7 @@ def _backward(ctx: Any, d_out: Tensor, d_stats: Tensor) -> tuple[Any, ...]:
     return [by_position.get(n) for n in range(len(tensors))], *[None] * len(ctx.rest)
 
 
-def _refuse_backward(ctx: Any, *gradients: Any) -> None:
-    raise RuntimeError("attnfuse: fused attention has no double backward")
-
-
 torch.library.register_autograd(
     ragged_attention_with_stats, _backward, setup_context=_save, lib=ops.library
 )
-torch.library.register_autograd(ragged_gradients, _refuse_backward, lib=ops.library)
+torch.library.register_autograd(ragged_gradients, ops.refuse_backward, lib=ops.library)

@@ -14,6 +14,7 @@ import torch
 
 from attnfuse.ir import build
 from attnfuse.ir.expr import Expr
+from attnfuse.ir.primitives import ROUNDINGS
 from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.passes.indices import Index, Point, axes_of
 from attnfuse.passes.reader import Reader, Role, is_scored, rule
@@ -104,7 +105,7 @@ def _score(reader: Reader, op: Op, point: Point) -> Expr:
 
 def _unscaled(x: Expr, *axes: Expr) -> tuple[Expr, Expr]:
     """Take out the factors that are constant along `axes`, to apply them to the score instead."""
-    inner = x.args[0] if x.op in ("round_bf16", "round_f16") else x
+    inner = x.args[0] if x.op in ROUNDINGS else x
     if inner.op in ("mul", "div"):
         for main, factor in (inner.args, inner.args[::-1])[: 1 + (inner.op == "mul")]:
             if not factor.axes & set(axes) and axes[0] in main.axes:
