@@ -77,6 +77,9 @@ struct Block : Features<P> {
   Range hull;  // the least range that holds those
   bool whole;  // whether every active row's range holds all its keys
   int active;
+  struct {
+    i64 first, stop;
+  } steady;  // keys that every row sees whole, so that their tiles need no new list
   int picked[F::ROWS];
   Span spans[F::ROWS];
   Key places[2 * TILE];  // of its keys, then of the next tile's
@@ -87,7 +90,7 @@ struct Block : Features<P> {
     e = p.entry(entry);
     keys = p.key_count(e);
     count = clamp(p.row_count(e) - first_row, 0, most_rows);
-    located = -1;
+    located = -1, steady = {};
     for (int i = 0; i < count; i++) {
       Row& row = rows[i];
       row.at = p.row(e, first_row + i);
@@ -116,8 +119,8 @@ struct Block : Features<P> {
 
   // Whether keys that were left out could matter to a row with this maximum.
   bool misses_keys(float top) const { return p.ceiling() > -INF && top <= p.ceiling() + MARGIN; }
-  void show_all(Row& row) const { row = {row.at, 0, keys, nullptr, false}; }
-  static void hide_all(Row& row) { row.stop = 0; }
+  void show_all(Row& row) { row = {row.at, 0, keys, nullptr, false}, steady = {}; }
+  void hide_all(Row& row) { row.stop = 0, steady = {}; }
 
   struct Tiles {
     i64 first, stop;
@@ -135,7 +138,18 @@ struct Block : Features<P> {
   // Lists the rows that see something of a tile, and locates its keys. False if there are none.
   // `before` is null, or the previous head's block, which has entered the same tile.
   OUTLINE bool enter(i64 tile, const Block* before = nullptr) {
-    i64 base = start = tile * TILE;
+    start = tile * TILE;
+    if (!(start >= steady.first && start + TILE <= steady.stop) && !pick(tile)) return false;
+    if constexpr (P::STEPS_BY_HEAD)
+      if (before) return follow(*before), true;
+    if (located == tile) __builtin_memcpy(places, places + TILE, TILE * sizeof(Key));
+    else locate(tile, places);
+    locate(located = tile + 1, places + TILE);
+    return true;
+  }
+  INLINE bool pick(i64 tile) {
+    const i64 base = tile * TILE;
+    i64 until = INT64_MAX;
     u64 mask = 0;
     int found = 0, cut = 0;
     for (int i = 0, end = count; i < end; i++) {
@@ -151,17 +165,14 @@ struct Block : Features<P> {
         mask |= ~u64(0) >> (TILE - (stop - first)) << first;
         span.first = first, span.stop = stop, cut++;
       }
+      until = min(until, row.stop);
       picked[found] = i;
       spans[found++] = span;
     }
+    steady = {base, !P::SUMMARIZED && found == count && !cut ? until : 0};
     if (!found) return false;
     active = found, whole = !cut, seen = cut < found ? ~u64(0) : mask;
     hull = {__builtin_ctzll(seen), TILE - __builtin_clzll(seen)};
-    if constexpr (P::STEPS_BY_HEAD)
-      if (before) return follow(*before), true;
-    if (located == tile) __builtin_memcpy(places, places + TILE, TILE * sizeof(Key));
-    else locate(tile, places);
-    locate(located = tile + 1, places + TILE);
     return true;
   }
   INLINE void follow(const Block& before) {
@@ -194,11 +205,11 @@ struct Block : Features<P> {
     return range;
   }
   // Calls f(rows, keys) for each band of a chunk's rows, with the keys that the band needs. Between
-  // the last bands, the next tile's keys of product I are sent for, so that staging finds them
+  // the bands, the next tile's keys of product I are sent for, so that staging finds them
   // cached.
   template <int I, class Visit>
   INLINE void each_band(Range chunk, Visit f) const {
-    int bands = ceil_div(active, BAND), share = ceil_div(2 * TILE, bands + 1);
+    int bands = ceil_div(active, BAND), share = ceil_div(TILE, bands + 1);
     for (int i = chunk.first; i < chunk.stop; i += BAND) {
       int end = TILE - (bands - 1 - i / BAND) * share;
       for (int k = max(end - share, 0); k < end; k++) prefetch<I>(TILE + k);
@@ -241,7 +252,7 @@ struct Block : Features<P> {
   template <int I>
   INLINE void prefetch(int k) const {
     UNROLL
-    for (int i = 0; i < P::BYTES[I]; i += LINE) prefetch_at(address<I>(k) + i);
+    for (int i = 0; i < P::BYTES[I]; i += LINE) prefetch_at(address<I>(k) + i, false);
   }
 
   // [row][feature]
@@ -301,12 +312,13 @@ struct Block : Features<P> {
   INLINE void multiply_keys(Matrix queries, float* transposed, Range chunk, float* dots) const {
     constexpr int depth = ceil_div(max(P::HEAD[I], 1), P::PAIRED[I] ? 2 : 1);
     queries.picked = picked + chunk.first;
-    each_band<I>(chunk, [&](Range band, Range columns) {
+    each_band<I>(chunk, [&](Range band, Range columns) INLINED {
       // In stretches, because one long sum would gather more rounding error than eager's.
       ROLLED
       for (int d = 0; d < depth; d += DEPTH)
-        multiply<P::PAIRED[I] ? PAIRED : PLAIN>(queries, {transposed, TILE}, {dots, TILE}, band,
-                                                columns, {d, min(d + DEPTH, depth)}, d > 0);
+        multiply_band<P::PAIRED[I] ? PAIRED : PLAIN>(queries, {transposed, TILE}, {dots, TILE},
+                                                     band, columns, {d, min(d + DEPTH, depth)},
+                                                     d > 0);
     });
   }
 };

@@ -178,7 +178,8 @@ OUTLINE void weigh_directly(const Team<P>& team, const Group& group) {
   const Range hull = team.blocks[0]->hull;
   const Prefetcher<P::PRODUCTS, P> prefetcher(*team.blocks[0], team.size, group.number,
                                               group.count);
-  const int turn = team.size > 1 ? TURN : P::STORED_BYTES[P::PRODUCTS] == 1 ? 2 * STRETCH : STRETCH;
+  constexpr int bytes = P::STORED_BYTES[P::PRODUCTS];  // narrow values go twice as far
+  const int turn = team.size > 1 ? TURN << (bytes == 1 || bytes == 2) : STRETCH << (bytes == 1);
   for (int start = hull.first / W * W; start < hull.stop; start += turn) {
     Range keys{start, min(start + turn, hull.stop + hull.stop % 2)};
     ROLLED

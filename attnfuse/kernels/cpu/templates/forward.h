@@ -126,10 +126,8 @@ struct Forward : Block<P> {
         dot_directly<I, decltype(m)::value>(team, group_of(team, I, first));
       });
     });
-    for (int n = 0; n < team.size; n++) {
-      member(team, n).score({0, active});
+    for (int n = 0; n < team.size; n++)
       member(team, n).template exponentiate<F::in_pairs(VALUE)>({0, active});
-    }
     each_group(active, [&](auto m, int first) {
       weigh_directly<decltype(m)::value>(team, group_of(team, VALUE, first));
     });
@@ -157,77 +155,95 @@ struct Forward : Block<P> {
     this->template stage_upright<VALUE, paired>({values, F::VALUES});
     for (int first = 0; first < active; first += CHUNK) {
       Range chunk{first, min(first + CHUNK, active)};
-      each<P::PRODUCTS>([&](auto i) {
-        constexpr int I = i.value;
-        this->template multiply_keys<I>(queries_of(I), transposed + F::start(I) * TILE, chunk,
-                                        dots[I]);
-      });
-      score(chunk);
+      each<P::PRODUCTS>([&](auto i) { find_dots<i.value>(chunk); });
       exponentiate<paired>(chunk);
-      Matrix sums = results();
-      sums.picked = picked + first;
-      this->template each_band<VALUE>(chunk, [&](Range band, Range depth) {
-        if (paired) depth = {depth.first / 2, (depth.stop + 1) / 2};
-        multiply<paired ? PAIRED : PLAIN>({dots[0], TILE}, {values, F::VALUES}, sums, band,
-                                          {0, P::HEAD[VALUE]}, depth, true);
-      });
+      weigh(chunk);
     }
   }
+  template <int I>
+  OUTLINE void find_dots(Range chunk) {
+    this->template multiply_keys<I>(queries_of(I), transposed + F::start(I) * TILE, chunk, dots[I]);
+  }
+  OUTLINE void weigh(Range chunk) {
+    constexpr bool paired = P::PAIRED[VALUE];
+    Matrix weights{dots[0], TILE}, staged{values, F::VALUES}, sums = results();
+    sums.picked = picked + chunk.first;
+    this->template each_band<VALUE>(chunk, [&](Range band, Range depth) INLINED {
+      if (paired) depth = {depth.first / 2, (depth.stop + 1) / 2};
+      multiply_band<paired ? PAIRED : PLAIN>(weights, staged, sums, band, {0, P::HEAD[VALUE]},
+                                             depth, true);
+    });
+  }
 
-  // Turns dots into scores, and moves the base of each row that has outgrown it.
-  OUTLINE void score(Range chunk) {
+  // Turns dots into scores, and those into the factors on the values.
+  template <bool Paired>
+  OUTLINE void exponentiate(Range chunk) {
     const P p = B::p;  // copies, which the stores below cannot alias
     const auto e = B::e;
     const i64 start = B::start;
     for (int i = chunk.first; i < chunk.stop; i++) {
-      const auto row = rows[picked[i]].at;
-      auto span = spans[i];
-      int line = (i - chunk.first) * TILE;
-      vf top = splat(-INF), x[P::PRODUCTS];
-      auto take = [&](int k) INLINED {
-        UNROLL
-        for (int n = 0; n < P::PRODUCTS; n++) x[n] = at(dots[n] + line + k);
-      };
-      auto give = [&](int k, vf s) INLINED { top = greater(s, top), at(dots[0] + line + k) = s; };
-      if (span.open && span.stop - span.first == TILE) {
+      const int line = (i - chunk.first) * TILE;
+      Partial<P>& partial = partials[picked[i]];
+      vf scores[TILE / W];
+      if (spans[i].open && spans[i].stop - spans[i].first == TILE) {
+        const auto row = rows[picked[i]].at;
         UNROLL_BY(4)
-        for (int k = 0; k < TILE; k += W) take(k), give(k, p.open_score(e, row, start + k, W, x));
+        for (int k = 0; k < TILE; k += W)
+          scores[k / W] = p.open_score(e, row, start + k, W, dots_at(line + k).of);
       } else {
-        ROLLED
-        for (int k = 0; k < TILE; k += W) {
-          vf s = splat(-INF);
-          if (k < span.stop && k + W > span.first) {
-            int n = lanes_left(start + k, keys);
-            take(k);
-            vf found = span.open ? p.open_score(e, row, start + k, n, x)
-                                 : p.score(e, row, start + k, n, x);
-            s = B::within(span, k) ? found : s;
-          }
-          give(k, s);
+        score_in_part(i, line);
+        UNROLL
+        for (int k = 0; k < TILE; k += W) scores[k / W] = at(dots[0] + line + k);
+      }
+      vf top = scores[0];
+      UNROLL
+      for (int n = 1; n < TILE / W; n++) top = greater(scores[n], top);
+      partial.top = greater(top, partial.top);
+      if (__builtin_expect(any_above(top, splat(partial.base + SLACK)), 0))
+        partial.rebase(greatest_lane(top));
+      vf base = greater(splat(partial.base), splat(-__FLT_MAX__)), sum = partial.sum;
+      ROLLED
+      for (int k = 0; k < TILE; k += 4 * W) {
+        const vf* own = scores + k / W;
+        vf x[] = {own[0] - base, own[1] - base, own[2] - base, own[3] - base};
+        exp_weights(x);
+        sum += (x[0] + x[1]) + (x[2] + x[3]);
+        UNROLL
+        for (int n = 0; n < 4; n += 2) {
+          const int key = k + n * W;
+          vf a = x[n], b = x[n + 1];
+          if constexpr (P::WEIGHTED) a = weighted(i, key, a), b = weighted(i, key + W, b);
+          if constexpr (Paired) at(dots[0] + line + key / 2) = pack_pairs(a, b);
+          else at(dots[0] + line + key) = a, at(dots[0] + line + key + W) = b;
         }
       }
-      Partial<P>& partial = partials[picked[i]];
-      partial.top = greater(top, partial.top);
-      if (any_above(top, splat(partial.base + SLACK))) partial.rebase(greatest_lane(top));
+      partial.sum = sum;
     }
   }
-
-  // Turns scores into the factors on the values.
-  template <bool Paired>
-  OUTLINE void exponentiate(Range chunk) {
-    for (int i = chunk.first; i < chunk.stop; i++) {
-      Partial<P>& partial = partials[picked[i]];
-      float* line = dots[0] + (i - chunk.first) * TILE;
-      vf base = splat(partial.base > -INF ? partial.base : 0.0f), sum{};
-      UNROLL_BY(2)
-      for (int k = 0; k < TILE; k += 2 * W) {
-        vf a = exp_weight(at(line + k) - base), b = exp_weight(at(line + k + W) - base);
-        sum += a + b;
-        if constexpr (P::WEIGHTED) a = weighted(i, k, a), b = weighted(i, k + W, b);
-        if constexpr (Paired) at(line + k / 2) = pack_pairs(a, b);
-        else at(line + k) = a, at(line + k + W) = b;
+  struct Dots {
+    vf of[P::PRODUCTS];
+  };
+  INLINE Dots dots_at(int place) const {
+    Dots x;
+    UNROLL
+    for (int n = 0; n < P::PRODUCTS; n++) x.of[n] = at(dots[n] + place);
+    return x;
+  }
+  // For a row whose mask matters in this tile. The scores replace the first product's dots.
+  OUTLINE void score_in_part(int i, int line) {
+    const auto& row = rows[picked[i]].at;
+    const auto span = spans[i];
+    ROLLED
+    for (int k = 0; k < TILE; k += W) {
+      vf score = splat(-INF);
+      if (k < span.stop && k + W > span.first) {
+        int n = lanes_left(start + k, keys);
+        Dots x = dots_at(line + k);
+        vf found = span.open ? p.open_score(e, row, start + k, n, x.of)
+                             : p.score(e, row, start + k, n, x.of);
+        score = B::within(span, k) ? found : score;
       }
-      partial.sum += sum;
+      at(dots[0] + line + k) = score;
     }
   }
   INLINE vf weighted(int i, int k, vf x) const {

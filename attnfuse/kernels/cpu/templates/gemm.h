@@ -27,7 +27,7 @@ enum Form {
 
 // The order of each sum is the same for every M and N, so a row's bits depend on that row alone.
 template <Form F, int M, int N>
-OUTLINE void multiply_block(const Matrix& a, const Matrix& b, const Matrix& c, int row, int column,
+INLINE void multiply_inline(const Matrix& a, const Matrix& b, const Matrix& c, int row, int column,
                             Range depth, bool add) {
   const float* left[M];
   vf sums[M][N];
@@ -63,6 +63,12 @@ OUTLINE void multiply_block(const Matrix& a, const Matrix& b, const Matrix& c, i
   }
 }
 
+template <Form F, int M, int N>
+OUTLINE void multiply_block(const Matrix& a, const Matrix& b, const Matrix& c, int row, int column,
+                            Range depth, bool add) {
+  multiply_inline<F, M, N>(a, b, c, row, column, depth, add);
+}
+
 template <Form F, int N>
 INLINE void multiply_panel(const Matrix& a, const Matrix& b, const Matrix& c, Range rows,
                            int column, Range depth, bool add) {
@@ -84,6 +90,20 @@ OUTLINE void multiply(const Matrix& a, const Matrix& b, const Matrix& c, Range r
     for (; columns.stop - column > W; column += 2 * W)
       multiply_panel<F, 2>(a, b, c, rows, column, depth, add);
   if (column < columns.stop) multiply_panel<F, 1>(a, b, c, rows, column, depth, add);
+}
+
+// The same for at most one band. Whole blocks are done in the caller, who knows the strides.
+template <Form F>
+INLINE void multiply_band(Matrix a, Matrix b, Matrix c, Range rows, Range columns, Range depth,
+                          bool add) {
+  if (rows.stop - rows.first == BAND) {
+    ROLLED
+    for (columns.first &= -W; columns.stop - columns.first > (PANEL - 1) * W;
+         columns.first += PANEL * W)
+      multiply_inline<F, BAND, PANEL>(a, b, c, rows.first, columns.first, depth, add);
+  }
+  if (__builtin_expect(columns.first < columns.stop, 0))
+    multiply<F>(Matrix(a), Matrix(b), Matrix(c), rows, columns, depth, add);
 }
 
 }  // namespace attnfuse

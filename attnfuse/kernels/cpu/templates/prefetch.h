@@ -6,6 +6,20 @@
 
 namespace attnfuse {
 
+// The hardware reads ahead within a page of memory, and in several pages at once. So keys are sent
+// for a window at a time, in an order that goes round the window's pages.
+constexpr int MEMORY_PAGE = 4096, STREAMS = 4;
+struct Window {
+  int size;
+  u8 order[TILE];
+
+  constexpr Window(int keys_to_a_page) : size(min(STREAMS * keys_to_a_page, TILE)), order{} {
+    for (int k = 0, pages = size / keys_to_a_page; k < TILE; k++)
+      order[k] = k / size * size + k % pages * keys_to_a_page + k % size / pages;
+  }
+};
+constexpr Window WINDOWS[] = {1, 2, 4, 8, 16, 32, 64};
+
 // After a tile's keys of product I come the next product's, and after the values the next tile.
 template <int I, class P>
 class Prefetcher {
@@ -14,11 +28,12 @@ class Prefetcher {
   const Block<P>& block;
   size_t stop, restart;  // in keys
   size_t gap, pace;      // in keys, times ONE
+  const u8* order;
 
   INLINE uintptr_t ahead(size_t key) const {
     key = (key * pace + gap) / ONE;
-    return key < stop ? block.template address<I>(key)
-                      : block.template address<NEXT>(key - stop + restart);
+    return key < stop ? block.template address<I>(order[key])
+                      : block.template address<NEXT>(order[(key - stop) % TILE] + restart);
   }
 
  public:
@@ -29,8 +44,10 @@ class Prefetcher {
         stop(round_up(block.hull.stop, W)),
         restart(NEXT ? block.hull.first / W * W : TILE),
         pace(ONE / groups) {
-    int bytes = members > 1 ? 12288 : 8192;
-    int near = clamp(round_up(bytes / max(members * P::BYTES[I], 1), 4), 4, 48);
+    int keys_to_a_page = clamp(MEMORY_PAGE / max(members * P::BYTES[I], 1), 1, TILE);
+    const Window& window = WINDOWS[31 - __builtin_clz(keys_to_a_page)];
+    order = (stop == TILE && block.hull.first < W ? window : WINDOWS[0]).order;  // or in turn
+    int near = min(window.size, int(stop));
     gap = groups == 1 ? near * ONE : stop * (ONE + group * pace);
   }
 
@@ -47,7 +64,7 @@ class Prefetcher {
         size_t offset = member * BYTES + (piece + n) % pieces * size;
         uintptr_t first = ahead(key + (piece + n) / pieces) + offset;
         UNROLL
-        for (int i = 0; i < length; i += LINE) prefetch_at(first + i);
+        for (int i = 0; i < length; i += LINE) prefetch_at(first + i, true);
       }
     }
   }

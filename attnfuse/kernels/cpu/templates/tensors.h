@@ -37,8 +37,8 @@ INLINE void prefetch_line(const void* p, bool nearest) {
   if (nearest) __builtin_prefetch(p, 0, 3);
   else __builtin_prefetch(p, 0, 2);
 }
-INLINE void prefetch_at(uintptr_t address) {
-  prefetch_line(reinterpret_cast<void*>(address), true);
+INLINE void prefetch_at(uintptr_t address, bool nearest) {
+  prefetch_line(reinterpret_cast<void*>(address), nearest);
 }
 
 // Clamped or wrapped indices are mostly consecutive after all.
