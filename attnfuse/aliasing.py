@@ -14,7 +14,7 @@ from torch import Tensor
 
 def merged_inputs(groups: Sequence[Sequence[int]], inputs: Sequence[Any]) -> list[int]:
     """`groups` holds the positions of inputs that share a written storage."""
-    return [n for group in groups if not _lie_apart([inputs[n] for n in group]) for n in group]
+    return [n for group in groups if not lie_apart([inputs[n] for n in group]) for n in group]
 
 
 def places(positions: Sequence[int], inputs: Sequence[Any]) -> list[tuple[int, int]]:
@@ -31,7 +31,7 @@ def only_at_these_places(
     return lambda *args: (compiled if places(positions, args) == expected else elsewhere)(*args)
 
 
-def _lie_apart(tensors: list[Tensor]) -> bool:
+def lie_apart(tensors: list[Tensor]) -> bool:
     spans = sorted(map(_bytes_spanned, tensors))
     return all(stop <= start for (_, stop), (start, _) in pairwise(spans))
 

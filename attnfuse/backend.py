@@ -1,7 +1,6 @@
 """The two `torch.compile` backends."""
 
 import copy
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
@@ -95,5 +94,6 @@ def _inductor_config(
 
 
 def _writes_a_cache(module: fx.GraphModule, outcome: Outcome) -> bool:
-    names = (str(node.target) for node in module.graph.nodes if node.op == "call_function")
-    return outcome.has_writes or any(re.match(r"attnfuse\..*(cache|kv_update)", n) for n in names)
+    operators = [node.target for node in module.graph.nodes if internals.is_operator(node.target)]
+    ours = (target for target in operators if str(target).startswith("attnfuse."))
+    return outcome.has_writes or any(map(internals.mutates, ours))

@@ -22,6 +22,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from attnfuse.aliasing import lie_apart
+
 DispatchMode = TorchDispatchMode
 OpOverload = torch._ops.OpOverload
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
@@ -92,6 +94,13 @@ def arguments(target: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, b
         default = formal.default_value if formal.has_default_value() else None
         actual = args[position] if position < len(args) else kwargs.get(formal.name, default)
         yield formal.name, actual, formal.alias_info is not None and formal.alias_info.is_write
+
+
+def mutates(target: Any) -> bool:
+    """Whether an operator, or any overload of a packet, writes to an argument."""
+    if isinstance(target, OpOverload):
+        return bool(target._schema.is_mutable)
+    return any(schema.is_mutable for schema in target._schemas.values())
 
 
 def is_composite(target: Any) -> bool:
@@ -372,8 +381,7 @@ def traced_base(tensor: torch.Tensor) -> torch.Tensor:
 def guard_shared_offsets(written: torch.Tensor) -> None:
     """Call from traced code, before a write to a tensor that may be a view of a graph's input.
 
-    AOTAutograd merges mutated inputs whose memory interleaves, and builds their offsets into the
-    graph. Nothing guards those, so a call on another layer's views would write to this layer's.
+    It mends the fault that `attnfuse.aliasing` describes, whichever backend compiles the graph.
     """
     if torch.compiler.is_dynamo_compiling():
         comptime(_guard_shared_offsets)
@@ -387,7 +395,7 @@ def _guard_shared_offsets(context: Any) -> None:
     inputs = [node.meta.get("grapharg") for node in context.graph().find_nodes(op="placeholder")]
     tensors = [arg for arg in inputs if arg is not None and arg.fake_tensor is not None]
     sharing = [arg for arg in tensors if storage_id(arg.fake_tensor) == storage]
-    if len(sharing) > 1 and not all(arg.fake_tensor.is_contiguous() for arg in sharing):
+    if not lie_apart([arg.example for arg in sharing]):
         for arg in sharing:
             if isinstance(offset := symbolic(arg.fake_tensor.storage_offset()), int):
                 source = CallFunctionNoArgsSource(AttrSource(arg.source, "storage_offset"))

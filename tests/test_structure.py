@@ -12,7 +12,7 @@ BASE = {"errors", "torch_internals"}
 RUNTIME = BASE | {"ir", "kernels", "launch", "ops"}
 MAY_IMPORT = {
     "errors": set(),
-    "torch_internals": set(),
+    "torch_internals": {"aliasing"},
     "aliasing": set(),
     "options": BASE,
     "ir": BASE,

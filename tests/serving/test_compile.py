@@ -98,6 +98,19 @@ def test_views_of_one_pool_are_written_in_place(reference, step, cut, dynamic):
     assert largest_allocation(lambda: compiled(*call)) < ours[0, 0].nbytes / 4
 
 
+@pytest.mark.parametrize("backend", ["attnfuse", "inductor"])
+def test_overlapping_views_are_written_where_each_call_has_them(reference, backend):
+    def step(k, k_cache, v_cache):
+        serving.reshape_and_cache_flash(k, k + 1, k_cache, v_cache, torch.arange(3))
+
+    compiled, ours = torch.compile(step, backend=backend), torch.zeros(2, 5, 16, 2, 8)
+    theirs = ours.clone()
+    for layer, k in enumerate(torch.randn(2, 3, 2, 8)):
+        compiled(k, ours[layer, :4], ours[layer, 1:])
+        step(k, theirs[layer, :4], theirs[layer, 1:])
+        assert torch.equal(ours, theirs)
+
+
 def test_layers_of_one_pool_in_inference_mode(reference):
     def model(pool, q, k, v, *rest):
         for layer in range(3):
