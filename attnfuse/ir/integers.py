@@ -37,6 +37,42 @@ def split_linear(x: Expr, along: Expr) -> tuple[int, Expr] | None:
     return None
 
 
+def as_sum(index: Expr, ints: Sequence[int]) -> dict[Expr | None, int] | None:
+    """The coefficient of each digit, with the constant under None. A digit is an axis, or its
+    quotient or remainder by a size."""
+    if index.op == "axis":
+        return {index: 1}
+    if is_size(index):
+        return {None: value_of(index, ints)}
+    if index.op in ("floordiv", "mod") and index.args[0].op == "axis":
+        return {index: 1} if is_size(index.args[1]) and value_of(index.args[1], ints) > 0 else None
+    if index.op not in ("add", "sub", "mul"):
+        return None
+    left, right = (as_sum(arg, ints) for arg in index.args)
+    if left is None or right is None:
+        return None
+    if index.op != "mul":
+        sign = 1 if index.op == "add" else -1
+        return {digit: left.get(digit, 0) + sign * right.get(digit, 0) for digit in left | right}
+    for factor, terms in ((left, right), (right, left)):
+        if set(factor) == {None}:
+            return {digit: coefficient * factor[None] for digit, coefficient in terms.items()}
+    return None
+
+
+def are_disjoint(one: Expr, other: Expr, ints: Sequence[int] | None = None) -> bool:
+    """Two loads never meet if they differ in tensor, or in the range of some index."""
+    if one.value != other.value:
+        return True
+    known = intervals([*one.args, *other.args], ints)
+    ranges = [(known[a], known[b]) for a, b in zip(one.args, other.args)]
+    return any(a[1] < b[0] or b[1] < a[0] for a, b in ranges)
+
+
+def is_size(x: Expr) -> bool:
+    return x.kind == "int" and x.ops <= _SIZE_OPS
+
+
 def value_of(x: Expr, ints: Sequence[int]) -> int:
     """The value of an expression of constants and parameters, such as an axis's size."""
     if x.op == "const":
@@ -49,7 +85,7 @@ def value_of(x: Expr, ints: Sequence[int]) -> int:
 _ARITHMETIC = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")
 }
-SIZE_OPS = frozenset(_ARITHMETIC) | {"const", "param"}
+_SIZE_OPS = frozenset(_ARITHMETIC) | {"const", "param"}
 
 
 def intervals(roots: Sequence[Expr], ints: Sequence[int] | None = None) -> dict[Expr, Interval]:

@@ -16,7 +16,7 @@ from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir import limits
 from attnfuse.ir.build import ONE, TRUE, ZERO
 from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, find, walk
-from attnfuse.ir.integers import SIZE_OPS, intervals, value_of
+from attnfuse.ir.integers import intervals, is_size, value_of
 from attnfuse.ir.primitives import PRIMITIVES
 
 P = TypeVar("P", bound="Program")
@@ -78,7 +78,7 @@ class Program:
         _require(all(map(_NAME.fullmatch, names)), "names must be short lower-case identifiers")
         _require(len(set(names)) == len(names), "two operands or axes have the same name")
         _require(all(o.dtype in DTYPE_NAMES for o in self.operands), "an unsupported dtype")
-        _require(all(a.size.ops <= SIZE_OPS for a in axes), "a size is not plain arithmetic")
+        _require(all(is_size(a.size) for a in axes), "a size is not plain arithmetic")
         for node in nodes:
             _require(node.op in _KERNEL_OPS, f"{node.op} cannot run in a kernel")
         ranks: dict[Operand, int] = {}
@@ -161,7 +161,7 @@ class Site(Program):
                 limits.check("tensor rank", len(layout.shape))
                 _require(len(layout.shape) == len(layout.index), "a layout's ranks differ")
                 for size, index in zip(layout.shape, layout.index):
-                    _require(size.kind == "int" and size.ops <= SIZE_OPS, "a shape is not plain")
+                    _require(is_size(size), "a shape is not plain")
                     _scoped("a result's index", index, "int", *axes)
         for node in find("load", *self.expressions):
             _require("dot" not in node.ops, "an index depends on a score")
@@ -238,7 +238,7 @@ def index_error(check: Expr, ints: Sequence[int], index: int | None = None) -> I
     names = dict.fromkeys(node.value.name for node in outermost if node.op == "load")
     source = f" in {' or '.join(names)}" if names else ""
     size = check.args[1]
-    bound = f" for size {value_of(size, ints)}" if size.ops <= SIZE_OPS else ""
+    bound = f" for size {value_of(size, ints)}" if is_size(size) else ""
     shown = "an index" if index is None else f"index {index}"
     return IndexOutOfRange(f"attnfuse: {shown}{source} is out of range{bound}")
 

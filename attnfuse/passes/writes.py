@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from attnfuse.ir import build
-from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, find
-from attnfuse.ir.integers import intervals
+from attnfuse.ir.expr import DTYPE_NAMES, Operand, find
+from attnfuse.ir.integers import are_disjoint
 from attnfuse.ir.program import Store, Update
 from attnfuse.passes import overlaps, views
 from attnfuse.passes.gathers import SCATTERS
@@ -155,7 +155,7 @@ def _in_root(space: Space, view: Value, point: Point) -> Point:
 
 
 def _fused(reader: Reader, ops: list[Op], stores: list[Store]) -> Write:
-    if len(stores) > 1 and not _disjoint(stores[0].target, stores[1].target):
+    if len(stores) > 1 and not are_disjoint(stores[0].target, stores[1].target):
         raise Decline("the two writes may touch the same elements")
     names: dict[Operand | str, str] = {store.target.value: "cache" for store in stores}
     for store in stores:
@@ -170,14 +170,6 @@ def _fused(reader: Reader, ops: list[Op], stores: list[Store]) -> Write:
         reader.operands.trace, torch.ops.attnfuse.kv_update, call.text, caches, sources, ints
     )
     return Write(ops, op, call)
-
-
-def _disjoint(first: Expr, second: Expr) -> bool:
-    if first.value != second.value:
-        return True
-    known = intervals([*first.args, *second.args])
-    pairs = [(known[a], known[b]) for a, b in zip(first.args, second.args)]
-    return any(a[1] < b[0] or b[1] < a[0] for a, b in pairs)
 
 
 def _native(reader: Reader, op: Op, store: Store, reason: str) -> Write:

@@ -13,7 +13,7 @@ from functools import reduce
 
 from attnfuse.ir.build import ZERO, const
 from attnfuse.ir.expr import Expr, walk
-from attnfuse.ir.integers import SIZE_OPS
+from attnfuse.ir.integers import is_size
 from attnfuse.kernels.cpu.arguments import Arguments
 
 # How deep in the loops an axis changes.
@@ -31,10 +31,6 @@ def local(name: str) -> Expr:
 def integer(op: str, *args: Expr) -> Expr:
     """Arithmetic that is not folded, so that a size of one gives the same source as any other."""
     return Expr(op, "int", args)
-
-
-def is_size(x: Expr) -> bool:
-    return x.ops <= SIZE_OPS
 
 
 class Addresses:

@@ -2,8 +2,9 @@
 
 from attnfuse.ir.build import all_of, apply, axis
 from attnfuse.ir.expr import Expr, find, substitute
+from attnfuse.ir.integers import is_size
 from attnfuse.ir.program import Program, Site
-from attnfuse.kernels.cpu.addresses import ENTRY, LANE, is_size
+from attnfuse.kernels.cpu.addresses import ENTRY, LANE
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.printer import Struct, product
 

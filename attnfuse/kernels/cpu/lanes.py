@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from attnfuse.ir.build import ZERO, apply, const
 from attnfuse.ir.expr import Expr, walk
-from attnfuse.kernels.cpu.addresses import is_size
+from attnfuse.ir.integers import is_size
 from attnfuse.kernels.cpu.arguments import Arguments
 
 UNIT = const(1)

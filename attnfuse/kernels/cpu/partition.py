@@ -11,9 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from attnfuse.ir.expr import Expr, Operand
-from attnfuse.ir.integers import value_of
+from attnfuse.ir.integers import as_sum, intervals
 from attnfuse.ir.program import Site
-from attnfuse.kernels.cpu.addresses import is_size
 from attnfuse.kernels.geometry import Geometry
 
 _COPY_COST = 50  # of one element, in multiply-adds
@@ -72,29 +71,11 @@ def _tells(loads: Sequence[Expr], axis: Expr, geometry: Geometry) -> bool:
 
 def _digit(index: Expr, axis: Expr, geometry: Geometry) -> int | None:
     """A step for which index // step % size is the axis's coordinate, as for h in h * 64 + d."""
-    terms = _linear(index, geometry.ints)
+    terms = as_sum(index, geometry.ints)
     step = 0 if terms is None else terms.pop(axis, 0)
     if terms is None or step <= 0:
         return None
     period = step * geometry.size(axis)
-    spans = (n % period * (1 if a is None else geometry.size(a) - 1) for a, n in terms.items())
+    known = intervals([index], geometry.ints)
+    spans = (n % period * (1 if digit is None else known[digit][1]) for digit, n in terms.items())
     return step if sum(spans) < step else None
-
-
-def _linear(x: Expr, ints: Sequence[int]) -> dict[Expr | None, int] | None:
-    """The factor on each axis, and the constant under None."""
-    if x.op == "axis":
-        return {x: 1}
-    if is_size(x):
-        return {None: value_of(x, ints)}
-    if x.op not in ("add", "mul"):
-        return None
-    left, right = (_linear(arg, ints) for arg in x.args)
-    if left is None or right is None:
-        return None
-    if x.op == "add":
-        return {key: left.get(key, 0) + right.get(key, 0) for key in left | right}
-    for factor, terms in ((left, right), (right, left)):
-        if set(factor) == {None}:
-            return {key: n * factor[None] for key, n in terms.items()}
-    return None

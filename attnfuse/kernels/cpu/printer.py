@@ -14,7 +14,8 @@ from functools import reduce
 
 from attnfuse.ir.build import ZERO
 from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, walk
-from attnfuse.kernels.cpu.addresses import Addresses, integer, is_size, literal
+from attnfuse.ir.integers import is_size
+from attnfuse.kernels.cpu.addresses import Addresses, integer, literal
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.lanes import UNIT, Lanes
 

@@ -12,13 +12,14 @@ from attnfuse.ir import derivative as d
 from attnfuse.ir.build import given, load
 from attnfuse.ir.derivative import Term
 from attnfuse.ir.expr import Expr, Operand
+from attnfuse.ir.integers import are_disjoint
 from attnfuse.ir.program import Site
 from attnfuse.ir.visibility import visibility
 from attnfuse.kernels import reference
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Tensors
 from attnfuse.kernels.triton import runtime, tuning
-from attnfuse.kernels.triton.aliasing import are_disjoint, is_one_to_one
+from attnfuse.kernels.triton.aliasing import is_one_to_one
 from attnfuse.kernels.triton.device import backward
 from attnfuse.kernels.triton.printer import Function, Point, supplied
 from attnfuse.kernels.triton.runtime import Arguments, Launch, Static
@@ -201,5 +202,6 @@ class Backward(SiteCode):
             function.do(f'tl.atomic_add({address}, {amount}, {mask}, sem="relaxed")')
 
     def _is_alone(self, element: Expr, axes: Sequence[Expr]) -> bool:
-        meetings = sum(not are_disjoint(element, other, self.module) for other in self._loads)
-        return meetings == 1 and is_one_to_one(element, axes, self.module)
+        geometry = self.module.geometry
+        meetings = sum(not are_disjoint(element, other, geometry.ints) for other in self._loads)
+        return meetings == 1 and is_one_to_one(element, axes, geometry)

@@ -15,7 +15,7 @@ import torch
 
 from attnfuse.ir.build import TRUE
 from attnfuse.ir.expr import Expr, Operand, walk
-from attnfuse.ir.integers import SIZE_OPS, Interval, intervals
+from attnfuse.ir.integers import Interval, intervals, is_size
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.triton.target import Target
 
@@ -114,7 +114,7 @@ class Module:
 
     def known(self, node: Expr) -> int | None:
         """The value of an integer that the geometry fixes."""
-        if node.kind != "int" or not node.ops <= SIZE_OPS:
+        if not is_size(node):
             return None
         low, high = self.interval(node)
         return int(low) if low == high else None
