@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 LONG = os.environ.get("ATTNFUSE_TEST_LONG") == "1"
 
@@ -12,6 +12,7 @@ def examples(quick, long):
     return settings(
         max_examples=long if LONG else quick,
         derandomize=not LONG,
+        phases=[Phase.generate],  # shrinking would compile for minutes; a program is short anyway
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
