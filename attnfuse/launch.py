@@ -1,8 +1,9 @@
 """Running a program on real tensors. A call's checks and kernel are found once per geometry."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +15,9 @@ from attnfuse.ir import text
 from attnfuse.ir.expr import Operand
 from attnfuse.ir.program import Program, Site, Summary, Update
 from attnfuse.ir.visibility import visibility
-from attnfuse.kernels.geometry import Geometry, bind
+from attnfuse.kernels.geometry import Geometry, bind, contiguous
 from attnfuse.kernels.lowering import Lowering
+from attnfuse.torch_internals import empty_on_cpu
 
 P = TypeVar("P", bound=Program)
 
@@ -29,6 +31,7 @@ class Plan:
     lowering: str
     kernel: Any
     shape: list[int]  # of the result
+    allocate: Callable[[], Tensor]  # the result
     summary_shape: tuple[int, ...] | None
 
 
@@ -55,15 +58,14 @@ def attention(
     site, device = plan.program, plan.geometry.device
     if summary is not None:
         _require(summary, "the summary", plan.summary_shape, torch.uint8, device)
-    ragged = site.query_count is not None  # rows that belong to no sequence are not written
     if out is None:
-        out = (torch.zeros if ragged else torch.empty)(plan.shape, dtype=site.dtype, device=device)
+        out = plan.allocate()
     else:
         _require(out, "out", plan.shape, site.dtype, device)
     stats = None
     if site.stats is not None:
         stats = torch.empty([2, *site.stats.sizes(ints)], dtype=torch.float32, device=device)
-        if ragged:
+        if site.query_count is not None:
             stats[0], stats[1] = -math.inf, 0.0
     plan.kernel(tensors, summary, out, stats)
     return out, stats
@@ -73,7 +75,7 @@ def summarize(
     source: str, tensors: Sequence[Tensor], ints: Sequence[int], kernel: str | None = None
 ) -> Tensor:
     plan = _plan(Summary, source, tensors, ints, kernel)
-    result = torch.empty(plan.shape, dtype=torch.uint8, device=plan.geometry.device)
+    result = plan.allocate()
     plan.kernel(tensors, result)
     return result
 
@@ -182,7 +184,20 @@ def prepare(
         return lowering.gradients(program, geometry, _differentiable(program, wanted))
 
     name, run = kernels.prepare(kernels.choose(geometry.device, kernel), make)
-    return Plan(program, geometry, name, run, shape, summary_shape)
+    allocate = _allocator(program, tuple(shape), geometry.device)
+    return Plan(program, geometry, name, run, shape, allocate, summary_shape)
+
+
+def _allocator(
+    program: Program, shape: tuple[int, ...], device: torch.device
+) -> Callable[[], Tensor]:
+    dtype = program.dtype if isinstance(program, Site) else torch.uint8
+    if isinstance(program, Site) and program.query_count is not None:
+        # Rows that belong to no sequence are not written.
+        return partial(torch.zeros, shape, dtype=dtype, device=device)
+    if device.type == "cpu" and 0 not in shape:
+        return partial(empty_on_cpu, shape, contiguous(shape), dtype)
+    return partial(torch.empty, shape, dtype=dtype, device=device)
 
 
 def _differentiable(site: Site, wanted: tuple[int, ...]) -> tuple[Operand, ...]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from attnfuse import launch
 from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir.program import Site, Summary, Update
-from attnfuse.torch_internals import assert_on_device
+from attnfuse.torch_internals import assert_on_device, skip_the_dispatcher
 
 library = torch.library.Library("attnfuse", "FRAGMENT")
 _CALL = "str program, Tensor[] tensors, SymInt[] ints"
@@ -28,7 +28,10 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
-    return getattr(torch.ops.attnfuse, name).default
+    op = getattr(torch.ops.attnfuse, name).default
+    if "=" not in schema:  # the dispatcher fills in defaults
+        skip_the_dispatcher(op, run)
+    return op
 
 
 @functools.cache

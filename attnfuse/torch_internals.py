@@ -30,6 +30,7 @@ tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _p
 
 real_tensors = _disable_current_modes
 assert_on_device = torch._assert_async
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -296,6 +297,7 @@ def with_symbolic_length(tensor: torch.Tensor, dim: int = -1) -> torch.Tensor:
 # Inductor
 
 CACHE_KEY_EXTRAS = "unsafe_marked_cacheable_functions"
+_direct_ops: list[str] = []
 
 
 def add_to_cache_key(name: str, value: str) -> None:
@@ -330,9 +332,31 @@ def inductor_has_compiler() -> bool:
 
 
 def inductor_compile(module: fx.GraphModule, inputs: Any, config: dict[str, Any]) -> Any:
+    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
     from torch._inductor.compile_fx import compile_fx
 
+    writer = custom.CustomCodegen(python=_write_direct_call)
+    custom.CUSTOM_EXTERN_KERNEL_CODEGEN.update(dict.fromkeys(_direct_ops, writer))
     return compile_fx(module, inputs, config_patches=config)
+
+
+def skip_the_dispatcher(op: Any, run: Callable[..., Any]) -> None:
+    """Have Inductor's code call an op's implementation, unless something is watching for ops.
+    There the tensors are plain and autograd is off, so the dispatcher would only cost time."""
+    is_profiled, modes = torch._C._autograd._profiler_enabled, torch._C._len_torch_dispatch_stack
+
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs) if kwargs or is_profiled() or modes() else run(*args)
+
+    op.direct = direct
+    _direct_ops.append(f"torch.ops.{op}")
+
+
+def _write_direct_call(node: Any, writeline: Any) -> None:
+    from torch._inductor.virtualized import V
+
+    node.python_kernel_name += ".direct"
+    V.graph.wrapper_code.generate_fallback_kernel(node)
 
 
 def reset_cuda_graphs() -> None:

@@ -14,9 +14,10 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 
 import attnfuse
+from attnfuse import ops
 from attnfuse.passes import rewrite
 from tests.compare import assert_same, compare
-from tests.probes import graphs_compiled, largest_allocation
+from tests.probes import fused, graphs_compiled, largest_allocation, ops_run
 
 ROOT = Path(__file__).parent.parent
 
@@ -143,6 +144,19 @@ def test_autocast():
             return causal(q, k, v) + F.scaled_dot_product_attention(q, k, v)
 
     assert compare(attend, *qkv(), backend="attnfuse", grad=True).sites == 2
+
+
+def test_inductors_code_skips_the_dispatcher_unless_it_is_watched(monkeypatch):
+    op, calls, args = ops.attention, [], qkv()
+    compiled = torch.compile(causal, backend="attnfuse")
+    compiled(*args)
+    dispatch = op._op
+    monkeypatch.setattr(op, "_op", lambda *a: calls.append(a) or dispatch(*a))
+    assert_same(compiled(*args), causal(*args))
+    assert not calls
+    with ops_run() as names:
+        compiled(*args)
+    assert len(calls) == fused(names) == 1
 
 
 def test_calls_from_several_threads():

@@ -11,11 +11,14 @@ import torch
 from attnfuse.kernels.lowering import Lowering, Unavailable
 
 LOWERINGS = ("triton", "cpu", "reference")
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_SETTING = os.environ.encodekey("ATTNFUSE_KERNEL")
 _warned: set[str] = set()
 
 
 def forced() -> str | None:
-    return os.environ.get("ATTNFUSE_KERNEL") or None
+    """Every call asks, and `os.environ` takes a microsecond to say that a name is missing."""
+    return (os.environ.get("ATTNFUSE_KERNEL") or None) if _SETTING in _ENVIRONMENT else None
 
 
 def choose(device: torch.device, name: str | None) -> str:

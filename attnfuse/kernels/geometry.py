@@ -1,5 +1,6 @@
 """Everything about a call but its tensors' contents, checked once against the program."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,10 @@ class Geometry:
 
     def size(self, axis: Expr) -> int:
         return value_of(axis.size, self.ints)
+
+
+def contiguous(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def bind(program: Program, tensors: Sequence[torch.Tensor], ints: Sequence[int]) -> Geometry:

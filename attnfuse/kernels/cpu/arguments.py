@@ -5,7 +5,6 @@ few facts that do shape the source are asked for through `assume`, and a kernel 
 any geometry that gives the same answers.
 """
 
-import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -17,10 +16,6 @@ from attnfuse.kernels.geometry import Geometry
 T = TypeVar("T")
 
 _CONSTANTS, _INTS, _STRIDES = 0, 1, 2  # the tables that slots are filled from
-
-
-def contiguous(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 class Arguments:

@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache
 from attnfuse.ir.expr import Operand
 from attnfuse.ir.program import Program
 from attnfuse.kernels.cpu import compiler, runtime
-from attnfuse.kernels.cpu.arguments import Arguments, contiguous
+from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.generate import source_file
 from attnfuse.kernels.cpu.isa import InstructionSet, chosen
 from attnfuse.kernels.cpu.printer import Struct
-from attnfuse.kernels.geometry import Geometry
+from attnfuse.kernels.geometry import Geometry, contiguous
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Status(ctypes.Structure):
 
 def entry_point(library: ctypes.CDLL) -> Entry:
     run = library.run
-    run.argtypes, run.restype = (ctypes.c_char_p, ctypes.c_char_p), Status
+    run.restype = Status  # bytes pass as pointers; to declare that would slow each call
     return run
 
 
@@ -43,13 +43,19 @@ def caller(
     parallel = _parallel()
 
     def call(threads: int, pointers: list[int]) -> None:
-        status = run(struct.pack(f"Pq{len(pointers)}P", parallel, threads, *pointers), numbers)
-        if status.code == _OUT_OF_MEMORY:
-            raise MemoryError("attnfuse: there is no memory for a kernel's scratch space")
+        status = run(_layout(len(pointers))(parallel, threads, *pointers), numbers)
         if status.code:
+            if status.code == _OUT_OF_MEMORY:
+                raise MemoryError("attnfuse: there is no memory for a kernel's scratch space")
             raise index_error(program.checks[status.code - 1], ints, status.index)
 
     return call
+
+
+@cache
+def _layout(tensors: int) -> Callable[..., bytes]:
+    """Packs a Call of templates/launch.h."""
+    return struct.Struct(f"Pq{tensors}P").pack
 
 
 @cache

@@ -16,7 +16,7 @@ import torch
 from attnfuse.ir.build import TRUE
 from attnfuse.ir.expr import Expr, Operand, walk
 from attnfuse.ir.integers import Interval, intervals, is_size
-from attnfuse.kernels.geometry import Geometry
+from attnfuse.kernels.geometry import Geometry, contiguous
 from attnfuse.kernels.triton.target import Target
 
 NARROW = 2**31 - 2**16  # leaves room for the lanes that pad a tile
@@ -96,7 +96,7 @@ class Module:
     def buffer(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Operand:
         """A contiguous tensor that a launch passes after the program's operands."""
         operand = Operand(f"<{name}>", dtype)
-        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        strides = contiguous(shape)
         self.layouts[operand] = (tuple(shape), strides)
         return operand
 
