@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from attnfuse.kernels.cpu import isa
-from tests.kernels.cpu import emulator, workloads
+from tests.kernels.cpu import emulator, soft_bf16, workloads
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,13 @@ from tests.kernels.cpu import emulator, workloads
 def test_natively(restart, monkeypatch, name, workload):
     monkeypatch.setenv("ATTNFUSE_CPU_ISA", name)
     workload()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not soft_bf16.AVAILABLE, reason="needs AVX-512 VBMI without bf16")
+def test_bf16_instructions_in_software(restart, monkeypatch, tmp_path):
+    soft_bf16.install(monkeypatch, tmp_path)
+    workloads.odd_shapes()
 
 
 def test_one_that_this_cpu_lacks_is_refused(restart, monkeypatch):

@@ -272,7 +272,17 @@ struct Block : Features<P> {
   OUTLINE void stage_transposed(float* to) const {
     constexpr int step = P::PAIRED[I] ? 2 : 1, lines = F::width(I) / step;
     for (int k = hull.first / W * W; k < hull.stop; k += W) {
-      // Each square is filled where it belongs, and then turned in place.
+      if constexpr (P::STORED_BYTES[I] > 0)
+        if (seen == ~u64(0)) {
+          ROLLED
+          for (int d = 0; d < lines; d += W)
+            put_turned(to + d * TILE + k, [&](int i) INLINED {
+              if constexpr (P::PAIRED[I]) return pairs<I>(places[k + i], 2 * d);
+              else return key<I>(places[k + i], d);
+            });
+          continue;
+        }
+      // To unroll any other key would take long to compile, so its squares are turned in place.
       ROLLED
       for (int i = 0; i < W; i++)
         for (int d = 0; d < lines; d += W)
@@ -280,13 +290,17 @@ struct Block : Features<P> {
       for (int d = 0; d < lines; d += W) turn(to + d * TILE + k);
     }
   }
-  OUTLINE static void turn(float* corner) {
+  template <class Read>
+  INLINE static void put_turned(float* corner, Read line) {
     vf square[W];
     UNROLL
-    for (int i = 0; i < W; i++) square[i] = at(corner + i * TILE);
+    for (int i = 0; i < W; i++) square[i] = line(i);
     transpose(square);
     UNROLL
     for (int i = 0; i < W; i++) at(corner + i * TILE) = square[i];
+  }
+  OUTLINE static void turn(float* corner) {
+    put_turned(corner, [&](int i) INLINED { return at(corner + i * TILE); });
   }
 
   // [key][feature], or [pair of keys][feature]
