@@ -23,9 +23,9 @@ library = torch.library.Library("attnfuse", "FRAGMENT")
 _CALL = "str program, Tensor[] tensors, SymInt[] ints"
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
     name = schema.partition("(")[0]
-    library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *tags))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
     op = getattr(torch.ops.attnfuse, name).default

@@ -60,15 +60,11 @@ def _multi_head_attention(
     return out, weights.mean(1) if average_weights else weights
 
 
-def _encoder_layer(
-    x: Tensor, width: int, heads: int, *rest: Any, mask: Any = None, mask_type: Any = None
-) -> Tensor:
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     """The inference path of nn.TransformerEncoderLayer."""
     projections, (gelu, norm_first, eps) = rest[:4], rest[4:7]
     first_norm, second_norm, up, down = (rest[n : n + 2] for n in range(7, 15, 2))
-    mask, mask_type = (
-        (*rest[15:], mask, mask_type)[:2] if len(rest) != 16 else (rest[15], mask_type)
-    )
+    mask, mask_type = (*rest[15:], None, None)[:2]  # the dispatcher drops trailing defaults
 
     def attend(h: Tensor) -> Tensor:
         options = {"mask": mask, "need_weights": False, "mask_type": mask_type}

@@ -15,17 +15,12 @@ from attnfuse.serving.checks import FLOATS, expect, invalid
 from attnfuse.serving.context import ForwardContext, get_forward_context
 from attnfuse.serving.layer import Layer, find_layer
 
-# A CUDA graph would replay the batch that it was recorded with.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)
-
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = schema.partition("(")[0]
-    ops.library.define(schema, tags=_TAGS)
-    ops.library.impl(name, run, "CompositeExplicitAutograd")
-    ops.library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # inference only
-    torch.library.register_fake(f"attnfuse::{name}", fake, lib=ops.library)
-    return getattr(torch.ops.attnfuse, name).default
+    # A CUDA graph would replay the batch that it was recorded with.
+    op = ops.define(schema, run, fake, torch.Tag.cudagraph_unsafe)
+    ops.library.impl(op, torch.library.fallthrough_kernel, "Autograd")  # inference only
+    return op
 
 
 def _calibrate(query: Tensor, key: Any, value: Any, layer_name: str, token: Any = None) -> None:

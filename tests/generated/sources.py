@@ -26,8 +26,20 @@ STEPS = [
     "s = s.float()",
     "s = s + {bias}.detach()",
     "s[:, :1] += 0.5",
+    "s[..., 1:2, :] *= 0.5",
+    "s = F.softplus(s, 2) - F.gelu(s)",
+    "s = torch.lerp(s, {bias}.to(s.dtype), 0.25)",
+    "s = torch.addcmul(s, {per_head}, {bias}, value=0.5)",
+    "s = s - torch.log1p((rows - columns).abs().to(s.dtype))",
+    "s = s + F.pad({bias}[..., 1:], (1, 0), value=0.5)",
+    "s = s + {bias}.flip(-1).roll(1, -1)",
+    "s = s + F.embedding((rows - columns).div(2, rounding_mode='trunc') % 7, {table})[..., 0]",
+    "s = torch.where((rows + columns) % 2 == 0, s, s * 0.5)",
+    "s = s.tril(2)",
+    "s = torch.cat([s[..., :1] * 2, s[..., 1:]], -1)",
 ]
 KINKS = ["s = s.clamp(-0.5, 0.5)", "s = F.relu(s)", "s = torch.maximum(s, {bias})"]
+KINKS += ["s = F.leaky_relu(s, 0.2)", "s = s.abs()", "s = s.clamp(min=-2e4)"]
 # Each keeps at least one key in every row.
 MASKS = [
     "columns <= rows",
@@ -37,6 +49,10 @@ MASKS = [
     "({ids}[:, None, None, :] == {ids}[:, :1, None, None])",
     "columns < {length}",
     "columns % 3 != 1",
+    "(columns // 4 == rows // 4) | (columns < 1)",
+    "(columns - rows.clamp(max=k.shape[2] - 1)).abs() <= 3",
+    "torch.ones(s.shape[-2:]).triu(1).logical_not()",
+    "(columns.int() * 2 <= rows.int()) ^ (columns == 1)",
 ]
 EMPTYING_MASKS = ["columns < rows", "(columns <= rows) & (columns >= {length})"]
 FILLS = [
@@ -44,15 +60,19 @@ FILLS = [
     "s = torch.where({mask}, s, torch.finfo(s.dtype).min)",
     "s.masked_fill_(~({mask}), -1e4)",
     "s = s.masked_fill(~({mask}), -3.0)",
+    "s[(~({mask})).expand_as(s)] = -math.inf",
 ]
 ADDITIONS = [
     "s = s + torch.where({mask}, 0.0, -math.inf).to(s.dtype)",
     "s = s + (~({mask})).to(s.dtype) * torch.finfo(s.dtype).min",
+    "s = s + ({mask}).to(s.dtype).log()",
     "s = s - 1e4 * (1 - ({mask}).to(s.dtype))",
 ]
 SOFTMAXES = [
     "p = s.softmax(-1)",
     "p = F.softmax(s, dim=3, dtype=torch.float32)",
+    "p = F.softmin(-s, -1)",
+    "p = s.flatten(0, 2).softmax(1).view(s.shape)",
     "p = s.transpose(1, 3).softmax(1).transpose(1, 3)",
 ]
 # These need every row to see a key.
@@ -63,11 +83,14 @@ FULL_SOFTMAXES = [
     "p = torch.cat([s, {per_head}.to(s.dtype).expand(*s.shape[:3], 1)], -1).softmax(-1)[..., :-1]",
 ]
 WEIGHTS = ["p = p * {keep}", "p = p.masked_fill(~{keep}, 0.0)", "p = F.dropout(p, 0.5, False)"]
+WEIGHTS += ["p = p.nan_to_num(0.0)", "p = p * {per_head}", "p = p * {bias}.sigmoid()"]
 SCORES = [
     "s = q @ k.transpose(2, 3)",
     "s = torch.einsum('bhid,bhjd->jbih', q, k).permute(1, 3, 2, 0)",
     "s = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).unflatten(0, q.shape[:2])",
     "s = (k @ (q * 0.5).mT).mT",
+    "s = (q[:, :, :, None] * k[:, :, None]).sum(-1)",
+    "s = q.float() @ (k * {scalar}).float().mT",
     "s = q @ k.mT + q[..., :1] @ k[..., :1].mT",
 ]
 RESULTS = [
@@ -81,6 +104,7 @@ GROUPINGS = [
     "{x} = {x}[:, :, None].expand(-1, -1, {group}, -1, -1).flatten(1, 2)",
     "{x} = {x}.repeat_interleave({group}, 1)",
     "{x} = {x}.repeat(1, {group}, 1, 1)",
+    "{x} = {x}[:, torch.arange({x}.shape[1] * {group}) // {group}]",
 ]
 WRITES = [
     "{x}.index_copy_(2, {slots}, {new})",
@@ -88,9 +112,15 @@ WRITES = [
     "{x}[:, :, -1:] = {new} * 2",
     "{x}.scatter_(2, {slots}.view(1, 1, 1, 1).expand_as({new}), {new})",
     "{x}[:, :, 1:] = {x}[:, :, :-1].clone()",
+    "{x}.transpose(0, 2)[{slots}] = {new}.transpose(0, 2)",
+    "{x}[:, :, :1, :2].copy_({new}[..., 2:4].half())",
+    "{x}.index_add_(2, {slots}, {new})",
+    "{x}.copy_({x}.roll(-1, 2))",
 ]
 READS = ["{x} = {x}.index_select(2, {order})", "{x} = {x}[:, :, {order} - {x}.shape[2]]"]
-READS += ["{x} = torch.cat([{x}[:, :, 1:], {x}[:, :, :1]], 2)"]
+READS += ["{x} = torch.cat([{x}[:, :, 1:], {x}[:, :, :1]], 2)", "{x} = {x}.flip(2)"]
+READS += ["{x} = {x}.index_copy(2, {slots}, {new})", "{x} = {x}.clone(); {x}[:, :, :1] = {new}"]
+READS += ["{x} = {x}.gather(2, {order}.view(1, 1, -1, 1).expand_as({x}))"]
 # Lines that may prevent a fusion, by where they go.
 NEAR_MISSES = {
     "scores": [

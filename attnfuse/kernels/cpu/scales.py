@@ -6,6 +6,7 @@ import torch
 
 from attnfuse.ir.build import ONE, dot
 from attnfuse.ir.expr import Expr, substitute
+from attnfuse.ir.factors import factorings
 from attnfuse.ir.program import Site
 
 _ROUNDINGS = {torch.bfloat16: "round_bf16", torch.float16: "round_f16"}
@@ -26,9 +27,7 @@ def unscaled(site: Site) -> Site:
 def _factors(x: Expr, feature: Expr, dtype: torch.dtype) -> tuple[Expr, Expr]:
     """A cast to the result's own dtype is dropped, which leaves the product more exact."""
     bare = x.args[0] if x.op == _ROUNDINGS.get(dtype) else x
-    if bare.op == "mul":
-        for stored, scale in (bare.args, bare.args[::-1]):
-            narrow = stored.op == "load" and stored.value.dtype.itemsize == 1
-            if narrow and feature not in scale.axes:
-                return stored, scale
+    for stored, scale in factorings(bare, feature):
+        if stored.op == "load" and stored.value.dtype.itemsize == 1:
+            return stored, scale
     return x, ONE

@@ -8,8 +8,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from attnfuse.ir.build import ONE, TRUE, apply, dot, exact_in, given, load
+from attnfuse.ir.build import ONE, TRUE, dot, exact_in, given, load
 from attnfuse.ir.expr import Expr
+from attnfuse.ir.factors import factorings
 from attnfuse.ir.program import Site
 from attnfuse.ir.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
@@ -162,8 +163,7 @@ class Forward(SiteCode):
 
 def _unscaled(x: Expr, along: Expr) -> tuple[Expr, Expr]:
     """`x` as a half-precision number times a factor that is constant along an axis."""
-    if x.op in ("mul", "div"):
-        for core, factor in (x.args, x.args[::-1]) if x.op == "mul" else (x.args,):
-            if along not in factor.axes and any(exact_in(core, half) for half in HALVES):
-                return core, apply(x.op, ONE, factor)
+    for core, factor in factorings(x, along):
+        if any(exact_in(core, half) for half in HALVES):
+            return core, factor
     return x, ONE

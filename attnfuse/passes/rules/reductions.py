@@ -14,6 +14,7 @@ import torch
 
 from attnfuse.ir import build
 from attnfuse.ir.expr import Expr
+from attnfuse.ir.factors import factorings
 from attnfuse.ir.primitives import ROUNDINGS
 from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.passes.indices import Index, Point, axes_of
@@ -105,12 +106,10 @@ def _score(reader: Reader, op: Op, point: Point) -> Expr:
 
 def _unscaled(x: Expr, *axes: Expr) -> tuple[Expr, Expr]:
     """Take out the factors that are constant along `axes`, to apply them to the score instead."""
-    inner = x.args[0] if x.op in ROUNDINGS else x
-    if inner.op in ("mul", "div"):
-        for main, factor in (inner.args, inner.args[::-1])[: 1 + (inner.op == "mul")]:
-            if not factor.axes & set(axes) and axes[0] in main.axes:
-                rest, scale = _unscaled(main, *axes)
-                return rest, build.apply(inner.op, scale, factor)
+    for core, factor in factorings(x.args[0] if x.op in ROUNDINGS else x, *axes):
+        if axes[0] in core.axes:
+            rest, scale = _unscaled(core, *axes)
+            return rest, scale * factor
     return x, build.ONE
 
 
