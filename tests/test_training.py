@@ -146,3 +146,20 @@ def test_optimiser_steps_follow_eagers_loss(dynamic):
     expected = list(curve(theirs))
     assert expected[-1] < expected[0] / 2
     assert list(curve(ours)) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_half_precision_tables_gradient_is_summed_in_float32(dtype):
+    def attend(q, k, v, table):
+        distance = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None]
+        return (q @ k.mT + table[:, (distance + 3) // 300]).softmax(-1) @ v
+
+    def table_gradient(function, tensors):
+        table = tensors[3].clone().requires_grad_()
+        return torch.autograd.grad(function(*tensors[:3], table).sum(), table)[0]
+
+    shapes = (8, 4, 8), (8, 2000, 8), (8, 2000, 8), (8, 7)
+    tensors = [(torch.randn(shape) / 2).to(dtype) for shape in shapes]
+    exact = table_gradient(attend, [t.double() for t in tensors])
+    found = table_gradient(torch.compile(attend, backend="attnfuse_eager"), tensors)
+    assert (found - exact).norm() <= 2 * torch.finfo(dtype).eps * exact.norm()

@@ -84,7 +84,9 @@ class Operands:
         ints = [self.space.sizes.symint(size) for size in self.space.params]
 
         def compute(*tensors: Tensor) -> Tensor:
-            at = _RaisingEvaluator(axes, dict(zip(operands, tensors)), ints, self.device)
+            # A gather's backward sums in the dtype of its source, which half precision would spoil.
+            wide = [t.float() if v.storage.requires_grad else t for t, v in zip(tensors, values)]
+            at = _RaisingEvaluator(axes, dict(zip(operands, wide)), ints, self.device)
             return at(x).expand(at.shape(axes)) if expand else at(x)
 
         used = [(n, self.space.params[n.value]) for n in find("param", x, *axes)]
