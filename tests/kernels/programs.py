@@ -407,6 +407,15 @@ def split_head(n, chunk=8):
     )
 
 
+def keys_innermost(case, names="kv"):
+    """The same case with [..., features, keys] in memory, or pages of [heads, features, keys]."""
+    for name in names:
+        tensor = case.tensors[name]
+        dim = 1 if "table" in case.tensors else 2
+        case.tensors[name] = tensor.movedim(dim, -1).contiguous().movedim(-1, dim)
+    return case
+
+
 def fp8(n, dtype=E4M3):
     stored = {name: (n.randn(n.batch, n.heads, n.keys, n.size) * 4).to(dtype) for name in "kv"}
     stored |= {f"{name}_scale": n.randn(n.heads).float().abs() / 8 + 0.1 for name in "kv"}

@@ -216,15 +216,16 @@ class Body:
     def raw(self, fetch: Expr) -> str:
         if not self._is_in_runs(fetch):
             return f"read({self.place(fetch)}, n)"
-        name = next(self._struct.names)
-        self.lines += [f"auto {name} = [&](int lane) INLINED {{", *self.at_lane(fetch), "};"]
+        name = self.offset_by_lane(fetch)
         return f"read_runs<{self.lanes[fetch.args[0]].run}>({self.pointer(fetch)}, n, {name})"
 
-    def at_lane(self, fetch: Expr) -> list[str]:
-        """Statements that return the offset for the one lane named `lane`."""
+    def offset_by_lane(self, fetch: Expr) -> str:
+        """The name of a new function from a lane's number to its offset."""
         inner = Body(self._struct, self._stage, self.lanes.axis, 1, first="(j + lane)")
         inner.add(f"return {inner.value(fetch.args[0])};")
-        return _indented(inner.lines)
+        name = next(self._struct.names)
+        self.lines += [f"auto {name} = [&](int lane) INLINED {{", *_indented(inner.lines), "};"]
+        return name
 
     def _start_and_slope(self, x: Expr) -> str:
         slope = self.lanes[x].slope

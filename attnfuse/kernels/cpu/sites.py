@@ -13,7 +13,7 @@ from attnfuse.ir.visibility import visibility
 from attnfuse.kernels.cpu.addresses import ENTRY, FEATURE, LANE, ROW, integer, literal, local
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.isa import InstructionSet
-from attnfuse.kernels.cpu.lanes import Lanes
+from attnfuse.kernels.cpu.lanes import UNIT, Lanes
 from attnfuse.kernels.cpu.printer import Body, Struct, element_type, product
 from attnfuse.kernels.cpu.scales import unscaled
 from attnfuse.kernels.geometry import Geometry
@@ -110,15 +110,28 @@ class SiteStruct(Struct):
         self.constant("int", "PRODUCTS", len(self.site.products))
         self.constant("int", "HEAD", heads)
         self.constant("bool", "PAIRED", [isa.multiplies_bf16 and both for both in exact])
-        sizes, stored = [], []
+        sizes, stored, runs = [], [], []
         for n, (feature, query, key) in enumerate(self.pairs):
             self.returns("query", query, self.row, feature, before=f"Nth<{n}>")
             self.returns("key", key, self.key, feature, before=f"Nth<{n}>")
             sizes.append(self._address(n, feature, key) * heads[n])
             whole = heads[n] > 0 and heads[n] % (2 * self.width) == 0
             stored.append(self._stored(n, feature, key) if whole else 0)
+            runs.append(self._element_at(n, feature, key) if heads[n] and not sizes[-1] else 0)
         self.constant("int", "BYTES", sizes)
         self.constant("int", "STORED_BYTES", stored)
+        self.constant("int", "FEATURE_RUN", runs)
+
+    def _element_at(self, n: int, feature: Expr, key: Expr) -> int:
+        """For a stored key whose features are not all adjacent. Returns how many are, or zero."""
+        key = self.lower(key)
+        if key.op != "fetch" or key.value.dtype not in _STORED or not _separates(key, feature):
+            return 0
+        head = f"const {element_type(key.value)}* element_at"
+        body = self.function(head, self.key, feature, before=f"Nth<{n}>")
+        body.add(f"return {body.pointer(key)} + {body.offset_by_lane(key)}(0);")
+        pattern = body.lanes[key.args[0]]
+        return pattern.run if pattern.slope is UNIT else 1
 
     def _stored(self, n: int, feature: Expr, key: Expr) -> int:
         """Returns the bytes to a feature, if they lie side by side and are used as they are."""
@@ -226,6 +239,16 @@ def _chosen(body: Body, x: Expr, feature: Expr, text: Callable[[Expr], str]) -> 
 def _is_plain(fetch: Expr, feature: Expr) -> bool:
     (offset,) = fetch.args
     return offset.op == "add" and offset.args[1] is feature and feature not in offset.args[0].axes
+
+
+def _separates(fetch: Expr, feature: Expr) -> bool:
+    """Whether each feature lies equally far from the first in every key."""
+    (offset,) = fetch.args
+    while offset.op == "add" and offset.args[1].axes == {feature}:
+        offset, term = offset.args
+        if "fetch" in term.ops:
+            return False
+    return feature not in offset.axes
 
 
 def _at_zero(x: Expr, feature: Expr) -> Expr:

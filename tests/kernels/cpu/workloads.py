@@ -57,6 +57,8 @@ def odd_shapes():
         programs.split_head(Shape(queries, n.keys, size=24)).check(CPU)
         for storage in (E4M3, E5M2):
             programs.fp8(Shape(queries, n.keys, size=96, dtype=BF16), storage).check(CPU)
+    for keys in (5, 131):
+        programs.keys_innermost(programs.causal(Shape(3, keys, size=19))).check(CPU)
     programs.segments(Shape(3, 101, size=17)).check(CPU)
     test_gradients.check(programs.ragged(MIXED[1:5], size=11), CPU)
     test_gradients.check(programs.relative_table(Shape(67, 129, size=33, dtype=BF16)), CPU)

@@ -2,6 +2,7 @@
 // values go from memory straight to registers, where a group of M rows shares them.
 #pragma once
 
+#include "across.h"
 #include "prefetch.h"
 
 namespace attnfuse {
@@ -63,6 +64,9 @@ OUTLINE void dot_directly(const Team<P>& team, const Group& group) {
   constexpr int STEP = paired || bytes ? 2 * W : W;
   // Features to a prefetch.
   constexpr int SPAN = max(STEP, P::BYTES[I] ? LINE * P::HEAD[I] / P::BYTES[I] : 0);
+  if constexpr (P::FEATURE_RUN[I] == 1)
+    if (Across<I, P> tile(*team.blocks[0]); tile.has_adjacent_keys())
+      return tile.template dot<M>(group.rows[0], group.lines[0]);
   const Range hull = team.blocks[0]->hull;
   const Prefetcher<I, P> prefetcher(*team.blocks[0], team.size, group.number, group.count);
   for (int k = hull.first / W * W; k < hull.stop; k += W) {
@@ -90,6 +94,9 @@ OUTLINE void dot_directly(const Team<P>& team, const Group& group) {
             prefetcher.template send<SPAN, PANEL>(member, k + part * PANEL, d / SPAN * PANEL);
           UNROLL
           for (int n = 0; n < PANEL; n++) {
+            if constexpr (P::FEATURE_RUN[I] > 1)
+              Across<I, P>(block).prefetch((k / PANEL + part) * (P::HEAD[I] / W * PANEL) +
+                                           d / W * PANEL + n);
             if constexpr (paired) {
               add(n, d / 2, block.template pairs<I>(places[n], d));
             } else if constexpr (bytes) {
@@ -175,6 +182,9 @@ INLINE void weigh_panel(const Block<P>& block, const Group& group, int member, R
 template <int M, class P>
 OUTLINE void weigh_directly(const Team<P>& team, const Group& group) {
   constexpr int VECTORS = ceil_div(P::HEAD[P::PRODUCTS], W), REST = VECTORS % PANEL;
+  if constexpr (P::FEATURE_RUN[P::PRODUCTS] == 1)
+    if (Across<P::PRODUCTS, P> tile(*team.blocks[0]); tile.has_adjacent_keys())
+      return tile.template weigh<M>(group.lines[0], group.rows[0]);
   const Range hull = team.blocks[0]->hull;
   const Prefetcher<P::PRODUCTS, P> prefetcher(*team.blocks[0], team.size, group.number,
                                               group.count);
