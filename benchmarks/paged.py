@@ -1,7 +1,7 @@
 """The serving API's primary op, on shuffled pages of 16 tokens."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,8 +21,9 @@ KV_HEADS = 8
 def pages(machine: Machine) -> Iterator[Job]:
     """`flash_attn_varlen_func` on shuffled pages of 16, with 8 KV heads and 32 query heads of 128.
     Decode is 8 sequences of 8,192 keys; "contiguous" is attnfuse on the same keys, unpaged and
-    head by head. The mixed batch is 12 decodes at 2,048 keys and a chunk of 256 queries at 1,024.
-    SDPA gathers each sequence's pages. Brackets give the first column's time over that one's."""
+    head by head, and "v1" is `paged_attention_v1` on its own layout. The mixed batch is 12 decodes
+    at 2,048 keys and a chunk of 256 queries at 1,024. SDPA gathers each sequence's pages. Brackets
+    give the first column's time over that one's."""
     for dtype in dict.fromkeys((machine.dtype, torch.bfloat16)):
         yield functools.partial(_decode, dtype)
     yield _fp8
@@ -46,6 +47,17 @@ class _Batch:
         return serving.flash_attn_varlen_func(
             self.q, k, v, self.starts, causal=True, **sizes, **where
         )
+
+    def in_v1_layout(self) -> Callable[[], Tensor]:
+        k = self.k.unflatten(3, (-1, 16 // self.k.itemsize)).permute(0, 2, 3, 1, 4).contiguous()
+        v, out = self.v.permute(0, 2, 3, 1).contiguous(), torch.empty_like(self.q)
+        where = self.table, self.filled, PAGE, max(self.keys)
+
+        def run() -> Tensor:
+            serving.paged_attention_v1(out, self.q, k, v, KV_HEADS, HEAD_SIZE**-0.5, *where)
+            return out
+
+        return run
 
     def sdpa(self) -> Tensor:
         parts = []
@@ -72,6 +84,7 @@ def _decode(dtype: torch.dtype) -> Row:
     contenders: Any = {
         OURS: functools.partial(batch.paged, batch.k, batch.v),
         f"{OURS}, contiguous": functools.partial(compiled(attend, OURS), batch.q[:, :, None], k, v),
+        f"{OURS}, v1": batch.in_v1_layout(),
         "SDPA": batch.sdpa,
     }
     name = f"decode, {str(dtype).removeprefix('torch.')}"
