@@ -113,7 +113,7 @@ WRITES = [
     "{x}.scatter_(2, {slots}.view(1, 1, 1, 1).expand_as({new}), {new})",
     "{x}[:, :, 1:] = {x}[:, :, :-1].clone()",
     "{x}.transpose(0, 2)[{slots}] = {new}.transpose(0, 2)",
-    "{x}[:, :, :1, :2].copy_({new}[..., 2:4].half())",
+    "{x}[:, :, :1, :2].copy_({new}[..., 2:4].float())",
     "{x}.index_add_(2, {slots}, {new})",
     "{x}.copy_({x}.roll(-1, 2))",
 ]
