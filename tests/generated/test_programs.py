@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from hypothesis import assume, given
+from torch._inductor.exc import InductorError
 
 from attnfuse import launch
 from tests.compare import agree, gradients
@@ -26,6 +27,16 @@ def runs_in_eager(source):
     return True
 
 
+def defeats_inductor_alone(source):
+    torch.compiler.reset()
+    settings = {"grad": source.grad, "dynamic": source.dynamic}
+    try:
+        agree(source.function(), *source.inputs.values(), backend="inductor", **settings)
+    except InductorError:
+        return True
+    return False
+
+
 def check_programs(kernel, backend, budget, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_KERNEL", kernel)
     launches, attention, legal = [], launch.attention, Counter()
@@ -40,7 +51,11 @@ def check_programs(kernel, backend, budget, monkeypatch):
         settings = {"backend": backend, "grad": source.grad, "dynamic": source.dynamic}
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "attnfuse")  # an internal error, or a fallback
-            agree(source.function(), *source.inputs.values(), **settings)
+            try:
+                agree(source.function(), *source.inputs.values(), **settings)
+            except InductorError:
+                assume(not defeats_inductor_alone(source))
+                raise
         if source.legal:
             legal[bool(launches)] += 1
 
