@@ -124,7 +124,7 @@ READS += ["{x} = {x}.gather(2, {order}.view(1, 1, -1, 1).expand_as({x}))"]
 # Lines that may prevent a fusion, by where they go.
 NEAR_MISSES = {
     "scores": [
-        "extra = s.sum()",
+        "extra = s.mean().to(v.dtype)",
         "s = s - s.mean(-2, keepdim=True)",
         "s = s.flip(-1)",
         "s = s.roll(1, 1)",
@@ -134,7 +134,7 @@ NEAR_MISSES = {
         "s = s + s.amax(-1, keepdim=True) * 0.5",
     ],
     "weights": [
-        "extra = p",
+        "extra = p.to(v.dtype)",
         "extra = p.to(v.dtype) @ k",
         "p = p * p",
         "p = p + 0.01",
