@@ -17,7 +17,7 @@ from torch import Tensor
 from attnfuse import launch
 from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir.program import Site, Summary, Update
-from attnfuse.torch_internals import assert_on_device, skip_the_dispatcher
+from attnfuse.torch_internals import add_direct_call, assert_on_device, teach_inductor
 
 library = torch.library.Library("attnfuse", "FRAGMENT")
 _CALL = "str program, Tensor[] tensors, SymInt[] ints"
@@ -27,10 +27,15 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags
     name = schema.partition("(")[0]
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *tags))
     library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"attnfuse::{name}", fake, lib=library)
     op = getattr(torch.ops.attnfuse, name).default
     if "=" not in schema:  # the dispatcher fills in defaults
-        skip_the_dispatcher(op, run)
+        add_direct_call(op, run)
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        teach_inductor(op)  # whichever backend is compiling
+        return fake(*args, **kwargs)
+
+    torch.library.register_fake(op, traced, lib=library)
     return op
 
 
@@ -38,7 +43,8 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags
 def source_hash() -> str:
     """For Inductor's cache key, which would not notice a changed schema, fake or backward."""
     package = Path(__file__).parent
-    files = [Path(__file__), *package.glob("ir/*.py"), *package.glob("serving/*.py")]
+    files = [Path(__file__), package / "torch_internals.py"]
+    files += [*package.glob("ir/*.py"), *package.glob("serving/*.py")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 

@@ -1,5 +1,6 @@
 """Every private PyTorch API that attnfuse uses, so that an upgrade has one file to check."""
 
+import functools
 import gc
 import importlib
 import math
@@ -297,7 +298,6 @@ def with_symbolic_length(tensor: torch.Tensor, dim: int = -1) -> torch.Tensor:
 # Inductor
 
 CACHE_KEY_EXTRAS = "unsafe_marked_cacheable_functions"
-_direct_ops: list[str] = []
 
 
 def add_to_cache_key(name: str, value: str) -> None:
@@ -332,37 +332,59 @@ def inductor_has_compiler() -> bool:
 
 
 def inductor_compile(module: fx.GraphModule, inputs: Any, config: dict[str, Any]) -> Any:
-    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
     from torch._inductor.compile_fx import compile_fx
 
-    writer = custom.CustomCodegen(python=_write_direct_call)
-    custom.CUSTOM_EXTERN_KERNEL_CODEGEN.update(dict.fromkeys(_direct_ops, writer))
     return compile_fx(module, inputs, config_patches=config)
-
-
-def skip_the_dispatcher(op: Any, run: Callable[..., Any]) -> None:
-    """Have Inductor's code call an op's implementation, unless something is watching for ops.
-    There the tensors are plain and autograd is off, so the dispatcher would only cost time."""
-    is_profiled, modes = torch._C._autograd._profiler_enabled, torch._C._len_torch_dispatch_stack
-
-    def direct(*args: Any, **kwargs: Any) -> Any:
-        return op(*args, **kwargs) if kwargs or is_profiled() or modes() else run(*args)
-
-    op.direct = direct
-    _direct_ops.append(f"torch.ops.{op}")
-
-
-def _write_direct_call(node: Any, writeline: Any) -> None:
-    from torch._inductor.virtualized import V
-
-    node.python_kernel_name += ".direct"
-    V.graph.wrapper_code.generate_fallback_kernel(node)
 
 
 def reset_cuda_graphs() -> None:
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is not None:
         trees.reset_cudagraph_trees()
+
+
+# How Inductor calls attnfuse's ops
+
+
+def add_direct_call(op: Any, run: Callable[..., Any]) -> None:
+    """For Inductor's code, where tensors are plain and autograd is off, so that the dispatcher
+    would only cost time. It still takes the op if something is watching for ops."""
+    is_profiled, modes = torch._C._autograd._profiler_enabled, torch._C._len_torch_dispatch_stack
+
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs) if kwargs or is_profiled() or modes() else run(*args)
+
+    op.direct = direct
+
+
+def teach_inductor(op: Any) -> None:
+    """Inductor is slow to import, so this waits until something else has done that."""
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or op in lowering.lowerings:
+        return
+    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
+    from torch._inductor.virtualized import V
+
+    def write_direct_call(node: Any, writeline: Any) -> None:
+        node.python_kernel_name += ".direct"
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    if hasattr(op, "direct"):
+        writer = custom.CustomCodegen(python=write_direct_call)
+        custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = writer
+    lowering.make_fallback(op, warn=False)
+    call = lowering.lowerings[op]
+
+    @functools.wraps(call)
+    def after_its_readers(*args: Any, **kwargs: Any) -> Any:
+        """Inductor delays pointwise work, and would compute `cache * 2` after a later write."""
+        written = [actual for _, actual, writes in arguments(op, args, kwargs) if writes]
+        for tensor in tree_leaves(written):
+            if tensor is not None and (name := tensor.maybe_get_name()):
+                V.graph.mark_buffer_mutated(name)
+        return call(*args, **kwargs)
+
+    lowering.lowerings[op] = after_its_readers
 
 
 # Functionalisation

@@ -232,6 +232,8 @@ class _Writer:
             self.tensor("k", *shape)
             self.add("v = k") if sharing == "same" else self.tensor("v", *shape)
         self.add("k_cache, v_cache = k, v")
+        if self.pick(False, False, True):  # a reader of the old contents, used after any write
+            self.add("k = k * 0.5", "v = v + 1", "extra = v * 2")
 
     def write(self, when, now):
         if when == now:
@@ -282,6 +284,8 @@ class _Writer:
         self.add("p = p.to(v.dtype)")
         self.add(*RESULTS)
         self.write(when, "after")
+        if "extra = v * 2" in source.lines and miss is None:
+            self.add("extra = extra - v_cache")
         return source
 
 

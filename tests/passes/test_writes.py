@@ -150,6 +150,17 @@ def test_an_fp8_cache_is_scaled_inside_the_ops():
     assert_no_copy(step, args, args[-2][0], dynamic=False)
 
 
+@both_shapes
+def test_pointwise_work_on_the_old_contents_is_not_delayed_past_the_write(dynamic):
+    def step(cache, new, slots):
+        old = cache * 2
+        cache.index_copy_(1, slots, new)
+        return old + cache, (new @ old.mT).softmax(-1) @ cache
+
+    args = torch.randn(2, 5, 8), torch.randn(2, 1, 8), torch.tensor([3])
+    assert compare(step, *args, backend="attnfuse", dynamic=dynamic) == Ran(1, 1, 0)
+
+
 def shifted(cache):
     cache[1:] = cache[:-1].clone()
     return cache.sum(0)

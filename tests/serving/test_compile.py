@@ -7,6 +7,7 @@ import torch
 
 from attnfuse import serving
 from attnfuse.serving import ragged
+from tests.compare import agree
 from tests.probes import graphs_compiled, largest_allocation
 from tests.serving import test_attention as layers
 from tests.serving.oracle import E4M3, Batch, bits, fresh_name, ints, to
@@ -109,6 +110,20 @@ def test_overlapping_views_are_written_where_each_call_has_them(reference, backe
         compiled(k, ours[layer, :4], ours[layer, 1:])
         step(k, theirs[layer, :4], theirs[layer, 1:])
         assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("write", [serving.reshape_and_cache_flash, serving.copy_blocks])
+def test_plain_inductor_reads_the_old_contents_before_the_write(reference, write):
+    def step(k, k_cache, v_cache):
+        old = k_cache * 2, v_cache * 2
+        if write is serving.copy_blocks:
+            write([k_cache], [v_cache], torch.tensor([[0, 1]]))
+        else:
+            write(k, k + 1, k_cache, v_cache, torch.arange(3))
+        return old[0] + k_cache, old[1] + v_cache
+
+    caches = [torch.randn(2, 16, 2, 8) for _ in "kv"]
+    agree(step, torch.randn(3, 2, 8), *caches, backend="inductor")
 
 
 def test_layers_of_one_pool_in_inference_mode(reference):
