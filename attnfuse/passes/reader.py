@@ -78,7 +78,7 @@ class Reader:
         self._depth = 0
 
     def read(self, value: Value, point: Point, time: int, role: Role = Role.SCORE) -> Expr:
-        key = (value, point, time if value.storage.writes else None, role)
+        key = _key(value, point, time, role)
         if key not in self._known:
             self._depth += 1
             try:
@@ -164,12 +164,28 @@ class Reader:
         covered, place = views.from_source(self.space, op.written[0], point)
         if covered is build.FALSE:
             return self.read(root, point, op.time, role)
-        new = self._apply(op, op.written[0], place, role)
-        return (
-            new
-            if covered is build.TRUE
-            else build.where(covered, new, self.read(root, point, op.time, role))
-        )
+        if covered is build.TRUE:
+            return self._apply(op, op.written[0], place, role)
+        old = self.read(root, point, op.time, role)
+        return build.where(covered, self._written(op, place, old, role), old)
+
+    def _written(self, op: Op, place: Point, old: Expr, role: Role) -> Expr:
+        """What a write through a view puts at `place`, for the points that it covers.
+
+        There the view's old element is `old`. Read afresh it would be a second product.
+        """
+        view = op.written[0]
+        if is_scored(old):
+            outer = self._known
+            there = views.to_root(self.space, view, place)
+            self._known = outer | {_key(view.root, there, op.time, role): old}
+            try:
+                new = self._apply(op, view, place, role)
+            finally:
+                self._known = outer
+            if not new.ops & {"softmax", "reduce"}:  # these also read points that are not covered
+                return new
+        return self._apply(op, view, place, role)
 
     def _behind_no_grad(self, op: Op, found: Expr) -> Expr | None:
         cuts = op.name == "detach" or not op.grad_enabled
@@ -191,6 +207,10 @@ class Reader:
             return True
         along_keys = self.key in axes_of(point)
         return not found.ops & _INEXACT and (along_keys or "load" not in found.ops)
+
+
+def _key(value: Value, point: Point, time: int, role: Role) -> tuple[Any, ...]:
+    return value, point, len(value.storage.writes_between(0, time)), role
 
 
 def _scalar_tensor(number: float, device: torch.device) -> torch.Tensor:

@@ -32,6 +32,14 @@ def to_source(space: Space, view: Value, point: Point) -> Point:
     return MAPS[view.op.name](space, view.op, view, point)
 
 
+def to_root(space: Space, view: Value, point: Point) -> Point:
+    while view.parent is not None and view.op is not None:
+        if view.op.name not in MAPS:
+            raise Decline(f"there is no rule for `{view.op.describe()}`")
+        point, view = to_source(space, view, point), view.parent
+    return point
+
+
 def from_source(space: Space, view: Value, point: Point) -> tuple[Expr, Point]:
     """For a point of a view's root: whether the view covers it, and where it lies in the view."""
     if view.parent is None or view.op is None:
@@ -54,7 +62,8 @@ def from_source(space: Space, view: Value, point: Point) -> tuple[Expr, Point]:
         raise Decline("it is written through a strided slice")
     index = point[dim] + -start
     covered &= space.inside(index, shape[dim])
-    return covered, replaced(point, dim, space.clamp(index, shape[dim]))
+    index = ORIGIN if shape[dim] == 1 else space.clamp(index, shape[dim])
+    return covered, replaced(point, dim, index)
 
 
 def misses(space: Space, write: Op, root: Value, point: Point) -> bool:
@@ -73,11 +82,9 @@ def is_apart(sizes: Sizes, write: Op, view: Value) -> bool:
     point = Grid(sizes.shape(view)).lay_out(space)
     space.splittable.clear()
     try:
-        while view.parent is not None and view.op is not None and view.op.name in MAPS:
-            point, view = to_source(space, view, point), view.parent
+        return misses(space, write, view.root, to_root(space, view, point))
     except Decline:
         return False
-    return misses(space, write, view, point)
 
 
 def _regroup(space: Space, point: Point, shape: Sequence[Size], target: Sequence[Size]) -> Point:

@@ -36,7 +36,8 @@ STEPS = [
     "s = s + F.embedding((rows - columns).div(2, rounding_mode='trunc') % 7, {table})[..., 0]",
     "s = torch.where((rows + columns) % 2 == 0, s, s * 0.5)",
     "s = s.tril(2)",
-    "s = torch.cat([s[..., :1] * 2, s[..., 1:]], -1)",
+    "s[..., 0] -= 1",
+    "s[..., 1:] = s[..., 1:] + {bias}[..., 1:]",
 ]
 KINKS = ["s = s.clamp(-0.5, 0.5)", "s = F.relu(s)", "s = torch.maximum(s, {bias})"]
 KINKS += ["s = F.leaky_relu(s, 0.2)", "s = s.abs()", "s = s.clamp(min=-2e4)"]
@@ -127,6 +128,9 @@ NEAR_MISSES = {
         "extra = s.mean().to(v.dtype)",
         "s = s - s.mean(-2, keepdim=True)",
         "s = s.flip(-1)",
+        "s = torch.cat([s[..., :1] * 2, s[..., 1:]], -1)",
+        "s[..., 1:] = s[..., :-1].clone()",
+        "s[..., :1] = (s - s[..., :1]).amax(-1, keepdim=True)",
         "s = s.roll(1, 1)",
         "s = s.cumsum(-1) / 8",
         "s = s.reshape(s.mT.shape).mT",

@@ -62,6 +62,21 @@ def assigned_mask(q, k, v):
     return attend(scores, v)
 
 
+def changed_in_slices(q, k, v, bias):
+    scores = q @ k.mT
+    scores[..., 1:, 1:] += bias[..., 1:, 1:]
+    scores[..., :1, :] *= 0.5
+    scores[..., 2] -= 1.0
+    scores[..., 3:9] = scores[..., 3:9].tanh()
+    return attend(scores, v)
+
+
+def column_from_its_row(q, k, v):
+    scores = q @ k.mT
+    scores[..., :1] = (scores - scores[..., :1]).amax(-1, keepdim=True)
+    return attend(scores, v)
+
+
 def projection_clamped_in_place(q, k, weight):
     v = F.linear(k, weight[:SIZE])
     v.clamp_(-0.3, 0.3)
@@ -191,6 +206,7 @@ MATCHES = {
     "in place": (in_place, 1),
     "values changed in place": (projection_clamped_in_place, 1),
     "assigned mask": (assigned_mask, 1),
+    "slices": (changed_in_slices, 1),
     "boolean mask": (lambda q, k, v, keep: attend(torch.where(keep, q @ k.mT, MINIMUM), v), 1),
     "logarithm of a mask": (lambda q, k, v, keep: attend(q @ k.mT + keep.float().log(), v), 1),
     "triangle": (
@@ -260,6 +276,7 @@ MISSES = {
     "product by broadcasting": (changed_before_its_sum, ""),
     "exp of log_softmax": (lambda q, k, v: (q @ k.mT).softmax(-1).log() @ v, "multiple"),
     "double precision": (lambda q, k, v: attend(q.double() @ k.double().mT, v.double()), "float64"),
+    "slices": (column_from_its_row, ""),
     "in place": (keys_overwritten, "writes to one of its inputs"),
     "activations": (lambda q, k, v: attend((q @ k.mT).cumsum(-1), v), "cumsum"),
     "boolean mask": (

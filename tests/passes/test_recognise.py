@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -33,3 +35,9 @@ def test_a_near_miss_is_left_alone_with_a_reason(rule):
     assert not report.errors
     assert report.left_alone
     assert all(words in site.reason for site in report.left_alone), report
+
+
+def test_scores_changed_in_slices_are_multiplied_once():
+    function, _ = MATCHES["slices"]
+    (site,) = attnfuse.explain(function)(*inputs_for(function)).sites
+    assert len(set(re.findall(r"dot\(.*?\]\)", site.formula))) == 1
