@@ -14,6 +14,7 @@ from attnfuse.errors import UnfusedAttention
 from attnfuse.options import Options, parse
 from attnfuse.passes.rewrite import Outcome, rewrite
 from attnfuse.report import describe, dump
+from attnfuse.torch_internals import inductor
 
 
 def inductor_backend(
@@ -26,20 +27,20 @@ def inductor_backend(
     settings = parse(mode, options)
     outcome = transform(module, settings)
     on_cpu = any(isinstance(x, Tensor) and x.device.type == "cpu" and x.ndim for x in inputs)
-    if on_cpu and not internals.inductor_has_compiler():
+    if on_cpu and not inductor.has_compiler():
         advice = "install g++ or clang++, or name a compiler in CXX"
         kernels.warn_once("cpu", f"running unfused, because no C++ compiler works: {advice}")
         return internals.runnable(module)
     merged = aliasing.merged_inputs(outcome.shared_inputs, inputs)
     config = _inductor_config(module, outcome, settings, aliasing.places(merged, inputs))
     if not merged:
-        return internals.inductor_compile(module, inputs, config)
+        return inductor.compile_graph(module, inputs, config)
     plain = internals.runnable(fx.GraphModule(module, copy.deepcopy(module.graph)))
-    compiled = internals.inductor_compile(module, inputs, config)
+    compiled = inductor.compile_graph(module, inputs, config)
     return aliasing.only_at_these_places(compiled, plain, merged, inputs)
 
 
-inductor_backend.reset = internals.reset_cuda_graphs  # type: ignore[attr-defined]
+inductor_backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]
 
 
 def eager_backend(
@@ -88,9 +89,9 @@ def _inductor_config(
     if _writes_a_cache(module, outcome):
         # It would move a read of the old contents past the write, which then needs a copy.
         config.setdefault("reorder_for_locality", False)
-    marked = internals.CACHE_KEY_EXTRAS
+    marked = inductor.CACHE_KEY_EXTRAS
     key = {"attnfuse": f"{ops.source_hash()} {places}"}  # it leaves out where merged inputs lie
-    return config | {marked: config.get(marked, internals.inductor_setting(marked)) | key}
+    return config | {marked: config.get(marked, inductor.setting(marked)) | key}
 
 
 def _writes_a_cache(module: fx.GraphModule, outcome: Outcome) -> bool:

@@ -17,7 +17,8 @@ from torch import Tensor
 from attnfuse import launch
 from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir.program import Site, Summary, Update
-from attnfuse.torch_internals import add_direct_call, assert_on_device, teach_inductor
+from attnfuse.torch_internals import assert_on_device
+from attnfuse.torch_internals.inductor import add_direct_call, teach_inductor
 
 library = torch.library.Library("attnfuse", "FRAGMENT")
 _CALL = "str program, Tensor[] tensors, SymInt[] ints"
@@ -43,8 +44,8 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags
 def source_hash() -> str:
     """For Inductor's cache key, which would not notice a changed schema, fake or backward."""
     package = Path(__file__).parent
-    files = [Path(__file__), package / "torch_internals.py"]
-    files += [*package.glob("ir/*.py"), *package.glob("serving/*.py")]
+    folders = ("ir", "serving", "torch_internals")
+    files = [Path(__file__), *(file for name in folders for file in package.glob(f"{name}/*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from attnfuse import torch_internals as internals
+from attnfuse.torch_internals.inductor import config_for, option_names
 
 _OWN = ("strict", "dump")
 
@@ -28,11 +28,11 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
         raise TypeError(f"attnfuse: the option 'dump' must be a folder's path, not {dump!r}")
     _require_known(given)
     dump = dump or os.environ.get("ATTNFUSE_DUMP")
-    return Options(strict, Path(dump) if dump else None, internals.inductor_config(mode, given))
+    return Options(strict, Path(dump) if dump else None, config_for(mode, given))
 
 
 def _require_known(options: Mapping[str, Any]) -> None:
-    known = internals.inductor_option_names() if options else []
+    known = option_names() if options else []
     for name in options:
         if str(name).replace("-", "_") not in known:
             near = difflib.get_close_matches(str(name), [*_OWN, *known], n=1)

@@ -1,4 +1,4 @@
-"""Compiled against eager: values, strides, mutations and gradients."""
+"""Compiled against eager: values, strides, aliases, mutations and gradients."""
 
 import copy
 from dataclasses import dataclass
@@ -48,6 +48,12 @@ def assert_same_gradients(found, expected, computed_in=None):
         assert error <= 2 * TOLERANCE[computed_in or theirs.dtype] * (size + 0.1 * largest)
 
 
+def _shared(outputs, inputs):
+    """Which outputs are views of an input."""
+    given = {t.untyped_storage().data_ptr() for t in tensors(inputs)}
+    return [t.untyped_storage().data_ptr() in given for t in tensors(outputs) if t.numel()]
+
+
 def agree(function, *args, backend="attnfuse_eager", grad=False, dynamic=False, **settings):
     """Assert that compiling changes nothing. Returns a way to run the compiled function again."""
     theirs, ours, again = (copy.deepcopy(args) for _ in range(3))
@@ -59,6 +65,7 @@ def agree(function, *args, backend="attnfuse_eager", grad=False, dynamic=False, 
     with torch.set_grad_enabled(grad):
         expected, found = function(*theirs), compiled(*ours)
     assert_same((found, ours), (expected, theirs))
+    assert _shared(found, ours) == _shared(expected, theirs)
     if grad:
         both = gradients(found, leaves[1]), gradients(expected, leaves[0])
         assert_same_gradients(*both, computed_in=tensors(expected)[0].dtype)

@@ -16,6 +16,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 import attnfuse
 from attnfuse import ops
 from attnfuse.passes import rewrite
+from attnfuse.torch_internals import inductor
 from tests.compare import assert_same, compare
 from tests.probes import fused, graphs_compiled, largest_allocation, ops_run
 
@@ -67,10 +68,8 @@ def test_one_graph_serves_every_batch_and_length():
 
 @pytest.mark.parametrize("settings", [{"mode": "reduce-overhead"}, {"options": {"cpp.threads": 1}}])
 def test_inductors_settings_pass_through(settings, monkeypatch):
-    from attnfuse import torch_internals as internals
-
-    seen, compile_ = [], internals.inductor_compile
-    monkeypatch.setattr(internals, "inductor_compile", lambda *a: seen.append(a[2]) or compile_(*a))
+    seen, compile_ = [], inductor.compile_graph
+    monkeypatch.setattr(inductor, "compile_graph", lambda *a: seen.append(a[2]) or compile_(*a))
     assert compare(causal, *qkv(), backend="attnfuse", **settings).sites == 1
     assert seen[0].get("triton.cudagraphs") or seen[0]["cpp.threads"] == 1
 

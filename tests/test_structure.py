@@ -53,4 +53,4 @@ def test_private_pytorch_is_touched_in_one_module():
         name: re.sub(r'""".*?"""|"[^"\n]*"', "", text, flags=re.S) for name, text in texts.items()
     }
     users = [name for name, text in code.items() if private.search(text.replace("torch.ops", ""))]
-    assert users == ["torch_internals.py"]
+    assert {name.partition("/")[0] for name in users} == {"torch_internals"}

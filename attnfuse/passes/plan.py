@@ -17,7 +17,7 @@ class Plan:
     trace: Trace
     fusions: list[Fusion] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
-    protected: dict[Op, Op] = field(default_factory=dict)  # writes that overlap their source
+    protected: dict[Op, Op | Value] = field(default_factory=dict)  # see overlaps.py
     left_alone: list[LeftAlone] = field(default_factory=list)
 
     @property
@@ -53,7 +53,7 @@ def make_plan(trace: Trace, rewrite_caches: bool) -> Plan:
         plan.writes = rewrite_writes(trace, sizes, writes, plan.delays, live)
     taken = plan.replacements
     guarded = {op: protect(trace, op) for op in trace.ops if op in live.ops and op not in taken}
-    plan.protected = {op: write for op, write in guarded.items() if write is not None}
+    plan.protected = {op: safe for op, safe in guarded.items() if safe is not None}
     plan.left_alone = left_alone(trace, survey, live, reasons)
     return plan
 

@@ -1,7 +1,6 @@
 """vLLM's and flash-attn's ops and attention layers, on attnfuse's kernels."""
 
 from attnfuse import ops as _ops
-from attnfuse import torch_internals as _internals
 from attnfuse.serving.append import append_attention
 from attnfuse.serving.attention import Attention
 from attnfuse.serving.caches import (
@@ -48,9 +47,10 @@ from attnfuse.serving.unified import (
     unified_mla_attention,
     unified_mla_attention_with_output,
 )
+from attnfuse.torch_internals import inductor as _inductor
 
 # These ops are compiled by plain Inductor too, whose cache outlives an upgrade of attnfuse.
-_internals.add_to_cache_key("attnfuse", _ops.source_hash())
+_inductor.add_to_cache_key("attnfuse", _ops.source_hash())
 
 __all__ = [
     "Attention",

@@ -10,7 +10,7 @@ from attnfuse.serving import fp8
 from attnfuse.serving.checks import INDICES, expect, invalid, within
 from attnfuse.serving.views import define_for_views
 from attnfuse.serving.writes import write_slots
-from attnfuse.torch_internals import guard_shared_offsets, when_functionalised
+from attnfuse.torch_internals.functional import guard_shared_offsets, when_functionalised
 
 Scale = Tensor | float | None
 _KV_NAMES = "key_cache,key,k_scale value_cache,value,v_scale"

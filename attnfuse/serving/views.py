@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from attnfuse.ops import define
-from attnfuse.torch_internals import traced_base
+from attnfuse.torch_internals.functional import traced_base
 
 
 def define_for_views(name: str, arguments: str, run: Callable[..., None]) -> Callable[..., None]:

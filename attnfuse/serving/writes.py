@@ -14,7 +14,7 @@ from attnfuse.ir.program import Store, Update
 from attnfuse.serving import fp8
 from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid
 from attnfuse.serving.views import define_for_views
-from attnfuse.torch_internals import when_functionalised
+from attnfuse.torch_internals.functional import when_functionalised
 
 # For one cache: its shape less the pages, and the dtypes of it, its source and the scale.
 _Part = tuple[tuple[int, ...], torch.dtype, torch.dtype, tuple[torch.dtype, torch.Size] | None]

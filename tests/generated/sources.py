@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
+from attnfuse import serving
+
 # Applied to the scores `s`, which are [batch, heads, queries, keys].
 STEPS = [
     "s = s * 0.5",
@@ -130,7 +132,7 @@ NEAR_MISSES = {
         "s = s.flip(-1)",
         "s = torch.cat([s[..., :1] * 2, s[..., 1:]], -1)",
         "s[..., 1:] = s[..., :-1].clone()",
-        "s[..., :1] = (s - s[..., :1]).amax(-1, keepdim=True)",
+        "s[..., :1] = (s - s[..., :1]).sum(-1, keepdim=True) / 64",
         "s = s.roll(1, 1)",
         "s = s.cumsum(-1) / 8",
         "s = s.reshape(s.mT.shape).mT",
@@ -165,7 +167,7 @@ class Source:
         return f"def attention({', '.join(self.inputs)}):\n    {body}\n"
 
     def function(self):
-        scope = {"torch": torch, "F": F, "math": math}
+        scope = {"torch": torch, "F": F, "math": math, "serving": serving}
         exec(self.text, scope)
         return scope["attention"]
 

@@ -161,6 +161,34 @@ def test_pointwise_work_on_the_old_contents_is_not_delayed_past_the_write(dynami
     assert compare(step, *args, backend="attnfuse", dynamic=dynamic) == Ran(1, 1, 0)
 
 
+@pytest.mark.parametrize(
+    "copied",
+    [torch.clone, lambda x: torch.cat([x]).clone()[0], lambda x: torch.empty_like(x).copy_(x)],
+    ids=["clone", "a chain", "copy_"],
+)
+def test_a_returned_copy_of_a_written_cache_is_a_copy(copied):
+    def step(pool, new, slots):
+        pool[1].index_copy_(1, slots, new)
+        between = copied(pool[1])
+        pool[1].index_copy_(1, slots - 1, new * 2)
+        return between, copied(pool)
+
+    args = torch.randn(2, 2, 5, 8), torch.randn(2, 1, 8), torch.tensor([3])
+    assert compare(step, *args, backend="attnfuse").updates == 2
+
+
+def test_a_fused_loop_still_waits_for_the_write():
+    def step(pool, other, new):
+        x = (new @ other.mT).softmax(-1) @ pool[0] + other
+        pool.flatten(0, 1)[1:3][:, 1:] = pool[1][:, :-1].clone()
+        first = x[:, :1].expand_as(x)
+        pool[1][:, 3:4] = new
+        return x + pool[1], first
+
+    args = torch.randn(2, 2, 5, 8), torch.randn(2, 5, 8), torch.randn(2, 1, 8)
+    assert compare(step, *args, backend="attnfuse") == Ran(1, 2, 0)
+
+
 def shifted(cache):
     cache[1:] = cache[:-1].clone()
     return cache.sum(0)

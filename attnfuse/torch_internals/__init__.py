@@ -1,13 +1,9 @@
-"""Every private PyTorch API that attnfuse uses, so that an upgrade has one file to check."""
+"""Every private PyTorch API that attnfuse uses, so that an upgrade has one place to check."""
 
-import functools
-import gc
 import importlib
 import math
 import operator
 import re
-import sys
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from traceback import FrameSummary
@@ -17,13 +13,10 @@ import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import RestartAnalysis
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-
-from attnfuse.aliasing import lie_apart
 
 DispatchMode = TorchDispatchMode
 OpOverload = torch._ops.OpOverload
@@ -293,161 +286,6 @@ def free_moving_attributes() -> None:
 def with_symbolic_length(tensor: torch.Tensor, dim: int = -1) -> torch.Tensor:
     torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
     return tensor
-
-
-# Inductor
-
-CACHE_KEY_EXTRAS = "unsafe_marked_cacheable_functions"
-
-
-def add_to_cache_key(name: str, value: str) -> None:
-    inductor_setting(CACHE_KEY_EXTRAS)[name] = value
-
-
-def inductor_config(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Inductor's own reading of `mode=` and `options=`, with its errors."""
-    return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
-
-
-def inductor_setting(name: str) -> Any:
-    from torch._inductor import config
-
-    return getattr(config, name, None)
-
-
-def inductor_option_names() -> list[str]:
-    from torch._inductor import config
-
-    return list(config.get_config_copy())
-
-
-def inductor_has_compiler() -> bool:
-    from torch._inductor import cpp_builder, exc
-
-    try:
-        cpp_builder.get_cpp_compiler()
-    except exc.InvalidCxxCompiler:
-        return False
-    return True
-
-
-def inductor_compile(module: fx.GraphModule, inputs: Any, config: dict[str, Any]) -> Any:
-    from torch._inductor.compile_fx import compile_fx
-
-    return compile_fx(module, inputs, config_patches=config)
-
-
-def reset_cuda_graphs() -> None:
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    if trees is not None:
-        trees.reset_cudagraph_trees()
-
-
-# How Inductor calls attnfuse's ops
-
-
-def add_direct_call(op: Any, run: Callable[..., Any]) -> None:
-    """For Inductor's code, where tensors are plain and autograd is off, so that the dispatcher
-    would only cost time. It still takes the op if something is watching for ops."""
-    is_profiled, modes = torch._C._autograd._profiler_enabled, torch._C._len_torch_dispatch_stack
-
-    def direct(*args: Any, **kwargs: Any) -> Any:
-        return op(*args, **kwargs) if kwargs or is_profiled() or modes() else run(*args)
-
-    op.direct = direct
-
-
-def teach_inductor(op: Any) -> None:
-    """Inductor is slow to import, so this waits until something else has done that."""
-    lowering = sys.modules.get("torch._inductor.lowering")
-    if lowering is None or op in lowering.lowerings:
-        return
-    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
-    from torch._inductor.virtualized import V
-
-    def write_direct_call(node: Any, writeline: Any) -> None:
-        node.python_kernel_name += ".direct"
-        V.graph.wrapper_code.generate_fallback_kernel(node)
-
-    if hasattr(op, "direct"):
-        writer = custom.CustomCodegen(python=write_direct_call)
-        custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = writer
-    lowering.make_fallback(op, warn=False)
-    call = lowering.lowerings[op]
-
-    @functools.wraps(call)
-    def after_its_readers(*args: Any, **kwargs: Any) -> Any:
-        """Inductor delays pointwise work, and would compute `cache * 2` after a later write."""
-        written = [actual for _, actual, writes in arguments(op, args, kwargs) if writes]
-        for tensor in tree_leaves(written):
-            if tensor is not None and (name := tensor.maybe_get_name()):
-                V.graph.mark_buffer_mutated(name)
-        return call(*args, **kwargs)
-
-    lowering.lowerings[op] = after_its_readers
-
-
-# Functionalisation
-
-_bases: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-
-
-def when_functionalised(op: Any, library: Any) -> Callable[[Callable[..., None]], None]:
-    """A decorator: AOTAutograd traces the function in place of the op."""
-    from torch._subclasses.functional_tensor import FunctionalTensorMode
-
-    def register(function: Callable[..., None]) -> None:
-        def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> None:
-            with mode:
-                function(*args, **kwargs)
-
-        torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
-
-    return register
-
-
-def traced_base(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that functionalisation knows this one to be a view of, or else itself."""
-    from torch._higher_order_ops.auto_functionalize import get_base
-    from torch._subclasses.functional_tensor import FunctionalTensor
-
-    base: Any = tensor if get_base(tensor) is None else get_base(tensor)
-    if base.is_base_tensor():
-        return base
-    # `view(dtype)` and `detach` keep no link to their source. It has the same storage.
-    storage = base.elem.untyped_storage()
-    if storage not in _bases or _bases[storage]() is None:
-        for found in gc.get_objects():
-            if type(found) is FunctionalTensor and found.is_base_tensor():
-                _bases[found.elem.untyped_storage()] = weakref.ref(found)
-    root = _bases[storage]() if storage in _bases else None
-    return base if root is None else root
-
-
-def guard_shared_offsets(written: torch.Tensor) -> None:
-    """Call from traced code, before a write to a tensor that may be a view of a graph's input.
-
-    It mends the fault that `attnfuse.aliasing` describes, whichever backend compiles the graph.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        comptime(_guard_shared_offsets)
-
-
-def _guard_shared_offsets(context: Any) -> None:
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource
-
-    storage = storage_id(context.get_local("written").as_fake())
-    inputs = [node.meta.get("grapharg") for node in context.graph().find_nodes(op="placeholder")]
-    tensors = [arg for arg in inputs if arg is not None and arg.fake_tensor is not None]
-    sharing = [arg for arg in tensors if storage_id(arg.fake_tensor) == storage]
-    if not lie_apart([arg.example for arg in sharing]):
-        for arg in sharing:
-            if isinstance(offset := symbolic(arg.fake_tensor.storage_offset()), int):
-                source = CallFunctionNoArgsSource(AttrSource(arg.source, "storage_offset"))
-                install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
-                # The compile cache's key leaves offsets out too, unless the graph's text has them.
-                context.graph().call_function(torch._assert, (True, f"offset {offset}"))
 
 
 # oneDNN
