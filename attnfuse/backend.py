@@ -35,6 +35,8 @@ def inductor_backend(
     config = _inductor_config(module, outcome, settings, aliasing.places(merged, inputs))
     if not merged:
         return inductor.compile_graph(module, inputs, config)
+    if internals.returns_a_view_of(module, merged):  # AOTAutograd would remake it wrongly
+        return internals.runnable(module)
     plain = internals.runnable(fx.GraphModule(module, copy.deepcopy(module.graph)))
     compiled = inductor.compile_graph(module, inputs, config)
     return aliasing.only_at_these_places(compiled, plain, merged, inputs)

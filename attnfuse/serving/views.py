@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from attnfuse.ops import define
-from attnfuse.torch_internals.functional import traced_base
+from attnfuse.torch_internals.functional import current_value, traced_base
 
 
 def define_for_views(name: str, arguments: str, run: Callable[..., None]) -> Callable[..., None]:
@@ -30,7 +30,8 @@ def define_for_views(name: str, arguments: str, run: Callable[..., None]) -> Cal
 
     def call(view: Tensor, *rest: Any) -> None:
         base = traced_base(view)
-        skip = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
-        twin(base, view.dtype, view.shape, view.stride(), skip, *rest)
+        part, whole = current_value(view), current_value(base)
+        skip = part.storage_offset() * part.itemsize - whole.storage_offset() * whole.itemsize
+        twin(base, view.dtype, view.shape, part.stride(), skip, *rest)
 
     return call

@@ -126,6 +126,18 @@ def graph_break(module: fx.GraphModule) -> tuple[str, list[FrameSummary]] | None
     return (cause.reason, cause.user_stack) if cause is not None and cause.graph_break else None
 
 
+def returns_a_view_of(module: fx.GraphModule, positions: list[int]) -> bool:
+    """Whether a result shares the storage of one of the inputs at these positions."""
+
+    def storages(nodes: list[fx.Node]) -> set[int]:
+        examples = tensors_in([node.meta.get("example_value") for node in nodes])
+        return {storage_id(example) for example in examples if is_plain_fake(example)}
+
+    inputs = module.graph.find_nodes(op="placeholder")
+    results = module.graph.output_node().all_input_nodes
+    return not storages(results).isdisjoint(storages([inputs[n] for n in positions]))
+
+
 def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> fx.Node:
     copy = graph.node_copy(node, lookup)
     if hasattr(node, "_dynamo_source"):

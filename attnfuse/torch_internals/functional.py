@@ -46,6 +46,13 @@ def traced_base(tensor: torch.Tensor) -> torch.Tensor:
     return base if root is None else root
 
 
+def current_value(tensor: torch.Tensor) -> torch.Tensor:
+    """What the functional graph holds for a tensor. After a write it may have another offset and
+    other strides than the tensor reports."""
+    torch._sync(tensor.elem)  # type: ignore[attr-defined]
+    return torch._from_functional_tensor(tensor.elem)  # type: ignore[attr-defined]
+
+
 def guard_shared_offsets(written: torch.Tensor) -> None:
     """Call from traced code, before a write to a tensor that may be a view of a graph's input.
 

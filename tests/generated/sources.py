@@ -137,7 +137,7 @@ NEAR_MISSES = {
         "s = s.cumsum(-1) / 8",
         "s = s.reshape(s.mT.shape).mT",
         "s = s + s.softmax(-2)",
-        "s = s + s.amax(-1, keepdim=True) * 0.5",
+        "s = s + s.logsumexp(-1, keepdim=True) * 0.5",
     ],
     "weights": [
         "extra = p.to(v.dtype)",

@@ -52,10 +52,13 @@ def sources(draw):
     random, names = torch.Generator().manual_seed(0), []
     shapes = {"pool": (2, 2, 5, 8), "other": (2, 5, 8), "new": (2, 1, 8)}
     inputs = {name: torch.randn(shape, generator=random) for name, shape in shapes.items()}
-    if pick([False, False, True]):
+    sharing = pick(["none", "none", "offset", "gaps", "inputs"])
+    larger = torch.randn(2, 2, 2, 5, 8, generator=random)
+    inputs["pool"] = {"offset": larger[1], "gaps": larger[:, 1]}.get(sharing, inputs["pool"])
+    if sharing == "inputs":
         inputs["other"] = inputs["pool"][1]
     inputs |= {"slots": torch.tensor([3]), "order": torch.tensor([3, 0, 4, 3, 1])}
-    source = Source(inputs=inputs, dynamic=pick([False, False, False, True]))
+    source = Source(inputs=inputs, dynamic=sharing != "inputs" and pick([False, False, True]))
     source.lines.append("def paged(x): return x.transpose(0, 1)[None]")
     for n in range(pick([6, 8, 10, 12])):
         line, known = pick(pick([READS, WRITES])), VIEWS + 2 * names
@@ -63,7 +66,7 @@ def sources(draw):
         names += [f"x{n}"] if line.startswith("{x}") else []
     # Used last, so that Inductor would like to compute them last.
     results = [pick([f"{name} + {pick(VIEWS)}", name]) for name in names]
-    source.lines.append(f"out = [{', '.join([*results, pick(VIEWS), 'new'])}]")
+    source.lines.append(f"out = [{', '.join([*results, pick([*VIEWS[:2], 'new', 'new + 1'])])}]")
     return source
 
 

@@ -189,6 +189,16 @@ def test_a_fused_loop_still_waits_for_the_write():
     assert compare(step, *args, backend="attnfuse") == Ran(1, 2, 0)
 
 
+def test_a_view_of_inputs_that_overlap_can_be_returned():
+    def step(pool, layer, new, slots):
+        pool[1][:, slots] = new
+        pool[0].mul_(2)
+        return (new @ layer.mT).softmax(-1) @ layer, pool[0], layer
+
+    pool, rest = torch.randn(2, 2, 5, 8), (torch.randn(2, 1, 8), torch.tensor([3]))
+    assert compare(step, pool, pool[1], *rest, backend="attnfuse").sites == 1
+
+
 def shifted(cache):
     cache[1:] = cache[:-1].clone()
     return cache.sum(0)

@@ -126,6 +126,20 @@ def test_plain_inductor_reads_the_old_contents_before_the_write(reference, write
     agree(step, torch.randn(3, 2, 8), *caches, backend="inductor")
 
 
+@pytest.mark.parametrize("clear", [lambda x: x.mul_(0), lambda x: x[0].zero_()], ids=["all", "K"])
+@pytest.mark.parametrize("dim", [0, 1], ids=["dense", "with gaps"])
+def test_a_write_after_pytorchs_own_to_a_layer_of_a_pool(reference, clear, dim):
+    def step(layer, k):
+        clear(layer)
+        serving.reshape_and_cache_flash(k, -k, layer[0], layer[1], torch.arange(3))
+
+    ours, k = torch.randn(2, 2, 2, 4, 2, 8), torch.randn(3, 2, 8)
+    theirs = ours.clone()
+    torch.compile(step, backend="attnfuse")(ours.select(dim, 1), k)
+    step(theirs.select(dim, 1), k)
+    assert torch.equal(ours, theirs)
+
+
 def test_layers_of_one_pool_in_inference_mode(reference):
     def model(pool, q, k, v, *rest):
         for layer in range(3):
