@@ -12,7 +12,7 @@ class Liveness:
 
     def __init__(self, trace: Trace, replacements: Mapping[Op, Op | Value | None]) -> None:
         self.ops: set[Op] = set()
-        self.replaced = list(replacements)
+        self.replaced = set(replacements)
         self.needed_by: dict[Value, Op] = {}
         self._storages: set[Storage] = set()
         for op in reversed(trace.ops):

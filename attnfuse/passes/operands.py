@@ -70,7 +70,7 @@ class Operands:
     def shared(self, compute: Callable[..., Any], *args: Any, key: Any = None) -> Any:
         """`derive`, done once for all the sites that ask for the same thing."""
         values = [arg for arg in args if isinstance(arg, Value)]
-        versions = [len(value.storage.writes_between(0, self.at.time)) for value in values]
+        versions = [value.storage.version(self.at.time) for value in values]
         names = [arg if isinstance(arg, Value) else str(arg) for arg in args]
         key = (key or compute, *names, *versions, self.at.grad_enabled)
         if key not in self.trace.shared:

@@ -45,7 +45,7 @@ def _overwritten_sources(op: Op) -> list[Value]:
 
 
 def _returned_sources(op: Op) -> list[Value]:
-    written = (v for v in op.inputs if v.storage.is_input and v.storage.writes_between(0, op.time))
+    written = (v for v in op.inputs if v.storage.is_input and v.storage.version(op.time))
     return [value for value in written if _is_returned_by(op, value)]
 
 

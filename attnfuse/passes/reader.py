@@ -210,7 +210,7 @@ class Reader:
 
 
 def _key(value: Value, point: Point, time: int, role: Role) -> tuple[Any, ...]:
-    return value, point, len(value.storage.writes_between(0, time)), role
+    return value, point, value.storage.version(time), role
 
 
 def _scalar_tensor(number: float, device: torch.device) -> torch.Tensor:

@@ -7,9 +7,11 @@ storage's history. What a tensor holds therefore depends on when it is read.
 from __future__ import annotations
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -48,8 +50,12 @@ class Storage:
     writes: list[Op] = field(default_factory=list)
     reads: list[Op] = field(default_factory=list)
 
+    def version(self, time: int) -> int:
+        """How many writes come before."""
+        return bisect_left(self.writes, time, key=attrgetter("time"))
+
     def writes_between(self, start: int, stop: int) -> list[Op]:
-        return [op for op in self.writes if start <= op.time < stop]
+        return self.writes[self.version(start) : self.version(stop)]
 
 
 @dataclass(eq=False)

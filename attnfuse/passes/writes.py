@@ -63,7 +63,7 @@ def rewrite_writes(
     done: list[Write] = []
     pending = list(writes)
     while pending:
-        paired = len(pending) > 1 and _can_join(pending[0], pending[1], delays, live)
+        paired = len(pending) > 1 and _can_join(trace, pending[0], pending[1], delays, live)
         for count in (2, 1)[not paired :]:
             try:
                 done.append(_rewrite(trace, sizes, pending[:count]))
@@ -74,11 +74,12 @@ def rewrite_writes(
     return done
 
 
-def _can_join(first: Op, second: Op, delays: dict[Op, Op], live: Liveness) -> bool:
+def _can_join(trace: Trace, first: Op, second: Op, delays: dict[Op, Op], live: Liveness) -> bool:
     """Whether the first write can wait for the second."""
     cache = first.written[0].storage
-    readers = [*(op for op in cache.reads if op in live.ops), *live.replaced]
-    unread = not any(first.time < op.time < second.time for op in readers)
+    between = [op for op in trace.ops[first.time + 1 : second.time] if op in live.ops]
+    read = (value.storage for op in between if not op.is_view for value in op.inputs)
+    unread = live.replaced.isdisjoint(between) and cache not in read
     independent = all(v.storage is not cache for v in second.inputs if v is not second.written[0])
     same_device = first.written[0].device == second.written[0].device
     return unread and independent and same_device and delays.get(first) is delays.get(second)
