@@ -67,7 +67,7 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     mask, mask_type = (*rest[15:], None, None)[:2]  # the dispatcher drops trailing defaults
 
     def attend(h: Tensor) -> Tensor:
-        options = {"mask": mask, "need_weights": False, "mask_type": mask_type}
+        options: Any = {"mask": mask, "need_weights": False, "mask_type": mask_type}
         return _multi_head_attention(h, h, h, width, heads, *projections, **options)[0]  # type: ignore[misc]
 
     def feed_forward(h: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ def teach_inductor(op: Any) -> None:
 def _keep_order_when_fusing() -> None:
     """Before torch 2.14, a CPU loop that is reshaped to fuse with another forgets which writes it
     must follow, and can read a cache too early."""
-    if torch.__version__ >= (2, 14):
+    if torch.__version__ >= "2.14":  # it compares as a version
         return
     from torch._inductor.dependencies import StarDep, WeakDep
     from torch._inductor.scheduler import SchedulerNode
