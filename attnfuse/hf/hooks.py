@@ -31,8 +31,9 @@ class Compiler:
         options.parse(self.mode, self.options)
 
     def __call__(self, function: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
-        settings = {"mode": self.mode} if self.mode else {"options": dict(self.options or {})}
-        return torch.compile(function, backend=self.backend, dynamic=dynamic, **settings)  # type: ignore
+        # `torch.compile` takes a mode or options, not both. A mode is only a set of options.
+        merged = options.parse(self.mode, None).inductor | dict(self.options or {})
+        return torch.compile(function, backend=self.backend, dynamic=dynamic, options=merged)
 
 
 class _Hook:

@@ -95,6 +95,18 @@ def test_disable_restores_the_model():
     assert set(vars(model)) == before
 
 
+def test_a_mode_and_options_both_apply(monkeypatch):
+    seen, transform = [], attnfuse.backend.transform
+    monkeypatch.setattr(
+        attnfuse.backend, "transform", lambda *a: seen.append(a[1]) or transform(*a)
+    )
+    settings = {"mode": "max-autotune", "options": {"strict": True, "triton.cudagraphs": False}}
+    model = attnfuse.hf.enable(causal_lm("llama"), backend="attnfuse_eager", **settings)
+    model(input_ids=torch.tensor([[5, 6, 7]]))
+    assert seen[0].strict
+    assert seen[0].inductor["max_autotune"] and not seen[0].inductor["triton.cudagraphs"]
+
+
 def test_bad_arguments_are_named_and_change_nothing(monkeypatch):
     model = causal_lm("llama")
     with pytest.raises(TypeError, match="transformers model, not Linear"):
