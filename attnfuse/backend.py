@@ -6,15 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import entry_points
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
-from attnfuse import aliasing, kernels, ops
+from attnfuse import kernels, ops, sharing
 from attnfuse import torch_internals as internals
 from attnfuse.errors import UnfusedAttention
 from attnfuse.options import Options, parse
 from attnfuse.passes.rewrite import Outcome, rewrite
 from attnfuse.report import describe, dump
-from attnfuse.torch_internals import inductor
+from attnfuse.sharing import Run
+from attnfuse.torch_internals import autograd, inductor
+
+# From a rewritten graph, its example inputs and those of them that overlap, to a function.
+_Finish = Callable[[fx.GraphModule, Sequence[Any], sharing.Groups, Outcome, Options], Run]
 
 
 def inductor_backend(
@@ -22,24 +27,9 @@ def inductor_backend(
     inputs: Sequence[Any],
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
-) -> Callable[..., Any]:
+) -> Run:
     """`backend="attnfuse"`: rewrite, then compile with Inductor."""
-    settings = parse(mode, options)
-    outcome = transform(module, settings)
-    on_cpu = any(isinstance(x, Tensor) and x.device.type == "cpu" and x.ndim for x in inputs)
-    if on_cpu and not inductor.has_compiler():
-        advice = "install g++ or clang++, or name a compiler in CXX"
-        kernels.warn_once("cpu", f"running unfused, because no C++ compiler works: {advice}")
-        return internals.runnable(module)
-    merged = aliasing.merged_inputs(outcome.shared_inputs, inputs)
-    config = _inductor_config(module, outcome, settings, aliasing.places(merged, inputs))
-    if not merged:
-        return inductor.compile_graph(module, inputs, config)
-    if internals.returns_a_view_of(module, merged):  # AOTAutograd would remake it wrongly
-        return internals.runnable(module)
-    plain = internals.runnable(fx.GraphModule(module, copy.deepcopy(module.graph)))
-    compiled = inductor.compile_graph(module, inputs, config)
-    return aliasing.only_at_these_places(compiled, plain, merged, inputs)
+    return _compile(module, inputs, parse(mode, options), _with_inductor)
 
 
 inductor_backend.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]
@@ -50,10 +40,9 @@ def eager_backend(
     inputs: Sequence[Any],
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
-) -> Callable[..., Any]:
+) -> Run:
     """`backend="attnfuse_eager"`: rewrite, then run the graph as it is."""
-    transform(module, parse(mode, options))
-    return internals.runnable(module)
+    return _compile(module, inputs, parse(mode, options), _as_it_is)
 
 
 def _register_if_not_installed() -> None:
@@ -73,13 +62,71 @@ def transform(module: fx.GraphModule, settings: Options) -> Outcome:
         internals.free_moving_attributes()
     if settings.dump is not None:
         dump.add(settings.dump, describe.graph(outcome, module))
-    if outcome.error is not None:
+    if outcome.errors:
         if settings.strict:
-            raise outcome.error
+            raise outcome.errors[0]
         warnings.warn(f"attnfuse: {outcome.failure}", RuntimeWarning, stacklevel=2)
     if settings.strict and (unfused := [s for s in describe.left_alone(outcome) if s.is_attention]):
         raise UnfusedAttention("\n".join(["attnfuse: attention is not fused:", *map(str, unfused)]))
     return outcome
+
+
+def _compile(
+    module: fx.GraphModule, examples: Sequence[Any], settings: Options, finish: _Finish
+) -> Run:
+    autograd.guard_forward_mode()
+    original = module.graph
+    outcome = transform(module, settings)
+    written = tuple(n for n, storage in outcome.inputs.items() if storage.writes)
+    if not written:
+        return finish(module, examples, (), outcome, settings)
+    if original is module.graph:  # what comes next changes it in place
+        original = copy.deepcopy(original)
+
+    def compile_again() -> Run:
+        fresh = fx.GraphModule(module, copy.deepcopy(original))
+        return torch.compile(fresh.forward, backend=lambda *a: _compile(*a, settings, finish))
+
+    inputs = sharing.Inputs(tuple(outcome.inputs), written)
+    run = finish(module, examples, inputs.overlapping(examples), outcome, settings)
+    return sharing.for_each_overlap(run, compile_again, inputs, examples)
+
+
+def _as_it_is(module: fx.GraphModule, *unused: Any) -> Run:
+    return internals.runnable(module)
+
+
+def _with_inductor(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    merged: sharing.Groups,
+    outcome: Outcome,
+    settings: Options,
+) -> Run:
+    if autograd.in_forward_mode():  # Inductor's code would drop the inputs' tangents
+        return internals.runnable(module)
+    on_cpu = any(isinstance(x, Tensor) and x.device.type == "cpu" and x.ndim for x in examples)
+    if on_cpu and not inductor.has_compiler():
+        advice = "install g++ or clang++, or name a compiler in CXX"
+        kernels.warn_once("cpu", f"running unfused, because no C++ compiler works: {advice}")
+        return internals.runnable(module)
+    config = _inductor_config(module, outcome, settings, (merged, sharing.places(merged, examples)))
+    if not merged:
+        return _compiled(module, examples, config)
+    # AOTAutograd would remake such a view wrongly.
+    if internals.returns_a_view_of(module, [n for group in merged for n in group]):
+        return internals.runnable(module)
+    plain = internals.runnable(fx.GraphModule(module, copy.deepcopy(module.graph)))
+    return sharing.only_at_these_places(
+        _compiled(module, examples, config), plain, merged, examples
+    )
+
+
+def _compiled(module: fx.GraphModule, examples: Sequence[Any], config: dict[str, Any]) -> Run:
+    is_inference = autograd.replace_inference_mode(module)
+    with autograd.never_recomputing(ops.snapshot):
+        run = inductor.compile_graph(module, examples, config)
+    return torch.inference_mode()(lambda *args: run(*args)) if is_inference else run
 
 
 def _inductor_config(

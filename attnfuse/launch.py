@@ -56,8 +56,7 @@ def attention(
     """The result, and the stats if the site has them. `kernel` forces a lowering."""
     plan = _plan(Site, source, tensors, ints, kernel)
     site, device = plan.program, plan.geometry.device
-    if summary is not None:
-        _require(summary, "the summary", plan.summary_shape, torch.uint8, device)
+    _require_summary(summary, plan)
     if out is None:
         out = plan.allocate()
     else:
@@ -114,13 +113,11 @@ def gradients(
     d_out, stats = d_out.contiguous(), stats.contiguous()
     _require(d_out, "the result's gradient", plan.shape, site.dtype, device)
     _require(stats, "the stats", [2, *site.stats.sizes(ints)], torch.float32, device)
-    if summary is not None:
-        _require(summary, "the summary", plan.summary_shape, torch.uint8, device)
-    delta = torch.where(stats[1] == 1, 0.0, _row_sums(site, out.float() * d_out))
-    if d_sum is not None:
-        delta = delta - d_sum * stats[1]
+    _require_summary(summary, plan)
+    of_sum = torch.zeros_like(stats[1]) if d_sum is None else -d_sum * stats[1]
+    delta = torch.stack([_row_sums(site, out.float() * d_out) + of_sum, of_sum])
     results = [torch.zeros(tensors[n].shape, dtype=torch.float32, device=device) for n in wanted]
-    plan.kernel(tensors, summary, stats, d_out, delta.contiguous(), results)
+    plan.kernel(tensors, summary, stats, d_out, delta, results)
     return [result.to(tensors[n].dtype) for result, n in zip(results, wanted)]
 
 
@@ -131,6 +128,14 @@ def _row_sums(site: Site, products: Tensor) -> Tensor:
     if tuple(site.out.index[dim] for dim in rows) != site.stats.index or len(rows) == products.ndim:
         raise ProgramError("attnfuse: for gradients, stats must be the result less its features")
     return products.sum([dim for dim in range(products.ndim) if dim not in rows])
+
+
+def _require_summary(summary: Tensor | None, plan: Plan) -> None:
+    if summary is not None:
+        shape = plan.summary_shape
+        if shape is not None and summary.ndim == 1:  # flat, perhaps with bytes to spare
+            shape = (max(math.prod(shape), summary.shape[0]),)
+        _require(summary, "the summary", shape, torch.uint8, plan.geometry.device)
 
 
 def _require(

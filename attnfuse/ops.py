@@ -7,6 +7,7 @@ pays for autograd.
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,21 @@ from torch import Tensor
 from attnfuse import launch
 from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir.program import Site, Summary, Update
-from attnfuse.torch_internals import assert_on_device
+from attnfuse.torch_internals import arguments, assert_on_device
 from attnfuse.torch_internals.inductor import add_direct_call, teach_inductor
 
 library = torch.library.Library("attnfuse", "FRAGMENT")
 _CALL = "str program, Tensor[] tensors, SymInt[] ints"
+# PyTorch guards on whether each size is 1, so a graph would compile again at a second tile of keys.
+# A compiled graph's summary is therefore flat, and has bytes to spare.
+_SPARE = 2
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
     name = schema.partition("(")[0]
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *tags))
-    library.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.attnfuse, name).default
+    library.impl(name, _moving_versions(op, run), "CompositeExplicitAutograd")
     if "=" not in schema:  # the dispatcher fills in defaults
         add_direct_call(op, run)
 
@@ -38,6 +42,19 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags
 
     torch.library.register_fake(op, traced, lib=library)
     return op
+
+
+def _moving_versions(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Autograd learns of a write by the tensor's version, which a kernel does not touch."""
+    written = [n for n, (_, _, writes) in enumerate(arguments(op, (), {})) if writes]
+
+    def write(*args: Any) -> Any:
+        result = run(*args)
+        for target in (args[n] for n in written if n < len(args) and args[n] is not None):
+            torch.autograd.graph.increment_version(target)
+        return result
+
+    return write if written else run
 
 
 @functools.cache
@@ -83,8 +100,16 @@ def _stats_shape(program: str, ints: list[int]) -> list[int]:
     return [2, *stats.sizes(ints)]
 
 
-def _fake_summary(program: str, tensors: list[Tensor], ints: list[int]) -> Tensor:
-    return tensors[0].new_empty(launch.parse(program, Summary).shape(ints), dtype=torch.uint8)
+def _summary(program: str, tensors: list[Tensor], ints: list[int], flat: bool = False) -> Tensor:
+    entries = launch.summarize(program, tensors, ints)
+    return torch.constant_pad_nd(entries.view(-1), (0, _SPARE)) if flat else entries
+
+
+def _fake_summary(
+    program: str, tensors: list[Tensor], ints: list[int], flat: bool = False
+) -> Tensor:
+    shape = launch.parse(program, Summary).shape(ints)
+    return tensors[0].new_empty([math.prod(shape) + _SPARE] if flat else shape, dtype=torch.uint8)
 
 
 def _fake_update(
@@ -108,20 +133,35 @@ def _checked_index(index: Tensor, size: int) -> Tensor:
     return index.clamp(0, size - 1).contiguous()
 
 
+def _empty_like(source: Tensor) -> Tensor:
+    """An expanded mask stays as small as it was."""
+    return torch.empty_like(_unexpanded(source)).expand(source.shape).detach()
+
+
+def _snapshot(source: Tensor) -> Tensor:
+    return _unexpanded(source).clone().expand(source.shape).detach()
+
+
+def _unexpanded(x: Tensor) -> Tensor:
+    for dim, step in enumerate(x.stride()):
+        x = x.narrow(dim, 0, 1) if isinstance(step, int) and step == 0 and x.shape[dim] > 1 else x
+    return x
+
+
 # For indices that PyTorch's own operators go on to use: Inductor would check them mid-write.
 checked_index = define(
     "checked_index(Tensor index, SymInt size) -> Tensor",
     _checked_index,
     lambda index, size: index.new_empty(index.shape),
 )
-snapshot = define("snapshot(Tensor source) -> Tensor", torch.clone, torch.empty_like)
+snapshot = define("snapshot(Tensor source) -> Tensor", _snapshot, _empty_like)
 attention = define(f"attention({_CALL}, Tensor? summary) -> Tensor", _attention, _fake_attention)
 attention_with_stats = define(
     f"attention_with_stats({_CALL}, Tensor? summary) -> (Tensor, Tensor)",
     _with_stats,
     _fake_with_stats,
 )
-mask_summary = define(f"mask_summary({_CALL}) -> Tensor", launch.summarize, _fake_summary)
+mask_summary = define(f"mask_summary({_CALL}, bool flat=False) -> Tensor", _summary, _fake_summary)
 kv_update = define(
     "kv_update(str program, Tensor(a!)[] caches, Tensor[] tensors, SymInt[] ints) -> ()",
     launch.update,

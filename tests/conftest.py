@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 
 import pytest
 import torch
@@ -28,6 +29,17 @@ def fresh_compiler():
     torch.compiler.reset()
     counters.clear()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_unasked_fallback(monkeypatch):
+    """Running on the reference, or an internal error, fails any test that does not expect it."""
+    from attnfuse import kernels
+
+    monkeypatch.setattr(kernels, "_warned", set())  # or only the first test would be warned
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "attnfuse: (running unfused|an internal error)")
+        yield
 
 
 @pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=_TRITON)])

@@ -89,6 +89,7 @@ def rounded(x: Expr, dtype: torch.dtype) -> Expr:
     return x if op is None or exact_in(x, dtype) else apply(op, x)
 
 
+@lru_cache(maxsize=4096)
 def exact_in(x: Expr, dtype: torch.dtype) -> bool:
     """Whether a half-precision `dtype` is known to hold every value of `x`."""
     if x.op == "load":
@@ -185,6 +186,7 @@ def _or(x: Expr, y: Expr) -> Expr | None:
     return x if y is FALSE or x is TRUE or x is y else y if x is FALSE or y is TRUE else None
 
 
+@lru_cache(maxsize=4096)
 def _not(x: Expr) -> Expr | None:
     if x.op in ("lt", "le") and x.args[0].kind == "int":
         return apply("le" if x.op == "lt" else "lt", x.args[1], x.args[0])

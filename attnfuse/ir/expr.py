@@ -59,7 +59,7 @@ class Expr:
     given   `value` names a float that the kernel supplies, such as a cotangent
     """
 
-    __slots__ = ("__weakref__", "args", "axes", "kind", "op", "ops", "value")
+    __slots__ = ("__weakref__", "args", "axes", "kind", "op", "ops", "tree_size", "value")
     _interned: ClassVar[weakref.WeakValueDictionary[Any, Expr]] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
@@ -69,6 +69,7 @@ class Expr:
     value: Any
     axes: frozenset[Expr]  # the free axes
     ops: frozenset[str]  # every op in the tree
+    tree_size: int  # its nodes, with a shared one counted at each use
 
     def __new__(cls, op: str, kind: Kind, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
         # repr keeps 0.0 apart from -0.0, and NaN equal to itself.
@@ -79,6 +80,7 @@ class Expr:
                 node = super().__new__(cls)
                 node.op, node.kind, node.args, node.value = op, kind, args, value
                 node.ops = frozenset([op]).union(*(arg.ops for arg in args))
+                node.tree_size = 1 + sum(arg.tree_size for arg in args)
                 node.axes = frozenset().union(*(arg.axes for arg in args))
                 if op == "axis":
                     node.axes = frozenset([node])

@@ -1,11 +1,9 @@
 """Programs as canonical text, which is how they travel in the ops, dumps and compile caches.
 
-    q = tensor(f32)
-    i = axis(n0)
-    x0 = j <= i
-    Site(rows=[i], score=where(x0, dot(d, q[i, d], k[j, d]) * 0.125, -inf), ...)
+    q = tensor(f32); i = axis(n0); x0 = j <= i; Site(rows=[i], score=where(x0, ...), ...)
 
-The syntax is a subset of Python's. It is parsed, never run.
+The syntax is a subset of Python's. It is parsed, never run. It is written on one line, because
+Inductor's C++ wrapper puts it between quotes as it is.
 """
 
 import ast
@@ -86,7 +84,7 @@ def dumps(program: Program) -> str:
         if (uses[node] > 1 and depth[node] > 1) or depth[node] > _DEEPEST:
             lines.append(f"x{len(names)} = {show(node, names)}")
             names[node], depth[node] = f"x{len(names)}", 0
-    return "\n".join([*lines, _show_part(program, names)])
+    return "; ".join([*lines, _show_part(program, names)])
 
 
 def _show_part(part: Any, names: dict[Expr, str]) -> str:
@@ -103,8 +101,7 @@ def _show_part(part: Any, names: dict[Expr, str]) -> str:
         for field in dataclasses.fields(part)
         if field.name != "operands" and getattr(part, field.name) is not field.default
     ]
-    separator = ",\n  " if isinstance(part, Program) else ", "
-    return f"{type(part).__name__}({separator.join(fields)})"
+    return f"{type(part).__name__}({', '.join(fields)})"
 
 
 @lru_cache(maxsize=1024)

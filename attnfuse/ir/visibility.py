@@ -172,8 +172,7 @@ def _bound(condition: Expr, key: Expr) -> tuple[Expr | None, Expr | None] | None
     left, right = (split_linear(side, key) for side in condition.args)
     if left is None or right is None:
         return None
-    # The sides may hold sentinels near the ends of int64, which must not wrap round.
-    low, high = (_tamed(rest) for _, rest in (left, right))
+    low, high = _subtractable(left[1], right[1])
     strict = int(condition.op == "lt")
     if left[0] - right[0] == 1:
         return None, high - low + (1 - strict)
@@ -182,7 +181,19 @@ def _bound(condition: Expr, key: Expr) -> tuple[Expr | None, Expr | None] | None
     return None
 
 
+def _subtractable(x: Expr, y: Expr) -> tuple[Expr, Expr]:
+    """Two numbers with the same difference, unless that is vast, and which cannot overflow it.
+    The sides of a comparison may be timestamps, or sentinels near the ends of int64."""
+    if _may_be_vast(x) and _may_be_vast(y):
+        lesser, greater = apply("min", x, y), apply("max", x, y)
+        common = apply("max", lesser, 0) + apply("min", greater, 0)
+        return _tamed(x - common), _tamed(y - common)
+    return (_tamed(x) if _may_be_vast(x) else x), (_tamed(y) if _may_be_vast(y) else y)
+
+
+def _may_be_vast(x: Expr) -> bool:
+    return "load" in x.ops or any(abs(n.value) > 2**60 for n in find("const", x) if n.kind == "int")
+
+
 def _tamed(x: Expr) -> Expr:
-    if x.is_const() or "load" in x.ops:
-        return apply("max", apply("min", x, 2**61), -(2**61))
-    return x
+    return apply("max", apply("min", x, 2**61), -(2**61))

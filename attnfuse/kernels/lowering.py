@@ -23,11 +23,13 @@ SummaryKernel = Callable[[Tensors, Tensor], None]
 # (operands)
 UpdateKernel = Callable[[Tensors], None]
 # (operands, summary, stats, d_out, delta, gradients). `d_out` is contiguous like the result and
-# `delta` like one half of `stats`. The gradients, one for each wanted operand, are contiguous
+# `delta` like `stats`. The gradients, one for each wanted operand, are contiguous
 # float32 zeros to add to. A row whose sum is zero or NaN and whose result is zero adds nothing.
-# A score's gradient is p * (weight * dp - delta). Where a row's sum is exactly one, the two terms
-# cancel in eager but would leave rounding noise here, so both are left out: `delta` comes without
-# its share, and the kernel drops `weight * dp`.
+# A score's gradient is p * (weight * dp - delta[0]). For the key that *dominates* a row, the result
+# is that key's own term, so the two cancel in eager but would leave rounding noise here. Its
+# gradient is p * -delta[1], which is what remains without both. A key dominates if the row's sum
+# is exactly one, its p is over a half, and its weight is not below DOMINANT_WEIGHT in size.
+DOMINANT_WEIGHT = 2.0**-10
 GradientKernel = Callable[[Tensors, Tensor | None, Tensor, Tensor, Tensor, Tensors], None]
 
 

@@ -25,6 +25,7 @@ from attnfuse.ir.program import (
 )
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import (
+    DOMINANT_WEIGHT,
     AttentionKernel,
     GradientKernel,
     SummaryKernel,
@@ -66,7 +67,7 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
             leaves = [operands[o].detach().float().requires_grad_() for o in wanted]
             fixed = {o: tensor.detach() for o, tensor in operands.items()}
             for at in _pieces(site, geometry, fixed | dict(zip(wanted, leaves))):
-                top, total, shift = (_read(t, site.stats, at) for t in (*stats, delta))
+                top, total, shift, rest = (_read(t, site.stats, at) for t in (*stats, *delta))
                 live = total > 0
 
                 def probability(score: Tensor) -> Tensor:
@@ -74,10 +75,11 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
                     return exponent.exp() / torch.where(live, total, 1.0)  # noqa: B023
 
                 d_weights = at.contract(site.feature, _read(d_out, site.out, at), at(site.value))
-                p = probability(_scores(site, at))
-                unsaturated = torch.where(total == 1, p.detach(), p)
+                p, weight = probability(_scores(site, at)), at(site.weight)
+                dominates = (total == 1) & (p > 0.5) & (weight.abs() >= DOMINANT_WEIGHT)
+                weighed = torch.where(dominates, p.detach(), p) * weight * d_weights
                 # Its gradient at fixed stats is p * (weight * dp - delta) for each score.
-                loss = (unsaturated * at(site.weight) * d_weights - p * shift).sum()
+                loss = (weighed - p * torch.where(dominates, rest, shift)).sum()
                 if site.sink is not None:
                     loss = loss - (probability(at(site.sink)) * shift).sum()
                 if loss.requires_grad:
@@ -194,7 +196,7 @@ def _scores(site: Site, at: Evaluator) -> Tensor:
 def _weights(site: Site, at: Evaluator) -> tuple[Tensor, Tensor, Tensor]:
     """The factor on each value, and each row's maximum and sum."""
     scores, dim = _scores(site, at), at.axes.index(site.key)
-    sink = torch.full(at.shape(site.batch + site.rows), -math.inf, device=at.device)
+    sink = scores.new_full(at.shape(site.batch + site.rows), -math.inf)
     if site.sink is not None:
         sink = at(site.sink).expand_as(sink)
     logits = torch.cat([scores, sink], dim)

@@ -92,9 +92,7 @@ class Survey:
             value = value.users[0].outputs[0]
             if value.parent is None:
                 chain.append(value)
-        yield chain[-1]
-        if len(chain) > 1:
-            yield chain[0]
+        yield from reversed(chain)
 
     def _continues(self, op: Op, value: Value) -> bool:
         if op.written or len(op.outputs) != 1 or op.grad_enabled != (value.op or op).grad_enabled:

@@ -23,7 +23,9 @@ from attnfuse.passes.trace import (
     memory_order,
     values_in,
 )
+from attnfuse.torch_internals import autograd
 
+_GRADIENT_EDITS = ("register_hook", "requires_grad_", "detach_")
 _METADATA = {"size", "stride", "dim", "numel", "storage_offset", "is_contiguous", "getattr", "len"}
 
 
@@ -38,10 +40,15 @@ def capture(module: fx.GraphModule) -> Trace | None:
     if not internals.tensors_in(examples):
         return None
     fake_mode = fakes[0].fake_mode if fakes else internals.current_fake_mode()  # type: ignore[attr-defined]
-    grad_enabled = torch.is_grad_enabled()
+    entered = any(map(autograd.enters_forward_mode, module.graph.nodes))
+    has_tangents = autograd.in_forward_mode() or entered
+    trace, grad_enabled = (
+        Trace(module, fake_mode, has_tangents=has_tangents),
+        torch.is_grad_enabled(),
+    )
     # The math backend spells SDPA in products and a softmax, which the general rules then read.
     with internals.fake_execution(fake_mode), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-        return _Interpreter(Trace(module, fake_mode), grad_enabled).run()
+        return _Interpreter(trace, grad_enabled).run()
 
 
 def reads_only_metadata(node: fx.Node) -> bool:
@@ -52,10 +59,11 @@ def reads_only_metadata(node: fx.Node) -> bool:
 
 
 class _Interpreter:
-    def __init__(self, trace: Trace, grad_enabled: bool) -> None:
+    def __init__(self, trace: Trace, grad_enabled: bool, all_learnt: bool = False) -> None:
         self.trace, self.grad_enabled = trace, grad_enabled
+        self.all_learnt = all_learnt  # any input may need a gradient, whatever its example says
         self.actual: dict[fx.Node, Any] = {}
-        self.storages: dict[int, Storage] = {}  # by the storage of Dynamo's examples
+        self.storages, self.stale = trace.storages, _with_stale_examples(trace.module.graph)
         self.wrapped: dict[Storage, Value] = {}  # what a tensor subclass may alias
         self.outer_grad_modes: list[bool] = []
 
@@ -100,6 +108,7 @@ class _Interpreter:
             is_call
             and plain
             and (results or is_write)
+            and node not in self.stale
             and not internals.is_higher_order(node.target)
         ):
             try:
@@ -109,7 +118,7 @@ class _Interpreter:
         return self._opaque(node, tensors, example, plain)
 
     def _traced(self, node: fx.Node, args: Any, kwargs: Any, example: Any) -> Any:
-        if getattr(node.target, "__name__", node.target) in ("register_hook", "requires_grad_"):
+        if getattr(node.target, "__name__", node.target) in _GRADIENT_EDITS:
             raise _Mismatch
         recorder = Recorder(self.trace, node, self.grad_enabled)
         with recorder:
@@ -158,15 +167,21 @@ class _Interpreter:
         self.trace.append(op)
         for argument in node.all_input_nodes:
             if argument.op == "get_attr":
-                self._capture_body(operator.attrgetter(str(argument.target))(self.trace.module))
+                body = operator.attrgetter(str(argument.target))(self.trace.module)
+                known = (trace.module for trace in self.trace.bodies)
+                if isinstance(body, fx.GraphModule) and body not in known:
+                    self._capture_body(body, op)
         return result
 
-    def _capture_body(self, body: Any) -> None:
-        if isinstance(body, fx.GraphModule) and all(
-            t.module is not body for t in self.trace.bodies
-        ):
-            trace = Trace(body, self.trace.fake_mode)
-            self.trace.bodies.append(_Interpreter(trace, self.grad_enabled).run())
+    def _capture_body(self, body: fx.GraphModule, op: Op) -> None:
+        """Only a checkpoint's body runs on the very tensors that its examples stand for. In a
+        loop, a carry that needs no gradient at the first turn may need one at the second."""
+        trace = Trace(body, self.trace.fake_mode, has_tangents=self.trace.has_tangents)
+        trace.is_replayed = op.describe() == "tag_activation_checkpoint"
+        learns = any(value.storage.requires_grad for value in op.inputs)
+        grad_enabled = self.grad_enabled and op.describe() != "autograd_function_apply"
+        all_learnt = self.all_learnt or (learns and not trace.is_replayed)
+        self.trace.bodies.append(_Interpreter(trace, grad_enabled, all_learnt).run())
 
     def _adopt(self, example: Tensor, op: Op | None) -> Tensor:
         """A tensor that comes from outside the trace."""
@@ -176,12 +191,29 @@ class _Interpreter:
             internals.storage_id(example), Storage(is_input=op is None)
         )
         storage.escapes = True
-        storage.requires_grad |= example.requires_grad
+        assumed = self.all_learnt and example.is_floating_point()
+        storage.requires_grad |= example.requires_grad or assumed
         tensor = example.detach()
         self.trace.values[id(tensor)] = value = Value(tensor, storage, op)
         if op is not None:
             op.outputs.append(value)
         return tensor
+
+
+def _with_stale_examples(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that make or use a tensor whose shape is then changed in place, as by
+    `unsqueeze_`. Its one example has only the last shape."""
+    changed: set[int] = set()
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        name = getattr(node.target, "__name__", node.target)
+        is_call = node.op.startswith("call") and name not in _GRADIENT_EDITS
+        if is_call and internals.changes_view_in_place(node.target):
+            changed.add(id(node.all_input_nodes[0].meta.get("example_value")))
+        examples = [n.meta.get("example_value") for n in (node, *node.all_input_nodes)]
+        if changed and not changed.isdisjoint(map(id, internals.tensors_in(examples))):
+            found.add(node)
+    return found
 
 
 def _same_sizes(ours: Any, theirs: Any) -> bool:

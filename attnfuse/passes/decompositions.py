@@ -90,8 +90,6 @@ _FACTORIES: dict[str, Callable[..., Tensor]] = {
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **{f"{name}_like": _like(make) for name, make in _FACTORIES.items()},
     **{f"new_{name}": _new(make) for name, make in _FACTORIES.items()},
-    # Autograd does not know it for a view, so a write to it would not reach its source.
-    "_unsafe_view": torch.ops.aten.view.default,
     "mv": _matrix_vector,
     "dot": lambda left, right: _matrix_vector(left[None], right)[0],
     "_native_multi_head_attention": _multi_head_attention,

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from attnfuse.ir import build
 from attnfuse.ir.expr import Expr
 from attnfuse.passes.sizes import Size, Sizes, tidy
+from attnfuse.passes.trace import Decline
 from attnfuse.torch_internals import floor_divide
 
 
@@ -151,6 +152,12 @@ class Space:
         x = x if self.at_least(index, 0) else build.apply("max", x, 0)
         x = x if self.below(index, size) else build.apply("min", x, self.scalar(tidy(size - 1)))
         return self.along(x, size)
+
+    def nearest(self, index: Index, size: Size) -> Index:
+        """An index into one piece of a tensor, which is read even where another piece is taken."""
+        if not self.sizes.is_positive(size):
+            raise Decline("one of its pieces may be empty")
+        return self.clamp(index, size)
 
     def checked(self, x: Expr, size: Size, wraps: bool) -> Index:
         """An index that a tensor holds. `wraps` lets a negative one count from the end."""

@@ -16,6 +16,7 @@ from attnfuse.ir.program import Program
 from attnfuse.passes import views
 from attnfuse.passes.indices import Index, Point, Space
 from attnfuse.passes.record import derive
+from attnfuse.passes.saved import Saved
 from attnfuse.passes.sizes import Size
 from attnfuse.passes.trace import OPAQUE, Decline, Op, Trace, Value
 
@@ -34,8 +35,11 @@ class Call:
 class Operands:
     """The leaves of one program, which will run in the place of the op `at`."""
 
-    def __init__(self, trace: Trace, space: Space, at: Op, device: torch.device) -> None:
+    def __init__(
+        self, trace: Trace, space: Space, at: Op, device: torch.device, saved: Saved | None = None
+    ) -> None:
         self.trace, self.space, self.at, self.device = trace, space, at, device
+        self.saved = saved  # None unless the program has a backward
         self.values: dict[Operand, Value] = {}
         self.delays: dict[Operand, list[Op]] = {}  # writes that must wait for the program
 
@@ -45,11 +49,13 @@ class Operands:
             raise Decline(f"it reads a {value.dtype} tensor")
         writes = [] if time is None else value.storage.writes_between(time, self.at.time)
         writes = [op for op in writes if not views.misses(self.space, op, value, point)]
-        if writes and not (may_delay and self._can_wait(writes)):
+        # Backward would read what a delayed write has left.
+        if writes and not (may_delay and self.saved is None and self._can_wait(writes)):
             raise Decline(
                 f"`{writes[0].describe()}` writes to one of its inputs after it has been read",
                 "move the write before or after the whole attention",
             )
+        value, point = views.as_written(self.space, value, point)
         if value.device != self.device:
             if value.sizes:
                 raise Decline("its tensors are on different devices")
@@ -60,6 +66,17 @@ class Operands:
         self.delays.setdefault(operand, []).extend(writes)
         shape = self.space.sizes.shape(value)
         return build.load(operand, *map(self._provable, point, shape))
+
+    def kept(self, operand: Operand) -> Value:
+        """The operand's tensor, or a copy if it could change before backward reads it."""
+        value = self.values[operand]
+        at_risk = self.saved is not None and self.saved.is_at_risk(value)
+        return self.shared(torch.ops.attnfuse.snapshot, value) if at_risk else value
+
+    def is_learnt(self, x: Expr) -> bool:
+        """Whether a gradient may be wanted for a tensor that `x` loads."""
+        sources = (self.values[node.value] for node in find("load", x))
+        return self.saved is not None and any(v.storage.requires_grad for v in sources)
 
     def steady(self, value: Value, time: int) -> Value:
         """`value`, once it is known to hold at the program what it held at `time`."""
@@ -80,7 +97,7 @@ class Operands:
     def tabulate(self, x: Expr, axes: Sequence[Expr], expand: bool = True) -> Value:
         """A tensor of `x` with one dimension for each axis, computed by PyTorch's own operators."""
         operands = list(dict.fromkeys(node.value for node in find("load", x)))
-        values = [self.values[operand] for operand in operands]
+        values = list(map(self.kept, operands))
         ints = [self.space.sizes.symint(size) for size in self.space.params]
 
         def compute(*tensors: Tensor) -> Tensor:
@@ -120,7 +137,7 @@ class Operands:
         closed = replace(
             program.map(lambda x: rewrite(x, rename)), operands=tuple(renamed.values())
         )
-        values = tuple(self.values[operand] for operand in renamed)
+        values = tuple(map(self.kept, renamed))
         ints, sizes = tuple(self.space.params[n] for n in params), self.space.sizes
         try:  # what a launch would refuse must be declined now
             source = text.dumps(closed)
@@ -144,6 +161,10 @@ class Operands:
             if op.name == OPAQUE or op.outputs or len(storages) > 1:
                 return False
             (target,) = storages
+            if op.grad_enabled != self.at.grad_enabled and any(
+                value.storage.requires_grad for value in op.inputs
+            ):
+                return False
             readers = [r for r in target.reads if start <= r.time < stop and self._meet(op, r)]
             sources = [value.storage for value in op.inputs if value.storage is not target]
             if any(reader not in writes for reader in readers) or target.requires_grad:

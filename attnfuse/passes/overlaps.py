@@ -61,6 +61,12 @@ def _is_returned_by(op: Op, source: Value) -> bool:
     return copy.escapes or any(_is_returned_by(reader, results[0]) for reader in later)
 
 
+def copied_by(op: Op) -> Value | None:
+    """The tensor that Inductor may use in the place of this op's result."""
+    is_copy = op.name in _COPIES and len(op.inputs) == len(op.outputs) == 1
+    return op.inputs[0] if is_copy and op.inputs[0].dtype == op.outputs[0].dtype else None
+
+
 def snapshot(trace: Trace, value: Value) -> Value:
     return derive(trace, torch.ops.attnfuse.snapshot, value)
 

@@ -1,5 +1,6 @@
 """Everything that will be rewritten in one traced graph, and why the rest will not."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from attnfuse.passes.candidates import Survey
@@ -7,8 +8,9 @@ from attnfuse.passes.liveness import Liveness
 from attnfuse.passes.overlaps import protect
 from attnfuse.passes.reasons import LeftAlone, left_alone, other_reader
 from attnfuse.passes.recognise import Fusion, recognise
+from attnfuse.passes.saved import Exposure
 from attnfuse.passes.sizes import Sizes
-from attnfuse.passes.trace import Decline, Op, Trace, Value
+from attnfuse.passes.trace import Decline, Op, Trace, Value, collecting
 from attnfuse.passes.writes import Write, is_cache_write, rewrite_writes
 
 
@@ -19,6 +21,7 @@ class Plan:
     writes: list[Write] = field(default_factory=list)
     protected: dict[Op, Op | Value] = field(default_factory=dict)  # see overlaps.py
     left_alone: list[LeftAlone] = field(default_factory=list)
+    errors: list[Exception] = field(default_factory=list)  # internal ones
 
     @property
     def replacements(self) -> dict[Op, Op | Value | None]:
@@ -34,28 +37,42 @@ class Plan:
         return {write: found[write] for write in sorted(found, key=lambda op: op.time)}
 
 
-def make_plan(trace: Trace, rewrite_caches: bool) -> Plan:
+def make_plan(
+    trace: Trace, rewrite_caches: bool, failed: Mapping[Op, Exception] | None = None
+) -> Plan:
+    """`failed` holds the products of sites that an earlier plan could not splice."""
     sizes, survey, plan = Sizes(trace.fake_mode.shape_env), Survey(trace), Plan(trace)
-    live = Liveness(trace, {})
+    live, exposure = Liveness(trace, {}), Exposure(trace, sizes)
     reasons: dict[Op, Decline] = {}
     fused: set[Op] = set()
     for candidate in survey.candidates:
         if candidate.product in live.ops and candidate.product not in fused:
-            try:
-                plan.fusions.append(recognise(trace, sizes, survey, candidate))
-                fused.add(candidate.product)
-            except Decline as decline:
+            problems = [failed[candidate.product]] if failed and candidate.product in failed else []
+            if not problems:
+                with collecting(problems):
+                    plan.fusions.append(recognise(exposure, survey, candidate))
+                    fused.add(candidate.product)
+            for problem in problems:
+                decline = _as_reason(problem, plan)
                 reasons |= {op: decline for op in candidate.weights if op not in reasons}
     plan.fusions.sort(key=lambda fusion: fusion.root.op.time if fusion.root.op else 0)
     live = _drop_shared_scores(plan, reasons)
-    if rewrite_caches:
+    if rewrite_caches and not trace.has_tangents:
         writes = [op for op in trace.ops if is_cache_write(op, bool(survey.candidates))]
-        plan.writes = rewrite_writes(trace, sizes, writes, plan.delays, live)
+        with collecting(plan.errors):
+            plan.writes = rewrite_writes(trace, sizes, writes, plan.delays, live)
     taken = plan.replacements
     guarded = {op: protect(trace, op) for op in trace.ops if op in live.ops and op not in taken}
     plan.protected = {op: safe for op, safe in guarded.items() if safe is not None}
     plan.left_alone = left_alone(trace, survey, live, reasons)
     return plan
+
+
+def _as_reason(problem: Exception, plan: Plan) -> Decline:
+    if isinstance(problem, Decline):
+        return problem
+    plan.errors.append(problem)
+    return Decline(f"attnfuse met an internal error there ({type(problem).__name__}: {problem})")
 
 
 def _drop_shared_scores(plan: Plan, reasons: dict[Op, Decline]) -> Liveness:

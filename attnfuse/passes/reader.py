@@ -7,20 +7,27 @@ would not pay, the tensor becomes an operand, so stopping is always correct.
 from __future__ import annotations
 
 import enum
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from attnfuse import torch_internals as internals
-from attnfuse.ir import build
-from attnfuse.ir.expr import Expr, find, kind_of, walk
+from attnfuse.errors import ProgramError
+from attnfuse.ir import build, limits
+from attnfuse.ir.expr import Expr, find, kind_of, substitute, walk
+from attnfuse.ir.primitives import ROUNDINGS
 from attnfuse.passes import views
 from attnfuse.passes.indices import Point, axes_of
 from attnfuse.passes.operands import Operands
 from attnfuse.passes.trace import OPAQUE, Decline, Op, Value
 
 _DEEPEST = 100  # operators between a site and an operand
+# Each step of `x = x + x.roll(1)` doubles both the points that are read and the expression.
+_MOST_POINTS = 32  # of one tensor
+_LARGEST_TREE, _MOST_NODES = 5000, 400  # of a mask or a bias
+_NO_SLOPE = ("const", "add", "sub", "neg", "where", "detach", "to_float", *ROUNDINGS)
 _INEXACT = frozenset({"exp", "log", "tanh", "sqrt"})
 _SCORED = frozenset({"dot", "softmax", "reduce"})
 
@@ -62,9 +69,9 @@ def is_fragile(x: Expr) -> bool:
 
 
 class Reader:
-    def __init__(self, operands: Operands, needs_grad: bool, stops: set[Value]) -> None:
+    def __init__(self, operands: Operands, stops: set[Value]) -> None:
         self.operands, self.space, self.sizes = operands, operands.space, operands.space.sizes
-        self.needs_grad = needs_grad
+        self.needs_grad = operands.saved is not None
         self.stops = stops  # values that an earlier attempt found better left as operands
         self.product: Op | None = None  # of the weights and the values
         self.weights_side = 0
@@ -75,6 +82,7 @@ class Reader:
         self.origins: dict[Expr, list[Value]] = {}
         self.obstacles: dict[Value, Decline] = {}
         self._known: dict[tuple[Any, ...], Expr] = {}
+        self._visits: Counter[tuple[Value, int]] = Counter()
         self._depth = 0
 
     def read(self, value: Value, point: Point, time: int, role: Role = Role.SCORE) -> Expr:
@@ -85,6 +93,9 @@ class Reader:
                 found = self._look_through(value, point, time, role)
             except Decline as obstacle:
                 self.obstacles.setdefault(value, obstacle)
+                found = None
+            except ProgramError as error:
+                self.obstacles.setdefault(value, Decline(f"it is beyond the kernels: {error}"))
                 found = None
             finally:
                 self._depth -= 1
@@ -125,10 +136,12 @@ class Reader:
         if value.parent is not None:
             if op.name not in views.MAPS:
                 raise Decline(f"there is no rule for `{op.describe()}`")
-            source = views.to_source(self.space, value, point)
-            return self._behind_no_grad(op, self.read(value.parent, source, time, role))
+            return self._through_view(op, value, point, time, role)
         if storage.is_input or len(storage.roots) > 1:
             return None
+        self._visits[value, storage.version(time)] += 1
+        if self._visits[value, storage.version(time)] > _MOST_POINTS:
+            raise Decline(f"it is read at more than {_MOST_POINTS} places for each score")
         writes = storage.writes_between(0, time)
         found: Expr | None
         if writes:
@@ -137,8 +150,31 @@ class Reader:
             found = self._behind_no_grad(op, self._apply(op, value, point, role))
         if found is None or not self._pays(found, point, role):
             return None
+        if role is not Role.SCORE and self._copies_more_than(value, found):
+            return None
+        _require_modest(found)
         self.origins.setdefault(found, []).append(value)
         return found
+
+    def _through_view(
+        self, op: Op, view: Value, point: Point, time: int, role: Role
+    ) -> Expr | None:
+        assert view.parent is not None
+        if any(write.name == OPAQUE for write in view.storage.writes_between(op.time, time)):
+            return None  # `detach_` on its source, say, would leave the view as it was
+        found = self.read(view.parent, views.to_source(self.space, view, point), time, role)
+        if op.name in views.WINDOWS and found.op == "load" and self._copies_more_than(view, found):
+            return None
+        return self._behind_no_grad(op, found)
+
+    def _copies_more_than(self, value: Value, found: Expr) -> bool:
+        """Whether backward would need a copy of a whole buffer, of which `value` is a part."""
+        saved = self.operands.saved
+        if saved is None or 0 in map(self.sizes.of, value.strides):
+            return False
+        size = saved.exposure.elements
+        sources = (self.operands.values[node.value] for node in find("load", found))
+        return any(size(source) > size(value) and saved.is_at_risk(source) for source in sources)
 
     def _apply(self, op: Op, result: Value, point: Point, role: Role) -> Expr:
         if op.pure_name not in RULES or "out" in op.kwargs:
@@ -154,45 +190,51 @@ class Reader:
     def _after_write(self, op: Op, root: Value, point: Point, role: Role) -> Expr:
         if op.name == OPAQUE or op.written != [op.args[0]] or op.outputs:
             raise Decline(f"`{op.describe()}` may change it in place")
-        if self.needs_grad and root.storage.requires_grad and not op.grad_enabled:
-            raise Decline("it is changed in place under no_grad")
-        view = op.written[0]
-        while self.needs_grad and view.parent is not None and view.op is not None:
-            if view.op.name == "detach":
-                raise Decline("it is changed in place through a detached view")
-            view = view.parent
+        if self.needs_grad and any(value.storage.requires_grad for value in op.inputs):
+            _require_gradient_path(op)
         covered, place = views.from_source(self.space, op.written[0], point)
         if covered is build.FALSE:
             return self.read(root, point, op.time, role)
         if covered is build.TRUE:
             return self._apply(op, op.written[0], place, role)
         old = self.read(root, point, op.time, role)
-        return build.where(covered, self._written(op, place, old, role), old)
+        new = self._written(op, place, old, role)
+        return build.where(covered, self._differentiated_only_where(covered, new, old), old)
 
     def _written(self, op: Op, place: Point, old: Expr, role: Role) -> Expr:
         """What a write through a view puts at `place`, for the points that it covers.
 
-        There the view's old element is `old`. Read afresh it would be a second product.
+        There the view's old element is `old`. Read afresh it would be a second product, and each
+        further write would double the reading.
         """
-        view = op.written[0]
-        if is_scored(old):
-            outer = self._known
-            there = views.to_root(self.space, view, place)
-            self._known = outer | {_key(view.root, there, op.time, role): old}
-            try:
-                new = self._apply(op, view, place, role)
-            finally:
-                self._known = outer
-            if not new.ops & {"softmax", "reduce"}:  # these also read points that are not covered
-                return new
-        return self._apply(op, view, place, role)
+        view, outer = op.written[0], self._known
+        there = views.to_root(self.space, view, place)
+        self._known = outer | {_key(view.root, there, op.time, role): old}
+        try:
+            new = self._apply(op, view, place, role)
+        finally:
+            self._known = outer
+        # These also read points that are not covered.
+        return self._apply(op, view, place, role) if new.ops & {"softmax", "reduce"} else new
+
+    def _differentiated_only_where(self, covered: Expr, new: Expr, old: Expr) -> Expr:
+        """Outside its slice `new` is computed on numbers that eager never gave it, such as a
+        masked score, where a zero cotangent times an infinite slope would be NaN."""
+
+        def is_leaf(node: Expr) -> bool:
+            return node is old or node.op in ("dot", "load")
+
+        nodes = list(walk(new, stop=is_leaf))
+        if all(is_leaf(n) or n.kind != "float" or n.op in _NO_SLOPE for n in nodes):
+            return new
+        leaves = [n for n in nodes if is_leaf(n) and n.kind == "float"]
+        learnt = filter(self.operands.is_learnt, leaves)
+        return substitute(
+            new, {x: build.where(covered, x, build.apply("detach", x)) for x in learnt}
+        )
 
     def _behind_no_grad(self, op: Op, found: Expr) -> Expr | None:
-        cuts = op.name == "detach" or not op.grad_enabled
-        if not (self.needs_grad and cuts and found.kind == "float"):
-            return found
-        sources = (self.operands.values[node.value] for node in find("load", found))
-        if not any(source.storage.requires_grad for source in sources):
+        if not (op.cuts_gradient and found.kind == "float" and self.operands.is_learnt(found)):
             return found
         return build.apply("detach", found) if is_scored(found) else None
 
@@ -207,6 +249,26 @@ class Reader:
             return True
         along_keys = self.key in axes_of(point)
         return not found.ops & _INEXACT and (along_keys or "load" not in found.ops)
+
+
+def _require_gradient_path(write: Op) -> None:
+    """Autograd must have seen the write, or the gradient takes the paths of the old contents."""
+    if not write.grad_enabled:
+        raise Decline("it is changed in place under no_grad")
+    view = write.written[0]
+    while view.parent is not None and view.op is not None:
+        if view.op.cuts_gradient:
+            raise Decline("it is changed in place through a detached view")
+        view = view.parent
+
+
+def _require_modest(x: Expr) -> None:
+    if x.tree_size <= _MOST_NODES or x.op == "load":
+        return
+    if is_scored(x):
+        limits.check("program nodes", sum(1 for _ in walk(x)))
+    elif x.tree_size > _LARGEST_TREE or sum(1 for _ in walk(x)) > _MOST_NODES:
+        raise Decline("it is computed once, outside the kernel")
 
 
 def _key(value: Value, point: Point, time: int, role: Role) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attnfuse import torch_internals as internals
 from attnfuse.ir import limits
 from attnfuse.ir.expr import Expr, Operand, find, substitute, walk
 from attnfuse.ir.program import FLOAT_DTYPES, Layout, Site
@@ -25,10 +26,12 @@ from attnfuse.passes.indices import Grid, Index, Space, Split
 from attnfuse.passes.operands import Call, Operands
 from attnfuse.passes.reader import Reader, Role, is_fragile
 from attnfuse.passes.record import derive
-from attnfuse.passes.sizes import Size, Sizes, tidy
+from attnfuse.passes.saved import Exposure, Saved
+from attnfuse.passes.sizes import Size, tidy
 from attnfuse.passes.summaries import summary_for
-from attnfuse.passes.trace import Decline, Op, Trace, Trivial, Value
-from attnfuse.passes.weights import Attention, NoProduct, bare, resolve
+from attnfuse.passes.trace import PRODUCTS, Decline, Op, Trivial, Value
+from attnfuse.passes.weights import Attention, NoProduct, NotNormalised, bare, resolve
+from attnfuse.passes.work import require_no_more_work
 
 _MOST_ATTEMPTS = 32
 
@@ -43,34 +46,46 @@ class Fusion:
     delayed: list[Op]  # writes that now run after it
     group: Size  # how many query heads share their keys
     obstacles: dict[Value, Decline]  # where reading stopped, and why
+    repeats_scores: bool  # a view has cut its features, and each piece computes the scores anew
 
 
 class _Stop(Exception):
     """Start again, with these values left as operands."""
 
 
-def recognise(trace: Trace, sizes: Sizes, survey: Survey, candidate: Candidate) -> Fusion:
-    if any(0 in sizes.shape(matrix) for matrix in rules.reductions.matrices(candidate.product)):
+def recognise(exposure: Exposure, survey: Survey, candidate: Candidate) -> Fusion:
+    shapes = map(exposure.sizes.shape, rules.reductions.matrices(candidate.product))
+    if any(0 in shape for shape in shapes):
         raise Trivial("it has no queries or no keys")
-    *further, nearest = survey.roots(candidate.product)
-    for root in further:
+    if exposure.trace.has_tangents:
+        raise Decline("it runs under forward-mode differentiation, which the kernels lack")
+    wasteful: list[Fusion] = []
+    declines: list[Decline] = []
+    for root in survey.roots(candidate.product):
         try:
-            return _recognise_at(trace, sizes, survey, candidate, root)
-        except Decline:
+            fusion = _recognise_at(exposure, survey, candidate, root)
+        except Decline as decline:
+            declines.append(decline)
             continue
-    return _recognise_at(trace, sizes, survey, candidate, nearest)
+        if not fusion.repeats_scores:
+            return fusion
+        wasteful.append(fusion)
+    if wasteful:
+        return wasteful[0]
+    # Short of the division that normalises them, no weights are normalised.
+    raise next((d for d in reversed(declines) if not isinstance(d, NotNormalised)), declines[-1])
 
 
-def _recognise_at(
-    trace: Trace, sizes: Sizes, survey: Survey, candidate: Candidate, root: Value
-) -> Fusion:
+def _recognise_at(exposure: Exposure, survey: Survey, candidate: Candidate, root: Value) -> Fusion:
     assert root.op is not None
+    trace, sizes = exposure.trace, exposure.sizes
     grid, stops = Grid(sizes.shape(root)), set[Value]()
     needs_grad = root.op.grad_enabled and root.storage.requires_grad
+    saved = Saved(exposure, root.op) if needs_grad else None
     for _ in range(_MOST_ATTEMPTS):
         space = Space(sizes)
         point = grid.lay_out(space)
-        reader = Reader(Operands(trace, space, root.op, root.device), needs_grad, stops)
+        reader = Reader(Operands(trace, space, root.op, root.device, saved), stops)
         reader.product, reader.weights_side = candidate.product, candidate.side
         reader.key = space.axis(
             "j", sizes.shape(rules.reductions.matrices(candidate.product)[0])[-1]
@@ -110,25 +125,27 @@ class _SiteBuilder:
         self.axes = [axis for dim in self.order for axis in grid.axes[dim]]
         self.calls: list[Call] = []
         self.group: Size = 1
+        self.repeats_scores = False
 
     def fusion(self, candidate: Candidate, result: Expr) -> Fusion:
         if not any(node.value == "attend" for node in find("reduce", result)):
             raise Decline("its product cannot be read")
         self._set_aside_projections(result)
-        resolved, attentions = resolve(result, self.key, self.reader.needs_grad)
+        resolved, attentions = resolve(result, self.key, self.operands.is_learnt)
         direct = bare(resolved).op == "result" and self.root.dtype in FLOAT_DTYPES
         if direct:
             flat = self._launch(attentions[0], self.axes, self.root.dtype, stats=False)[0]
         else:
             flat = self.operands.tabulate(self._with_kernels(resolved, attentions), self.axes)
-        # Backward reads the op's own result, so nothing may write to that.
-        copy = not direct or (self.reader.needs_grad and bool(self.root.storage.writes))
-        value = derive(self.operands.trace, self._shaped_like_root, flat, copy)
+        value = derive(self.operands.trace, self._shaped_like_root, flat, direct)
         origins = self.reader.origins
         quadratic = [
             n for n in walk(result) if n.op in ("dot", "softmax", "exp") and "dot" in n.ops
         ]
         consumed = [value for node in quadratic for value in origins.get(node, [])]
+        products = {v.op for v in consumed if v.op is not None and v.op.name in PRODUCTS}
+        replaced = {candidate.product, *candidate.weights, *products}
+        require_no_more_work(self.space.sizes, self.calls, replaced)
         delayed = self.operands.delayed_writes(result)
         return Fusion(
             candidate,
@@ -139,6 +156,7 @@ class _SiteBuilder:
             delayed,
             self.group,
             self.reader.obstacles,
+            self.repeats_scores,
         )
 
     def _set_aside_projections(self, result: Expr) -> None:
@@ -195,6 +213,7 @@ class _SiteBuilder:
         weighing |= attention.sink.axes if attention.sink is not None else set()
         features = [axis for axis in axes if axis in attention.value.axes - weighing]
         feature = features[-1] if features else self.space.axis("e", 1)
+        self.repeats_scores |= len(features) > 1
         keyed = attention.value.axes.union(*(product.args[2].axes for product in products))
         outer = [axis for axis in axes if axis is not feature]
         for axis in (feature, *(product.args[0] for product in products)):
@@ -261,8 +280,16 @@ class _SiteBuilder:
             names |= {axis.value: f"{stem}{n}" for n, axis in enumerate(group)}
         return names
 
-    def _shaped_like_root(self, flat: Tensor, copy: bool) -> Tensor:
-        if copy:
-            flat = flat.to(self.root.dtype).clone(memory_format=torch.contiguous_format)
-        shaped = flat.view([self.root.sizes[dim] for dim in self.order])
-        return shaped.permute([self.order.index(dim) for dim in sorted(self.order)])
+    def _shaped_like_root(self, flat: Tensor, direct: bool) -> Tensor:
+        """With the root's shape and strides. Like it, this is no view where the user could tell."""
+        root, saved = self.root, self.operands.saved
+        if not direct:
+            flat = flat.to(root.dtype).clone(memory_format=torch.contiguous_format)
+        sizes = [root.sizes[dim] for dim in self.order]
+        at_risk = saved is not None and saved.result_is_at_risk(root)
+        if self.order == sorted(self.order) and not at_risk:
+            return internals.untracked_view(flat, sizes)
+        shaped = flat.view(sizes).permute([self.order.index(dim) for dim in sorted(self.order)])
+        if at_risk:
+            return torch.ops.attnfuse.snapshot(shaped)
+        return shaped.clone() if root.storage.escapes or root.storage.writes else shaped

@@ -37,12 +37,14 @@ class Recorder(internals.DispatchMode):
                 result = (expand or func.decompose)(*args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if internals.op_name(func) == "detach" and self._is_from_a_factory(args[0]):
+            return args[0]
         traced, named = map_tree((tuple(args), kwargs), Tensor, self.value)
         op = Op(internals.op_name(func), func, traced, named, self.owner, self.grad_enabled)
         if self.owner is not None and (result := self._respelled(op)) is not NotImplemented:
             return result
         result = func(*args, **kwargs)
-        if func._schema.is_mutable:
+        if internals.mutates(func):
             formals = internals.arguments(func, op.args, op.kwargs)
             op.written = values_in([actual for _, actual, is_written in formals if is_written])
         op.result = map_tree(result, Tensor, lambda tensor: self._output(op, tensor))
@@ -53,6 +55,11 @@ class Recorder(internals.DispatchMode):
                 )
         self.ops.append(op)
         return result
+
+    def _is_from_a_factory(self, tensor: Tensor) -> bool:
+        """Under a dispatch mode, `torch.zeros` and its like detach their own result."""
+        made = self.ops[-1] if self.ops else None
+        return made is not None and not made.inputs and made.outputs == [self.value(tensor)]
 
     def _respelled(self, op: Op) -> Tensor:
         start = len(self.ops)

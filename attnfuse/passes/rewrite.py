@@ -10,9 +10,9 @@ from attnfuse.passes.capture import capture
 from attnfuse.passes.liveness import Liveness
 from attnfuse.passes.plan import Plan, make_plan
 from attnfuse.passes.splice import Splicer
-from attnfuse.passes.trace import Op, Storage, values_in
+from attnfuse.passes.trace import Op, Storage, Trace, Value, collecting
 
-# A graph that calls nothing of the kind is not worth tracing.
+# A graph that calls nothing of the kind, and writes to no input, is not worth tracing.
 _OF_INTEREST = re.compile(
     r"softm|exp(?!and)|attention|encoder_layer|setitem|copy|put|scatter|[a-z]_$|^i(add|sub|mul)"
 )
@@ -32,54 +32,69 @@ class Rewrite:
 @dataclass
 class Outcome:
     rewrites: list[Rewrite] = field(default_factory=list)
-    error: Exception | None = None
+    errors: list[Exception] = field(default_factory=list)  # internal ones
+    inputs: dict[int, Storage] = field(default_factory=dict)  # the plain tensors, by position
 
     @property
     def leaves_attention(self) -> bool:
         left = (site for rewrite in self.rewrites for site in rewrite.plan.left_alone)
-        return self.error is not None or any(site.meets_values for site in left)
+        return bool(self.errors) or any(site.meets_values for site in left)
 
     @property
     def has_writes(self) -> bool:
         return any(rewrite.plan.writes for rewrite in self.rewrites)
 
     @property
-    def shared_inputs(self) -> list[list[int]]:
-        """The positions of the inputs that share each written storage."""
-        groups: dict[Storage, list[int]] = {}
-        for done in self.rewrites[:1]:
-            for position, node in enumerate(done.before.find_nodes(op="placeholder")):
-                for value in values_in(done.plan.trace.results[node]):
-                    groups.setdefault(value.storage, []).append(position)
-        return [group for storage, group in groups.items() if storage.writes and len(group) > 1]
-
-    @property
     def failure(self) -> str | None:
-        if self.error is None:
+        if not self.errors:
             return None
-        cause = f"{type(self.error).__name__}: {self.error}"
-        return f"an internal error left a graph as it was ({cause}); strict mode shows where"
+        cause = f"{type(self.errors[0]).__name__}: {self.errors[0]}"
+        return f"an internal error left some code as it was ({cause}); strict mode shows where"
 
 
 def rewrite(module: fx.GraphModule) -> Outcome:
-    try:
+    outcome, trace = Outcome(), None
+    with collecting(outcome.errors):
         trace = capture(module) if _is_of_interest(module) else None
-        parts = [] if trace is None else trace.with_bodies()
-        rewrites = [_spliced(make_plan(part, rewrite_caches=part is trace)) for part in parts]
-    except internals.RESTARTS:
-        raise
-    except Exception as error:
-        return Outcome(error=error)
-    for done in rewrites:
+    if trace is None:
+        return outcome
+    given = enumerate(trace.results[node] for node in module.graph.find_nodes(op="placeholder"))
+    outcome.inputs = {n: value.storage for n, value in given if isinstance(value, Value)}
+    for part in trace.with_bodies():
+        with collecting(outcome.errors):
+            outcome.rewrites.append(_rewritten(part, rewrite_caches=part is trace))
+            outcome.errors += outcome.rewrites[-1].plan.errors
+    for done in outcome.rewrites:
         if done.after is not done.before:
             done.plan.trace.module.graph = done.after
-    return Outcome(rewrites)
+    return outcome
 
 
 def _is_of_interest(module: fx.GraphModule) -> bool:
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     targets = {node.target for g in graphs for node in g.nodes if node.op.startswith("call")}
-    return any(_OF_INTEREST.search(getattr(t, "__name__", str(t))) for t in targets)
+    return (
+        any(_OF_INTEREST.search(getattr(t, "__name__", str(t))) for t in targets)
+        or any(map(internals.mutates, filter(internals.is_operator, targets)))
+        or internals.bumps_an_input(module)
+    )
+
+
+def _rewritten(trace: Trace, rewrite_caches: bool) -> Rewrite:
+    plan, errors = make_plan(trace, rewrite_caches), list[Exception]()
+    with collecting(errors):
+        return _spliced(plan)
+    # Try again without the sites that fail alone or, if none does, without the cache writes.
+    failed: dict[Op, Exception] = {}
+    for fusion in plan.fusions:
+        own: list[Exception] = []
+        with collecting(own):
+            _spliced(Plan(trace, [fusion]))
+        if own:
+            failed[fusion.candidate.product] = own[0]
+    plan = make_plan(trace, rewrite_caches and bool(failed), failed)
+    plan.errors = plan.errors or errors
+    return _spliced(plan)
 
 
 def _spliced(plan: Plan) -> Rewrite:

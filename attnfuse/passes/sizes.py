@@ -81,6 +81,11 @@ class Sizes:
             raise Decline("a slice's bounds depend on a tensor's contents")
         return internals.guard(self.shape_env, sympy.Lt(size, 0))
 
+    def is_positive(self, size: Size) -> bool:
+        """Decided by a guard where it has to be; false if a tensor's contents decide it."""
+        known = self.never_negative(size - 1)
+        return known or (self.example(size) is not None and not self.is_negative(size - 1))
+
     def quotient(self, size: Size, divisor: Size) -> Size | None:
         """size / divisor, if that is whole for every value of the symbols."""
         if isinstance(size, int) and (isinstance(divisor, int) or size == 0):

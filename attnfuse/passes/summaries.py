@@ -36,8 +36,9 @@ def summary_for(call: Call, operands: Operands) -> Value | None:
     ints = [operands.space.sizes.symint(size) for size in sizes]
 
     def summarize(*tensors: torch.Tensor) -> torch.Tensor:
-        given = [t.detach() for t in tensors] or [torch.zeros((), device=operands.device)]
-        return torch.ops.attnfuse.mask_summary(source, given, ints)
+        given = [t.detach() for t in tensors]
+        given = given or [torch.zeros((), dtype=_ANCHOR.dtype, device=operands.device)]
+        return torch.ops.attnfuse.mask_summary(source, given, ints, True)
 
     return operands.shared(summarize, *values, key=(source, sizes, operands.device))
 

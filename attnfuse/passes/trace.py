@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -39,6 +40,17 @@ class Decline(Exception):
 
 class Trivial(Decline):
     """There is nothing to gain, so strict mode lets it pass."""
+
+
+@contextmanager
+def collecting(errors: list[Exception]) -> Iterator[None]:
+    """An internal error ends the block and is noted, so that the rest of the graph is served."""
+    try:
+        yield
+    except internals.RESTARTS:
+        raise
+    except Exception as error:
+        errors.append(error)
 
 
 @dataclass(eq=False)
@@ -84,7 +96,7 @@ class Value:
 
 
 def memory_order(strides: tuple[Any, ...]) -> list[int]:
-    hints = [s if isinstance(s, int) else s.node.hint or 0 for s in strides]
+    hints = list(map(internals.guess_of, strides))
     return sorted(range(len(hints)), key=lambda dim: -hints[dim])
 
 
@@ -126,6 +138,10 @@ class Op:
             else self.name.rstrip("_")
         )
 
+    @property
+    def cuts_gradient(self) -> bool:
+        return self.name == "detach" or not self.grad_enabled
+
     def describe(self) -> str:
         """How the user spelled it."""
         target = self.target if self.owner is None else self.owner.target
@@ -141,6 +157,9 @@ class Trace:
     values: dict[int, Value] = field(default_factory=dict)  # by the id of the fake tensor
     bodies: list[Trace] = field(default_factory=list)  # of checkpoints and other subgraphs
     shared: dict[Any, Any] = field(default_factory=dict)  # what the sites compute only once
+    storages: dict[int, Storage] = field(default_factory=dict)  # by those of Dynamo's examples
+    is_replayed: bool = False  # a checkpoint's body, which backward runs again
+    has_tangents: bool = False  # it may run under forward-mode differentiation
 
     def append(self, op: Op) -> None:
         op.time = len(self.ops)

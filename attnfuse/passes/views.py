@@ -10,9 +10,9 @@ from attnfuse.passes.sizes import Size, Sizes, tidy
 from attnfuse.passes.trace import OPAQUE, Decline, Op, Value
 
 SAME = ("alias", "detach", "clone", "contiguous")
-RESHAPES = ("view", "_reshape_alias", "reshape", "squeeze", "unsqueeze")
+RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "reshape", "squeeze", "unsqueeze")
 PERMUTES = ("permute", "transpose", "t")
-_WINDOWS = ("slice", "select", "split", "split_with_sizes", "unbind")
+WINDOWS = ("slice", "select", "split", "split_with_sizes", "unbind")
 
 
 def broadcast(space: Space, point: Sequence[Index], value: Value) -> Point:
@@ -52,7 +52,7 @@ def from_source(space: Space, view: Value, point: Point) -> tuple[Expr, Point]:
         return covered, _regroup(space, point, space.sizes.shape(view.parent), shape)
     if op.name in PERMUTES:
         return covered, tuple(point[dim] for dim in _order(op, len(point)))
-    if op.name not in _WINDOWS:
+    if op.name not in WINDOWS:
         raise Decline(f"it is written through `{op.describe()}`")
     dim, start, step = _window(space, op, view)
     if len(shape) < len(point):
@@ -62,8 +62,18 @@ def from_source(space: Space, view: Value, point: Point) -> tuple[Expr, Point]:
         raise Decline("it is written through a strided slice")
     index = point[dim] + -start
     covered &= space.inside(index, shape[dim])
-    index = ORIGIN if shape[dim] == 1 else space.clamp(index, shape[dim])
+    index = ORIGIN if shape[dim] == 1 else space.nearest(index, shape[dim])
     return covered, replaced(point, dim, index)
+
+
+def as_written(space: Space, value: Value, point: Point) -> tuple[Value, Point]:
+    """The tensor that the user's writes went to. `matmul` and `reshape` return an `_unsafe_view`
+    of a hidden one, and neither autograd nor functionalisation passes a write on to that."""
+    for op in value.users if value.storage.writes else ():
+        if op.name == "_unsafe_view":
+            shapes = space.sizes.shape(value), space.sizes.shape(op.outputs[0])
+            return op.outputs[0], _regroup(space, point, *shapes)
+    return value, point
 
 
 def misses(space: Space, write: Op, root: Value, point: Point) -> bool:
@@ -182,7 +192,7 @@ MAPS: dict[str, Callable[[Space, Op, Any, Point], Point]] = {
     **dict.fromkeys(SAME, lambda space, op, view, point: point),
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys(PERMUTES, _permute),
-    **dict.fromkeys(_WINDOWS, _narrow),
+    **dict.fromkeys(WINDOWS, _narrow),
     "expand": lambda space, op, view, point: broadcast(space, point, op.args[0]),
     "repeat": _repeat,
     "flip": _flip,

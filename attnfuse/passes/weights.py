@@ -5,17 +5,24 @@ A kernel gives sum(softmax(s) * w * v), and each row's m = max(s) and l = sum(ex
     sum(exp(s - c) * w * v) = sum(softmax(s) * w * v) * l * exp(m - c)
 
 for any c that is constant along the keys, and sums, maxima and log-sum-exps follow from m and l.
+docs/numerics.md lists each identity with the condition under which it holds.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from attnfuse.ir.build import FALSE, ONE, TRUE, apply, const, where
 from attnfuse.ir.expr import Expr, find, rewrite, walk
 from attnfuse.ir.primitives import ROUNDINGS
 from attnfuse.passes.trace import Decline
+
+_MOST_TERMS = 8  # each is a kernel
+# The least weights whose logarithms join a score. A learnt one of zero still has a gradient, which
+# would underflow far below the row's maximum.
+_LEAST_WEIGHT, _LEAST_LEARNT_WEIGHT = 2.0**-126, 2.0**-60
 
 
 @dataclass(frozen=True)
@@ -43,15 +50,17 @@ class _Term:
     keeps_nan: Expr = TRUE
 
 
-def resolve(result: Expr, key: Expr, needs_grad: bool) -> tuple[Expr, list[Attention]]:
+def resolve(
+    result: Expr, key: Expr, is_learnt: Callable[[Expr], bool]
+) -> tuple[Expr, list[Attention]]:
     """The result in terms of kernels, with no softmax or reduction left."""
     result = rewrite(result, _normalised)
     reductions = find("reduce", result)
     if len(reductions) == 1 and "softmax" not in result.ops:
-        raise Decline("its weights are never normalised")
-    if needs_grad and not _maximum_cancels(result):
+        raise NotNormalised("its weights are never normalised")
+    if is_learnt(result) and not _maximum_cancels(result):
         raise Decline("its gradient flows through the row maximum", "detach the maximum")
-    algebra = _Algebra(key)
+    algebra = _Algebra(key, reductions, is_learnt)
     for node in reductions:  # the kernels first, since the statistics are read off them
         if node.value == "attend":
             algebra.resolved(node)
@@ -69,10 +78,16 @@ def _per_key(x: Expr) -> bool:
     return any(n.op in ("dot", "softmax") for n in walk(x, stop=lambda n: n.op == "reduce"))
 
 
+def _is_statistic(x: Expr) -> bool:
+    """Whether `x` comes from whole rows, and is the same for each of their keys."""
+    keys = {node.args[0] for node in find("reduce", x)}
+    return bool(keys) and keys.isdisjoint(x.axes) and not _per_key(x)
+
+
 def _shifted(x: Expr) -> tuple[Expr, Expr]:
     """`(s, c)` with x = s - c, where c is made of row statistics."""
     inner = bare(x)
-    if inner.op in ("sub", "add") and "reduce" in inner.args[1].ops and not _per_key(inner.args[1]):
+    if inner.op in ("sub", "add") and _is_statistic(inner.args[1]):
         score, shift = _shifted(inner.args[0])
         return score, shift + (inner.args[1] if inner.op == "sub" else -inner.args[1])
     return x, const(0.0)
@@ -156,16 +171,27 @@ def _maximum_cancels(result: Expr) -> bool:
 
 
 class _Algebra:
-    def __init__(self, key: Expr) -> None:
-        self.key = key
+    def __init__(
+        self, key: Expr, reductions: list[Expr], is_learnt: Callable[[Expr], bool]
+    ) -> None:
+        self.key, self.is_learnt = key, is_learnt
         self.by_score: dict[Expr, Attention] = {}
+        self._summed_whole = {bare(node.args[1]) for node in reductions if node.value == "sum"}
+        self._known: dict[Expr, Expr] = {}
 
     def resolved(self, x: Expr) -> Expr:
         """`x`, which is constant along the keys, in terms of kernels."""
+        if x not in self._known:
+            self._known[x] = self._resolve(x)
+        return self._known[x]
+
+    def _resolve(self, x: Expr) -> Expr:
         if "reduce" not in x.ops:
             if _per_key(x):
                 raise Decline("a single score is used outside its softmax")
             return x
+        if x.op in ("softmax", "nan_to_zero"):
+            raise Decline("a single weight is used outside its sum")
         if x.op != "reduce":
             return apply(x.op, *map(self.resolved, x.args))
         if x.value in ("attend", "sum"):
@@ -183,16 +209,17 @@ class _Algebra:
         return self.by_score.setdefault(score, Attention(score, ONE, empty_is_zero=True))
 
     def _summed(self, term: _Term, value: Expr | None, alone: bool) -> Expr:
-        if alone and value is not None and "reduce" not in term.factor.ops:
-            term = replace(term, weight=term.weight * term.factor, factor=ONE)
         is_softmax = term.core.op == "softmax"
         score, shift = (term.core.args[0], ONE) if is_softmax else _shifted(term.core.args[0])
         sink = term.core.args[1] if len(term.core.args) > 1 else None
         _require_pointwise(score)
+        if not (is_softmax or self._every_key_sets_the_scale(term.core, score, shift)):
+            score, weight = self._weighed_in_the_exponent(score, term.weight)
+            term = replace(term, weight=weight, keeps_nan=TRUE)
+        if alone and value is not None and "reduce" not in term.factor.ops:
+            term = replace(term, weight=term.weight * term.factor, factor=ONE)
         if sink is not None and sink.ops & {"dot", "reduce", "softmax"}:
             raise Decline("its extra softmax columns are scores of their own")
-        if term.keeps_nan is not TRUE and "reduce" in term.factor.ops:
-            raise Decline("its weights are masked after a hand-written normalisation")
         if not is_softmax and value is None and term.weight is ONE:
             share = ONE
         else:
@@ -208,12 +235,34 @@ class _Algebra:
             if sink is None:
                 self.by_score.setdefault(score, attention)
             share = attention.part("result")
-        if not is_softmax:
-            source = self._with_score(score)
-            share *= source.part("row_sum") * apply(
-                "exp", source.part("row_max") - self.resolved(shift)
-            )
-        return share * self.resolved(term.factor)
+        if is_softmax:
+            return self._times(share, term.factor)
+        source = self._with_score(score)
+        top = apply("exp", source.part("row_max") - self.resolved(shift))
+        return share * self._times(source.part("row_sum") * top, term.factor)
+
+    def _times(self, x: Expr, factor: Expr) -> Expr:
+        """Divide where eager does: the slope of 1 / sum underflows long before that of x / sum."""
+        if factor.op == "div":
+            return self._times(x, factor.args[0]) / self.resolved(factor.args[1])
+        if factor.op == "mul":
+            return self._times(x, factor.args[0]) * self.resolved(factor.args[1])
+        return x * self.resolved(factor)
+
+    def _every_key_sets_the_scale(self, core: Expr, score: Expr, shift: Expr) -> bool:
+        """Whether eager too measures exp(score) against the whole row, masked keys included."""
+        tops = (node.args[1] for node in find("reduce", shift) if node.value != "sum")
+        return core in self._summed_whole or any(_shifted(top)[0] is score for top in tops)
+
+    def _weighed_in_the_exponent(self, score: Expr, weight: Expr) -> tuple[Expr, Expr]:
+        """exp(s) * w = exp(s + log|w|) * sign(w). A key of no weight must not set the maximum that
+        a kernel subtracts, or the others would underflow."""
+        kept, weight = _as_mask(weight)
+        if self.key in weight.axes:
+            least = _LEAST_LEARNT_WEIGHT if self.is_learnt(weight) else _LEAST_WEIGHT
+            size = apply("detach", apply("max", apply("abs", weight), least))
+            score, weight = score + apply("log", size), weight / size
+        return where(kept, score, -math.inf), weight
 
     def _terms(self, x: Expr) -> list[_Term]:
         x = bare(x)
@@ -221,14 +270,16 @@ class _Algebra:
             return [_Term(x)]
         scored = [_per_key(arg) for arg in x.args]
         if x.op in ("add", "sub") and all(scored):
-            second = self._terms(x.args[1])
-            return self._terms(x.args[0]) + (second if x.op == "add" else _negated(second))
+            first, second = map(self._terms, x.args)
+            if len(first + second) > _MOST_TERMS:
+                raise Decline(f"it adds up more than {_MOST_TERMS} maps")
+            return first + (second if x.op == "add" else _negated(second))
         if x.op == "neg":
             return _negated(self._terms(x.args[0]))
         if x.op == "detach":
             return [_detached(term) for term in self._terms(x.args[0])]
-        if x.op == "nan_to_zero" and len(terms := self._terms(x.args[0])) == 1:
-            return [replace(terms[0], keeps_nan=FALSE)]
+        if x.op == "nan_to_zero":
+            return _without_nan(self._terms(x.args[0]))
         if x.op in ("mul", "div") and scored == [True, False]:
             return [self._scaled(term, x.op, x.args[1]) for term in self._terms(x.args[0])]
         if x.op == "mul" and scored == [False, True]:
@@ -236,13 +287,10 @@ class _Algebra:
         if x.op == "where" and any(arg.is_const(0) for arg in x.args[1:]):
             kept, weights = (~x.args[0], x.args[2]) if x.args[1].is_const(0) else x.args[:2]
             terms = self._terms(weights)
-            if kept is apply("eq", weights, weights) and len(terms) == 1:  # where(isnan(p), 0, p)
-                return [replace(terms[0], keeps_nan=FALSE)]
+            if kept is apply("eq", weights, weights):  # where(isnan(p), 0, p)
+                return _without_nan(terms)
             if not kept.ops & {"dot", "softmax", "reduce"}:
-                return [
-                    replace(t, weight=where(kept, t.weight, 0.0), keeps_nan=t.keeps_nan & kept)
-                    for t in terms
-                ]
+                return [_masked(term, kept) for term in terms]
         raise Decline(
             "the weights are not a multiple of the softmax",
             "only scaling and masking may come between the softmax and the values",
@@ -254,6 +302,45 @@ class _Algebra:
         if "reduce" in by.ops:
             raise Decline("a factor on the weights depends on the whole row")
         return replace(term, weight=apply(op, term.weight, by))
+
+
+def _masked(term: _Term, kept: Expr) -> _Term:
+    """The factor goes under the mask too: outside it, an infinite one would turn zeros to NaN."""
+    if "reduce" in term.factor.ops:
+        raise Decline("its weights are masked after a hand-written normalisation")
+    return _Term(term.core, ONE, where(kept, term.weight * term.factor, 0.0), term.keeps_nan & kept)
+
+
+def _without_nan(terms: list[_Term]) -> list[_Term]:
+    """A kernel clears whole rows of NaN, which is all that a softmax by itself can hold."""
+    term = terms[0]
+    if len(terms) > 1 or term.core.op != "softmax" or not _is_finite(term.weight * term.factor):
+        raise Decline(
+            "NaN is cleared from its weights after a step that could make it",
+            "call nan_to_num on the softmax itself",
+        )
+    return [replace(term, keeps_nan=FALSE)]
+
+
+def _is_finite(x: Expr) -> bool:
+    """Whether `x` is made of constants and choices between them, as a mask and dropout are."""
+    floats = (n for n in walk(x, stop=lambda n: n.kind != "float") if n.kind == "float")
+    return all(
+        math.isfinite(n.value) if n.is_const() else n.op in ("where", "mul", "neg", *ROUNDINGS)
+        for n in floats
+    )
+
+
+def _as_mask(weight: Expr) -> tuple[Expr, Expr]:
+    """`(kept, rest)` with weight = where(kept, rest, 0)."""
+    if weight.op == "mul":
+        (left, x), (right, y) = map(_as_mask, weight.args)
+        return left & right, x * y
+    if weight.op == "where" and any(arg.is_const(0) for arg in weight.args[1:]):
+        condition, then, otherwise = weight.args
+        kept, rest = _as_mask(otherwise if then.is_const(0) else then)
+        return kept & (~condition if then.is_const(0) else condition), rest
+    return TRUE, weight
 
 
 def _negated(terms: list[_Term]) -> list[_Term]:
@@ -272,6 +359,10 @@ def _require_pointwise(score: Expr) -> None:
         raise Decline("a score depends on the other scores of its row")
     if "dot" not in score.ops:
         raise NoProduct("its scores do not come from a product of queries and keys")
+
+
+class NotNormalised(Decline):
+    """A division may still follow the product."""
 
 
 class NoProduct(Decline):

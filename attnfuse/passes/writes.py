@@ -66,7 +66,8 @@ def rewrite_writes(
         paired = len(pending) > 1 and _can_join(trace, pending[0], pending[1], delays, live)
         for count in (2, 1)[not paired :]:
             try:
-                done.append(_rewrite(trace, sizes, pending[:count]))
+                last = pending[count - 1]
+                done.append(_rewrite(trace, sizes, pending[:count], delays.get(last, last)))
                 break
             except Decline:
                 continue
@@ -85,7 +86,8 @@ def _can_join(trace: Trace, first: Op, second: Op, delays: dict[Op, Op], live: L
     return unread and independent and same_device and delays.get(first) is delays.get(second)
 
 
-def _rewrite(trace: Trace, sizes: Sizes, ops: list[Op]) -> Write:
+def _rewrite(trace: Trace, sizes: Sizes, ops: list[Op], at: Op) -> Write:
+    """`at` is where the new op will really run: all that it reads must be unchanged until then."""
     aliased = any(len(op.written[0].storage.roots) > 1 for op in ops)
     if aliased and len(ops) > 1:
         raise Decline("PyTorch's own write takes one cache")
@@ -95,7 +97,7 @@ def _rewrite(trace: Trace, sizes: Sizes, ops: list[Op]) -> Write:
     stops = {value for op in ops for value in _copies_of(op.written[0], op)}
     for _ in range(16):
         space = Space(sizes)
-        reader = Reader(Operands(trace, space, ops[-1], ops[0].written[0].device), False, stops)
+        reader = Reader(Operands(trace, space, at, ops[0].written[0].device), stops)
         try:
             stores = [
                 _store(reader, op, grid, f"s{n}") for n, (op, grid) in enumerate(zip(ops, grids))
@@ -148,11 +150,12 @@ def _store(reader: Reader, op: Op, grid: Grid, name: str) -> Store:
 
 
 def _in_root(space: Space, view: Value, point: Point) -> Point:
-    while view.parent is not None and view.op is not None:
-        if view.op.name not in views.MAPS or view.op.name in ("expand", "unfold"):
-            raise Decline(f"it writes through `{view.op.describe()}`")
-        point, view = views.to_source(space, view, point), view.parent
-    return point
+    step = view
+    while step.parent is not None and step.op is not None:
+        if step.op.name in ("expand", "unfold"):
+            raise Decline(f"it writes through `{step.op.describe()}`")
+        step = step.parent
+    return views.to_root(space, view, point)
 
 
 def _fused(reader: Reader, ops: list[Op], stores: list[Store]) -> Write:

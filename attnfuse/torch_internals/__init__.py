@@ -22,7 +22,9 @@ DispatchMode = TorchDispatchMode
 OpOverload = torch._ops.OpOverload
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 real_tensors = _disable_current_modes
+untracked_view = torch.ops.aten._unsafe_view.default
 assert_on_device = torch._assert_async
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
@@ -66,10 +68,6 @@ def current_fake_mode() -> Any:
     return torch._guards.TracingContext.get().fake_mode
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
@@ -96,6 +94,14 @@ def mutates(target: Any) -> bool:
     if isinstance(target, OpOverload):
         return bool(target._schema.is_mutable)
     return any(schema.is_mutable for schema in target._schemas.values())
+
+
+def changes_view_in_place(target: Any) -> bool:
+    """For a target in Dynamo's graph, such as `unsqueeze_`, `t_` or `detach_`."""
+    name = getattr(target, "__name__", str(target)).partition(".")[0]
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    return any(torch.Tag.inplace_view in getattr(packet, one).tags for one in overloads)
 
 
 def is_composite(target: Any) -> bool:
@@ -136,6 +142,12 @@ def returns_a_view_of(module: fx.GraphModule, positions: list[int]) -> bool:
     inputs = module.graph.find_nodes(op="placeholder")
     results = module.graph.output_node().all_input_nodes
     return not storages(results).isdisjoint(storages([inputs[n] for n in positions]))
+
+
+def bumps_an_input(module: fx.GraphModule) -> bool:
+    """Whether tracing moved an input's version, as any of PyTorch's own writes does."""
+    inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    return any(not x.is_inference() and x._version for x in tensors_in(inputs))
 
 
 def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> fx.Node:
@@ -194,6 +206,11 @@ def example_of(shape_env: Any, expr: sympy.Expr) -> int | None:
     values = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
     value = expr.xreplace(values)
     return int(value) if not getattr(value, "free_symbols", None) else None
+
+
+def guess_of(number: Any) -> int:
+    """`guess`, for an int or a SymInt."""
+    return number if isinstance(number, int) else guess(number.node.shape_env, number.node.expr)
 
 
 def guess(shape_env: Any, expr: sympy.Expr) -> int:

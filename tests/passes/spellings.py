@@ -245,7 +245,11 @@ MATCHES = {
         1,
     ),
     "softmax by hand": (by_hand, 1),
-    "masked and normalised again": (renormalised, 2),
+    "masked and normalised again": (renormalised, 1),
+    "a softmax masked and normalised again": (
+        lambda q, k, v, keep: ((p := (q @ k.mT).softmax(-1) * keep) / p.sum(-1, True)) @ v,
+        2,
+    ),
     "sink column": (sink_column, 1),
     "sink by logsumexp": (sink_by_logsumexp, 1),
     "difference of maps": (

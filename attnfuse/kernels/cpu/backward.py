@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from attnfuse.ir.build import ZERO, axis, load
+from attnfuse.ir.build import ZERO, axis, const, load
 from attnfuse.ir.derivative import Term, derivative
 from attnfuse.ir.expr import Expr, Operand
 from attnfuse.ir.integers import split_linear
@@ -20,7 +20,7 @@ from attnfuse.kernels.cpu.runtime import addresses, thread_count
 from attnfuse.kernels.cpu.scales import unscaled
 from attnfuse.kernels.cpu.sites import DOTS, STATS, SiteStruct, result_shapes
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.kernels.lowering import GradientKernel, Tensors
+from attnfuse.kernels.lowering import DOMINANT_WEIGHT, GradientKernel, Tensors
 
 DELTA = Operand("<delta>", torch.float32)
 # The fields of a Partition, as backward.h reads them. The batch axes' weights follow.
@@ -58,7 +58,9 @@ class Gradients:
         struct.returns("unit", sum(weighted, ZERO), struct.entry)
         struct.returns("top", load(STATS, 0, *site.stats.index), struct.row)
         struct.returns("sum", load(STATS, 1, *site.stats.index), struct.row)
-        struct.returns("delta", load(DELTA, *site.stats.index), struct.row)
+        struct.returns("delta", load(DELTA, 0, *site.stats.index), struct.row)
+        struct.returns("dominant_delta", load(DELTA, 1, *site.stats.index), struct.row)
+        struct.returns("dominant_weight", const(DOMINANT_WEIGHT))
 
         for name, d_dots in (("d_dots", terms.d_dots), ("open_d_dots", terms.open_d_dots)):
             given = f"{DOTS}, vf d_score, vf* result"
@@ -99,7 +101,7 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
     plan = _gradients(site, wanted)
     shapes = dict(zip(site.operands, geometry.shapes))
     extras = result_shapes(site, geometry)
-    extras |= {DELTA: extras[STATS][1:], SCHEDULE: [len(_SCHEDULE_FIELDS) + len(site.batch)]}
+    extras |= {DELTA: extras[STATS], SCHEDULE: [len(_SCHEDULE_FIELDS) + len(site.batch)]}
     extras |= {plan.targets[operand]: shapes[operand] for operand in wanted}
     call = specialize("backward", site, geometry, extras, plan.structs, wanted).caller()
 

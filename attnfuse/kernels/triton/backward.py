@@ -17,7 +17,7 @@ from attnfuse.ir.program import Site
 from attnfuse.ir.visibility import visibility
 from attnfuse.kernels import reference
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.kernels.lowering import Tensors
+from attnfuse.kernels.lowering import DOMINANT_WEIGHT, Tensors
 from attnfuse.kernels.triton import runtime, tuning
 from attnfuse.kernels.triton.aliasing import is_one_to_one
 from attnfuse.kernels.triton.device import backward
@@ -143,6 +143,7 @@ class Backward(SiteCode):
             KEYS=keys,
             WINDOW=tuning.WINDOW,
             PRECISION=precision,
+            DOMINANT_WEIGHT=DOMINANT_WEIGHT,
             SINK_TERMS=bool(self._derivative.sink),
             SCORE_TERMS=bool(self._derivative.score),
             **self.flags(),
@@ -154,9 +155,9 @@ class Backward(SiteCode):
         shape, index = site.stats.sizes(ints), site.stats.index
         stats = module.buffer("stats", torch.float32, [2, *shape])
         d_out = load(module.buffer("d_out", site.dtype, site.out.sizes(ints)), *site.out.index)
-        delta = load(module.buffer("delta", torch.float32, shape), *index)
+        delta = module.buffer("delta", torch.float32, [2, *shape])
         function = module.function("stats", self.b, self.r)
-        numbers = (load(stats, 0, *index), load(stats, 1, *index), delta)
+        numbers = [load(buffer, half, *index) for buffer in (stats, delta) for half in (0, 1)]
         function.returns([f"primitives.spread({function(x)}, r[0])" for x in numbers])
         for product in site.products:
             self.define_product(Product.of(product, site.dtype))

@@ -13,6 +13,8 @@ from attnfuse.passes.trace import Decline
 # These keep their kind; every other argument is first promoted like the result.
 CONDITIONS = ("condition", "mask")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isneginf", "isposinf")
+# These take booleans as 0 and 1.
+ORDERINGS = ("lt", "le", "gt", "ge", "sign", "clamp", "clamp_min", "clamp_max")
 
 
 def _primitive(name: str) -> Callable[..., Expr]:

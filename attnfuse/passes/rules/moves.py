@@ -67,7 +67,7 @@ def _concatenate(reader: Reader, op: Op, result: Value, point: Point, role: Role
     for piece in pieces:
         length = reader.sizes.shape(piece)[dim]
         if space.inside(index, length) is not build.FALSE:
-            there = views.replaced(point, dim, space.clamp(index, length))
+            there = views.replaced(point, dim, space.nearest(index, length))
             x = cast(reader, reader.read(piece, there, op.time, role), piece.dtype, result.dtype)
             segments.append((space.expr(index) < space.scalar(length), x))
         index = index + -length
@@ -82,12 +82,14 @@ def _pad(reader: Reader, op: Op, result: Value, point: Point, role: Role) -> Exp
     if role is not Role.SCORE:
         raise Decline("it is computed once, outside the kernel")
     shape, inside, source = reader.sizes.shape(op.args[0]), build.TRUE, point
+    fill = constant(reader, reader.argument(op, op.named["value"], ()), result.dtype)
+    if 0 in shape:
+        return fill
     for back, before in enumerate(op.named["pad"][::2], 1):
         index = point[-back] + -reader.sizes.of(before)
         inside &= reader.space.inside(index, shape[-back])
-        source = views.replaced(source, -back, reader.space.clamp(index, shape[-back]))
-    fill = constant(reader, reader.argument(op, op.named["value"], ()), result.dtype)
-    if inside is build.FALSE or 0 in shape:
+        source = views.replaced(source, -back, reader.space.nearest(index, shape[-back]))
+    if inside is build.FALSE:
         return fill
     found = build.where(inside, reader.read(op.args[0], source, op.time), fill)
     return found if inside is build.TRUE else _if_worthwhile(reader, found, point, role)

@@ -81,6 +81,8 @@ def _placed(reader: Reader, op: Op, dim: int, index: Value, source: Value, point
 
 
 def _row(reader: Reader, origin: Expr, count: Size) -> Index:
+    if not reader.sizes.is_positive(count):
+        raise Decline("its source may be empty")
     return reader.space.checked(build.apply("max", origin, 0), count, wraps=False)
 
 

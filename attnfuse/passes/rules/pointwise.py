@@ -9,7 +9,7 @@ from attnfuse.ir.expr import DTYPE_NAMES, Expr, find, kind_of, walk
 from attnfuse.ir.integers import intervals
 from attnfuse.passes.indices import Point, axes_of
 from attnfuse.passes.reader import Reader, Role, is_scored, rule
-from attnfuse.passes.rules.formulas import COMPARISONS, CONDITIONS, FORMULAS
+from attnfuse.passes.rules.formulas import COMPARISONS, CONDITIONS, FORMULAS, ORDERINGS
 from attnfuse.passes.trace import Decline, Op, Value
 from attnfuse.passes.views import broadcast
 
@@ -82,7 +82,10 @@ def _pointwise(reader: Reader, op: Op, result: Value, point: Point, role: Role) 
             precise = name in _SCALINGS and x.kind == "float" and not axes_of(point) & x.axes
             x = x if precise else cast(reader, x, source, dtype)
         args.append(x)
+    if dtype == torch.bool and name in ORDERINGS:
+        args = [None if x is None else build.convert(x, "int") for x in args]
     found = FORMULAS[name](*args, **({"dtype": dtype} if name == "nan_to_num" else {}))
+    found = build.convert(found, "bool") if result.dtype == torch.bool else found
     if main is not None and not (name in _SCALINGS and _is_uniform_scaling(found)):
         _require_saving(reader, reader.argument(op, main, point, role), point, role)
     return _fitted(reader, found, result.dtype) if _rounding_matters(name, found, args) else found

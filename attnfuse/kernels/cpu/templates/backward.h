@@ -19,7 +19,8 @@ struct Backward : Block<P> {
 
   struct Stats {
     float top, scale, delta;  // the scale is one over the sum, or zero if that is not positive
-    float unsaturated;        // zero where the sum is exactly one: see kernels/lowering.py
+    float dominant_delta;     // for the key that dominates its row: see kernels/lowering.py
+    bool saturated;           // the sum is exactly one, so there is such a key or a sink
   } stats[F::ROWS];
   bool direct;
   alignas(64) float dots[SIDES][CHUNK * TILE];  // become their cotangents; the last, the weights
@@ -63,7 +64,7 @@ struct Backward : Block<P> {
     auto& row = rows[i];
     float top = p.top(e, row.at), sum = p.sum(e, row.at), delta = p.delta(e, row.at);
     bool live = sum > 0;
-    stats[i] = {top, live ? 1 / sum : 0, delta, float(sum != 1)};
+    stats[i] = {top, live ? 1 / sum : 0, delta, p.dominant_delta(e, row.at), sum == 1};
     // A row without probabilities adds nothing, unless its result was NaN.
     if (!live && delta == delta) return B::hide_all(row);
     if (B::misses_keys(top)) B::show_all(row);
@@ -155,7 +156,7 @@ struct Backward : Block<P> {
       auto span = spans[i];
       Stats stat = stats[picked[i]];
       int line = (i - chunk.first) * TILE;
-      auto step = [&](int k, int n, bool open, auto keep) INLINED {
+      auto step = [&](int k, int n, bool open, bool saturated, auto keep) INLINED {
         i64 j = start + k;
         vf x[SIDES], d_dots[SIDES];
         UNROLL
@@ -165,7 +166,12 @@ struct Backward : Block<P> {
         vf probability = exp_weight(-greater(vf{}, stat.top - score)) * stat.scale;
         probability = keep(probability, stat.scale > 0);
         vf weight = P::WEIGHTED ? p.weight(e, row, j, n) : splat(1.0f);
-        vf d_score = keep(probability * (stat.unsaturated * weight * x[VALUE] - stat.delta), true);
+        vf slope = weight * x[VALUE] - stat.delta;
+        if (saturated) {
+          vi dominates = (probability > 0.5f) & (greater(weight, -weight) >= p.dominant_weight());
+          slope = dominates ? splat(-stat.dominant_delta) : slope;
+        }
+        vf d_score = keep(probability * slope, true);
         p.add_to_score(e, row, j, n, x, d_score, keep(probability * x[VALUE], true));
         if (open) p.open_d_dots(e, row, j, n, x, d_score, d_dots);
         else p.d_dots(e, row, j, n, x, d_score, d_dots);
@@ -174,16 +180,17 @@ struct Backward : Block<P> {
         for (int side = 0; side < SIDES; side++)
           at(dots[side] + line + k) = keep(d_dots[side], true);
       };
-      if (span.open && span.stop - span.first == TILE && stat.scale > 0) {
+      if (span.open && span.stop - span.first == TILE && stat.scale > 0 && !stat.saturated) {
         UNROLL_BY(2)
-        for (int k = 0; k < TILE; k += W) step(k, W, true, [](vf x, bool) INLINED { return x; });
+        for (int k = 0; k < TILE; k += W)
+          step(k, W, true, false, [](vf x, bool) INLINED { return x; });
         continue;
       }
       ROLLED
       for (int k = 0; k < TILE; k += W) {
         if (k < span.stop && k + W > span.first) {
           vi inside = B::within(span, k);
-          step(k, lanes_left(start + k, keys), span.open,
+          step(k, lanes_left(start + k, keys), span.open, stat.saturated,
                [&](vf x, bool live) INLINED { return inside & splat(live) ? x : vf{}; });
         } else {
           UNROLL

@@ -35,7 +35,7 @@ def row_gradients(a: tl.tuple, tiles: tl.tensor, P: tl.constexpr) -> None:
     held, stats = hold(a, b, r, P), P.stats(a, b, r)
     if P.SINK_TERMS:  # noqa: SIM102
         if tl.program_id(1) == 0:
-            top, total, delta = P.stats(a, b, rows)
+            top, total, delta, _ = P.stats(a, b, rows)
             share = tl.where(total > 0, tl.div_rn(exp(P.sink(a, b, rows) - top), total), 0.0)
             P.add_sink_terms(a, b, rows, (-share * delta,))
 
@@ -143,7 +143,7 @@ def _cotangents(
     P: tl.constexpr,
 ) -> tl.tuple:
     """The cotangent of each product, and what the terms of the score and weight start from."""
-    top, total, delta = stats
+    top, total, delta, dominant_delta = stats
     if OPEN:  # noqa: SIM108
         scores = P.open_score(a, b, r, k, products)
     else:
@@ -155,12 +155,14 @@ def _cotangents(
     exponent = tl.where(exponent > tl.where(total == 1, -8.0, 0.0), 0.0, exponent)
     probabilities = tl.where(live, exp(exponent) * (1.0 / total), 0.0)
     d_weights = products[P.PRODUCTS - 1]
-    # In a saturated row this term cancels with its share of delta, which comes without it.
-    weights, d_probabilities = probabilities, tl.where(total == 1, 0.0, d_weights)
+    weights, d_probabilities = probabilities, d_weights
+    dominates = (total == 1) & (probabilities > 0.5)  # see kernels/lowering.py
     if P.WEIGHTED:
         weight = tl.where(live, P.weight(a, b, r, k), 0.0)
         weights, d_probabilities = probabilities * weight, d_probabilities * weight
-    seeds = products + (probabilities * (d_probabilities - delta), probabilities * d_weights)
+        dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)
+    slopes = tl.where(dominates, -dominant_delta, d_probabilities - delta)
+    seeds = products + (probabilities * slopes, probabilities * d_weights)
     if OPEN:  # noqa: SIM108
         d_dots = P.open_d_dots(a, b, r, k, seeds)
     else:
