@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from attnfuse.passes import views
 from attnfuse.passes.reader import RULES
@@ -23,6 +23,7 @@ class Flow:
     weights: dict[Op, int] = field(default_factory=dict)  # softmaxes, and exps of scores
     statistics: dict[Op, int] = field(default_factory=dict)
     from_outside: bool = False  # an input, with no product since
+    untraced: Op | None = None  # the last opaque op, with no product since
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Survey:
         self.flows: dict[Storage, Flow] = {}
         self.candidates: list[Candidate] = []
         self.softmaxes: dict[Op, Flow] = {}  # with what feeds each
-        self.returned: set[Op] = set()  # softmaxes whose weights leave the graph
+        self.lost: dict[Op, Op] = {}  # a softmax: the output or opaque op that takes its weights
         for op in trace.ops:
             if not op.is_view:
                 self._visit(op)
@@ -58,6 +59,7 @@ class Survey:
         flow = Flow()
         for source in map(self.flow, op.inputs):
             flow.from_outside |= source.from_outside
+            flow.untraced = flow.untraced or source.untraced
             for name in ("products", "weights", "statistics"):
                 for origin, distance in getattr(source, name).items():
                     if distance < _REACH:
@@ -73,7 +75,9 @@ class Survey:
         elif op.name in _STATISTICS:
             flow = Flow(flow.products, statistics={op: 0})
         elif op.name == OPAQUE:
-            self.returned.update(flow.weights)
+            self.lost = dict.fromkeys(flow.weights, op) | self.lost
+            for value in op.outputs:
+                self.flows[value.storage] = replace(self.flow(value), untraced=op)
             return
         elif op.pure_name not in RULES:  # the weights of a top-k router are not attention's
             flow.weights = flow.weights if _keeps_shape(op) else {}

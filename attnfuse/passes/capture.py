@@ -153,6 +153,8 @@ class _Interpreter:
         """Assume the worst: it reads, keeps and writes everything it is given."""
         inputs = values_in([self._value(tensor) for tensor in tensors])
         op = Op(OPAQUE, node.target, tuple(inputs), {}, node, self.grad_enabled)
+        if node in self.stale:
+            op.why_opaque = "and one of the tensors there has its shape changed in place"
         result = map_tree(example, Tensor, lambda tensor: self._adopt(tensor, op))
         if node.op != "output" and node.target not in ("item", "tolist"):
             op.written = list(inputs)

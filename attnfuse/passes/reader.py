@@ -21,7 +21,7 @@ from attnfuse.ir.primitives import ROUNDINGS
 from attnfuse.passes import views
 from attnfuse.passes.indices import Point, axes_of
 from attnfuse.passes.operands import Operands
-from attnfuse.passes.trace import OPAQUE, Decline, Op, Value
+from attnfuse.passes.trace import OPAQUE, PRODUCTS, Decline, Op, Value
 
 _DEEPEST = 100  # operators between a site and an operand
 # Each step of `x = x + x.roll(1)` doubles both the points that are read and the expression.
@@ -99,10 +99,17 @@ class Reader:
                 found = None
             finally:
                 self._depth -= 1
-            if found is None:
-                found = self.operands.load(value, point, time, may_delay=role is Role.KEY)
-            self._known[key] = found
+            self._known[key] = self._load(value, point, time, role) if found is None else found
         return self._known[key]
+
+    def _load(self, value: Value, point: Point, time: int, role: Role) -> Expr:
+        try:
+            return self.operands.load(value, point, time, may_delay=role is Role.KEY)
+        except Decline as decline:
+            # Scores that are changed in place are no fault. What kept them from being read is.
+            maker = value.root.op
+            is_scores = role is Role.SCORE and maker is not None and maker.name in PRODUCTS
+            raise (self.obstacles.get(value, decline) if is_scores else decline) from None
 
     def computed(self, value: Value, point: Point, role: Role) -> Expr:
         """An element as its operator first made it, with no falling back on a load."""
@@ -131,8 +138,9 @@ class Reader:
         storage, op = value.storage, value.op
         if op is None or op.name == OPAQUE or value in self.stops or self._depth > _DEEPEST:
             return None
-        if self.needs_grad and any(user.name == OPAQUE and user.written for user in value.users):
-            return None  # it may carry a hook
+        for user in value.users:  # it may add a hook, even later, or cut the gradient
+            if user.name == OPAQUE and user.written and (self.needs_grad or user.time < time):
+                raise Decline(f"it passes through `{user.describe()}`, {user.why_opaque}")
         if value.parent is not None:
             if op.name not in views.MAPS:
                 raise Decline(f"there is no rule for `{op.describe()}`")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from attnfuse import torch_internals as internals
 from attnfuse.passes.candidates import Flow, Survey
 from attnfuse.passes.liveness import Liveness
 from attnfuse.passes.rules.reductions import matrices
@@ -73,8 +74,11 @@ def _traced(op: Op, survey: Survey, decline: Decline | None) -> LeftAlone:
     source = survey.softmaxes[op]
     is_matrix = len(op.args[0].sizes) > 2
     if decline is None:
-        if op in survey.returned and _looks_like_scores(source, survey):
-            return LeftAlone(op, Decline(SPLIT_AFTER, _KEEP), is_matrix, meets_values=False)
+        if op in survey.lost and _looks_like_scores(source, survey):
+            taker = survey.lost[op]
+            if taker.describe() == "output":
+                return LeftAlone(op, Decline(SPLIT_AFTER, _KEEP), is_matrix, meets_values=False)
+            return LeftAlone(op, _through("weights", taker), is_matrix)
         reason = "its result is not multiplied with values, so it is not attention"
         return LeftAlone(op, Decline(reason), is_attention=False, meets_values=False)
     if source.products and all(map(_is_a_linear_layer, source.products)):
@@ -84,10 +88,19 @@ def _traced(op: Op, survey: Survey, decline: Decline | None) -> LeftAlone:
         return LeftAlone(op, Decline(reason), is_attention=False)
     if source.products:
         return LeftAlone(op, decline, not isinstance(decline, Trivial))
+    terms = (total.args[0] for total in source.statistics if total.name == "sum")
+    if is_matrix and any(len(summed.sizes) > len(op.args[0].sizes) for summed in terms):
+        return LeftAlone(op, Decline("its scores sum terms that are not plain products"), True)
+    if source.untraced is not None and not survey.is_linear_attention(op):
+        return LeftAlone(op, _through("scores", source.untraced), is_matrix)
     if source.from_outside and not survey.is_linear_attention(op):
         return LeftAlone(op, Decline(SPLIT_BEFORE, _JOIN), is_matrix)
     reason = "it does not normalise a product of queries and keys, so it is not attention"
     return LeftAlone(op, Decline(reason), is_attention=False)
+
+
+def _through(what: str, opaque: Op) -> Decline:
+    return Decline(f"its {what} pass through `{opaque.describe()}`, {opaque.why_opaque}")
 
 
 def _is_a_linear_layer(product: Op) -> bool:
@@ -109,8 +122,10 @@ def _is_softmax_or_attention(name: str) -> bool:
 def _untraced(op: Op) -> LeftAlone:
     assert op.owner is not None
     example = op.owner.meta.get("example_value")
-    decline = Decline(
-        "its tensors are a subclass (such as DTensor), sparse, nested or under vmap",
-        "run attention on plain tensors (in tensor parallelism: use_local_output=True)",
-    )
+    decline = _through("scores", op)
+    if not all(map(internals.is_plain_fake, internals.tensors_in(example))):
+        decline = Decline(
+            "its tensors are a subclass (such as DTensor), sparse, nested or under vmap",
+            "run attention on plain tensors (in tensor parallelism: use_local_output=True)",
+        )
     return LeftAlone(op, decline, op.describe() != "softmax" or getattr(example, "ndim", 0) > 2)

@@ -106,7 +106,7 @@ def _explained(decline: Decline, reader: Reader, survey: Survey, candidate: Cand
     """Where reading stopped short of the softmax or the scores, that is the real reason."""
     softmaxes = [op.outputs[0] for op in candidate.weights if op.outputs]
     reached = any(value in values for values in reader.origins.values() for value in softmaxes)
-    if reached and not isinstance(decline, NoProduct):
+    if reached and not isinstance(decline, NoProduct | NotNormalised):
         return decline
     for value, obstacle in reader.obstacles.items():
         flow = survey.flow(value)

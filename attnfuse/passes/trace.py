@@ -114,6 +114,7 @@ class Op:
     written: list[Value] = field(default_factory=list)
     # What Dynamo's node reads, where an idiom reads past it. Unless fused, that node still runs.
     bypassed: list[Value] = field(default_factory=list)
+    why_opaque: str = "which cannot be traced"
 
     @cached_property
     def inputs(self) -> list[Value]:

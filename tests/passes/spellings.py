@@ -133,6 +133,16 @@ def sink_by_logsumexp(q, k, v, per_head):
     return attend(scores, v) * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - per_head)
 
 
+def unsqueezed_in_place(q, k, v):
+    scores = q @ k.mT
+    scores.unsqueeze_(0)
+    return attend(scores, v)
+
+
+def detached_in_place(q, k, v):
+    return (q @ k.mT).softmax(-1).detach_() @ v
+
+
 def returned(q, k, v):
     weights = (q @ k.mT).softmax(-1)
     return weights @ v, weights
@@ -277,22 +287,32 @@ MISSES = {
         lambda q, k, v: (q @ k.mT).flatten(2).softmax(-1).view(-1, HEADS, QUERIES, KEYS) @ v,
         "does not run over",
     ),
-    "product by broadcasting": (changed_before_its_sum, ""),
+    "product by broadcasting": (changed_before_its_sum, "not plain products"),
     "exp of log_softmax": (lambda q, k, v: (q @ k.mT).softmax(-1).log() @ v, "multiple"),
     "double precision": (lambda q, k, v: attend(q.double() @ k.double().mT, v.double()), "float64"),
-    "slices": (column_from_its_row, ""),
+    "slices": (column_from_its_row, "one column of its scores"),
     "in place": (keys_overwritten, "writes to one of its inputs"),
     "activations": (lambda q, k, v: attend((q @ k.mT).cumsum(-1), v), "cumsum"),
     "boolean mask": (
         lambda q, k, v: attend((s := q @ k.mT).masked_fill(s < s.mean(-1, True), -math.inf), v),
-        "",
+        "`mean` needs its scores",
     ),
-    "softmax by hand": (normalised_over_queries, ""),
-    "sink column": (real_column_dropped, ""),
+    "softmax by hand": (normalised_over_queries, "`sum` does not reduce along the keys"),
+    "sink column": (real_column_dropped, "more or other keys"),
     "mask after softmax": (lambda q, k, v: (q @ k.mT).softmax(-1).square() @ v, "multiple"),
     "difference of maps": (
         lambda q, k, v: ((q @ k.mT).softmax(-1) * (q @ v.mT).softmax(-1)) @ v,
         "multiple",
+    ),
+    "a view in place": (unsqueezed_in_place, "shape changed in place"),
+    "detach in place": (detached_in_place, "passes through `detach_`"),
+    "one map for many values": (
+        lambda q, k, v: attend(q[:1, :1] @ k[:1, :1].mT, v[..., :2].repeat(9, 1, 1, 1)),
+        "times the work",
+    ),
+    "nan_to_num": (
+        lambda q, k, v, bias: ((q @ k.mT).softmax(-1) * bias).nan_to_num() @ v,
+        "NaN is cleared",
     ),
     "other readers": (returned, "leave the graph"),
     "multi_head_attention_forward": (

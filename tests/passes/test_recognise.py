@@ -17,6 +17,14 @@ def test_a_spelling_fuses(rule, mode, monkeypatch):
     assert ran == Ran(sites, updates=0, softmaxes=0)
 
 
+@pytest.mark.parametrize("rule", list(MATCHES)[::2])
+def test_a_spelling_runs_on_the_cpu_kernels(rule, monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_KERNEL", "cpu")
+    function, sites = MATCHES[rule]
+    grad = list(MATCHES).index(rule) % 4 == 0
+    assert compare(function, *inputs_for(function), grad=grad) == Ran(sites, 0, 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", MATCHES)
 def test_a_spelling_trains_on_each_kernel(rule, kernel, device):
@@ -33,7 +41,7 @@ def test_a_near_miss_is_left_alone_with_a_reason(rule):
     with torch.no_grad():
         report = attnfuse.explain(function)(*inputs_for(function))
     assert not report.errors
-    assert report.left_alone
+    assert words and report.left_alone
     assert all(words in site.reason for site in report.left_alone), report
 
 

@@ -81,7 +81,9 @@ def _score(reader: Reader, op: Op, point: Point) -> Expr:
     *batch, row, column = point
     if reader.space.extents[reader.key] == 1:  # the one key leaves no mark in an index
         side = int(reader.sizes.shape(op.outputs[0])[-1] == 1)
-    elif reader.key in axes_of(batch) or row.axes & column.axes or reader.key not in axes_of(point):
+    elif reader.key not in axes_of(point):
+        raise Decline("one column of its scores is read apart from the others")
+    elif reader.key in axes_of(batch) or row.axes & column.axes:
         raise Decline("the softmax does not run over one side of its product")
     else:
         side = int(reader.key in column.axes)
