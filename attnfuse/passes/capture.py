@@ -131,6 +131,9 @@ class _Interpreter:
         for got, want in zip(internals.tensors_in(result), internals.tensors_in(example)):
             if got.dtype != want.dtype or not _same_sizes(got.shape, want.shape):
                 raise _Mismatch
+        last = recorder.ops[-1] if recorder.ops else None
+        if last is not None and last.name == "view" and _is_a_plain_matmul(node):
+            last.name, last.target = "_unsafe_view", internals.untracked_view
         for op in recorder.ops:
             self.trace.append(op)
         map_tree(result, Tensor, recorder.value)
@@ -147,7 +150,8 @@ class _Interpreter:
         if maker is None or maker.owner is not node:
             return result
         order = memory_order(example.stride())
-        return result.permute(order).contiguous().permute([order.index(d) for d in sorted(order)])
+        result = result.permute(order).contiguous()
+        return result.permute([order.index(d) for d in sorted(order)]).clone()  # and it is no view
 
     def _opaque(self, node: fx.Node, tensors: list[Tensor], example: Any, plain: bool) -> Any:
         """Assume the worst: it reads, keeps and writes everything it is given."""
@@ -200,6 +204,13 @@ class _Interpreter:
         if op is not None:
             op.outputs.append(value)
         return tensor
+
+
+def _is_a_plain_matmul(node: fx.Node) -> bool:
+    """On fake tensors it ends in a view, but on real ones its result is none."""
+    name = getattr(node.target, "__name__", str(node.target))
+    has_bias = len(node.all_input_nodes) > 2
+    return "matmul" in name or (name == "linear" and not has_bias)
 
 
 def _with_stale_examples(graph: fx.Graph) -> set[fx.Node]:
