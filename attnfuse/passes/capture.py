@@ -128,11 +128,14 @@ class _Interpreter:
                 result = node.target(*args, **kwargs)
             if isinstance(result, Tensor) and isinstance(example, Tensor):
                 result = self._with_strides(result, example, node)
-        for got, want in zip(internals.tensors_in(result), internals.tensors_in(example)):
+        ours, theirs = internals.tensors_in(result), internals.tensors_in(example)
+        if len(ours) < len(theirs):  # a tangent is missing
+            raise _Mismatch
+        for got, want in zip(ours, theirs):
             if got.dtype != want.dtype or not _same_sizes(got.shape, want.shape):
                 raise _Mismatch
         last = recorder.ops[-1] if recorder.ops else None
-        if last is not None and last.name == "view" and _is_a_plain_matmul(node):
+        if last is not None and last.name == "view" and _ends_in_a_matmul(node):
             last.name, last.target = "_unsafe_view", internals.untracked_view
         for op in recorder.ops:
             self.trace.append(op)
@@ -206,11 +209,12 @@ class _Interpreter:
         return tensor
 
 
-def _is_a_plain_matmul(node: fx.Node) -> bool:
-    """On fake tensors it ends in a view, but on real ones its result is none."""
+def _ends_in_a_matmul(node: fx.Node) -> bool:
+    """Whose result is a view on fake tensors, but not on real ones."""
     name = getattr(node.target, "__name__", str(node.target))
     has_bias = len(node.all_input_nodes) > 2
-    return "matmul" in name or (name == "linear" and not has_bias)
+    is_attention = "scaled_dot_product_attention" in name
+    return "matmul" in name or is_attention or (name == "linear" and not has_bias)
 
 
 def _with_stale_examples(graph: fx.Graph) -> set[fx.Node]:

@@ -201,7 +201,8 @@ class _Algebra:
         score, shift = _shifted(x.args[1])
         attention = self._with_score(score)
         top = attention.part("row_max")
-        top = top if x.value == "max" else top + apply("log", attention.part("row_sum"))
+        if x.value == "logsumexp":
+            top = where(top < math.inf, top + apply("log", attention.part("row_sum")), top)
         return top - self.resolved(shift)
 
     def _with_score(self, score: Expr) -> Attention:
@@ -213,7 +214,8 @@ class _Algebra:
         score, shift = (term.core.args[0], ONE) if is_softmax else _shifted(term.core.args[0])
         sink = term.core.args[1] if len(term.core.args) > 1 else None
         _require_pointwise(score)
-        if not (is_softmax or self._every_key_sets_the_scale(term.core, score, shift)):
+        # Where eager sums every key too, what underflows beside the largest is lost in that sum.
+        if not (is_softmax or term.core in self._summed_whole):
             score, weight = self._weighed_in_the_exponent(score, term.weight)
             term = replace(term, weight=weight, keeps_nan=TRUE)
         if alone and value is not None and "reduce" not in term.factor.ops:
@@ -248,11 +250,6 @@ class _Algebra:
         if factor.op == "mul":
             return self._times(x, factor.args[0]) * self.resolved(factor.args[1])
         return x * self.resolved(factor)
-
-    def _every_key_sets_the_scale(self, core: Expr, score: Expr, shift: Expr) -> bool:
-        """Whether eager too measures exp(score) against the whole row, masked keys included."""
-        tops = (node.args[1] for node in find("reduce", shift) if node.value != "sum")
-        return core in self._summed_whole or any(_shifted(top)[0] is score for top in tops)
 
     def _weighed_in_the_exponent(self, score: Expr, weight: Expr) -> tuple[Expr, Expr]:
         """exp(s) * w = exp(s + log|w|) * sign(w). A key of no weight must not set the maximum that

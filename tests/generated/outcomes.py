@@ -52,6 +52,15 @@ def _overwrite(tensor):
         tensor.detach().fill_(1)
 
 
+@contextlib.contextmanager
+def _without_subnormals():
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def _allowed_edits(step, scenario, call):
     wanted = {None: [], "result": ["result"]}.get(scenario[f"edit {call}"])
     allowed = []
@@ -63,7 +72,7 @@ def _allowed_edits(step, scenario, call):
 
 
 def _differences(found, expected, exact, keeps_nan):
-    """Values count where eager is near its own result in float64, as it is short of an overflow."""
+    """Values count where eager is sound: near its own results in float64 and without subnormals."""
     for name, theirs in expected.items():
         ours = found.get(name)
         if name.startswith("gradient") and not (keeps_nan or expected["result"].isfinite().all()):
@@ -77,7 +86,8 @@ def _differences(found, expected, exact, keeps_nan):
         else:
             ours, theirs, finite = ours.double(), theirs.double(), theirs.isfinite()
             bound = _TOLERANCE * max([1.0, *theirs[finite].abs().tolist()])
-            is_sound = ((theirs - exact[name]).abs()[finite] <= bound / 10).all()
+            errors = ((theirs - other[name]).abs()[finite] for other in exact)
+            is_sound = all((error <= bound / 10).all() for error in errors)
             same = not is_sound or ((ours - theirs).abs()[finite] <= bound).all()
             if keeps_nan and name == "result":
                 same = same and ours[theirs.isnan()].isnan().all()
@@ -93,7 +103,9 @@ def _faults(scenario, backend):
         try:
             edited = _allowed_edits(step, scenario, call)
             expected = play(step, scenario, call, edited)
-            exact = play(step, scenario, call, edited, torch.float64)
+            exact = [play(step, scenario, call, edited, torch.float64)]
+            with _without_subnormals():
+                exact.append(play(step, scenario, call, edited))
         except (RuntimeError, IndexError, AttributeError, TypeError):
             continue  # eager refuses it
         try:

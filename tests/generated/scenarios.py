@@ -186,7 +186,11 @@ def source(scenario):
     lines = [line.replace("{mask}", scenario["mask"]) or "pass" for line in lines]
     for n in (0, 1):
         event, place = scenario[f"event {n}"], scenario[f"place {n}"]
-        made = ["s"] * (place > 2) + ["p"] * (place > 6 and scenario["softmax"] != SDPA) + ["out"] * (place > 9)
+        made = (
+            ["s"] * (place > 2)
+            + ["p"] * (place > 6 and scenario["softmax"] != SDPA)
+            + ["out"] * (place > 9)
+        )
         known = ["q", "k", "v", "old", "bias", "mask", *made]
         event = event.replace("{x}", known[scenario[f"target {n}"] % len(known)])
         if "@" not in event:

@@ -1,0 +1,101 @@
+"""An identity on floats is used only where it holds for NaN, infinity and saturation too."""
+
+import pytest
+import torch
+
+from tests.invariants.calls import attend, hidden, learnt, qkv, sites_if_equal
+
+
+def steep(scale=5.0):
+    return [(x * scale).requires_grad_() for x in qkv()[:1]] + qkv(grad=True)[1:]
+
+
+@pytest.mark.parametrize("weigh", [torch.exp, lambda scores: scores.softmax(-1)], ids=["exp", "p"])
+def test_a_row_that_a_masked_key_saturates_is_normalised_again(weigh, kernel, device):
+    def function(q, k, v):
+        weights = weigh(q @ k.mT) * ~hidden()
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    with device:
+        assert sites_if_equal(function, lambda: steep(3.0)) >= 1
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    "mask", [lambda p, given: p.tril(), lambda p, given: p * given], ids=["tril", "a tensor"]
+)
+def test_keys_that_are_masked_after_exp_do_not_set_the_maximum(mask, grad):
+    def function(q, k, v, given):
+        position = torch.arange(150)
+        weights = mask((q @ k.mT / 4 + (position - position[:, None]) * 0.55 - 20).exp(), given)
+        return weights @ v / weights.sum(-1, keepdim=True)
+
+    assert sites_if_equal(function, lambda: (*qkv(150, grad), (~hidden(150)).float())) >= 1
+
+
+def lonely():
+    """Node 2 has no edges."""
+    return *qkv(), (~hidden()).float().index_fill(0, torch.tensor([2]), 0)
+
+
+def test_nan_that_a_factor_makes_is_cleared():
+    def function(q, k, v, edges):
+        weights = (q @ k.mT).softmax(-1) * edges / edges.sum(-1, keepdim=True)
+        return weights.nan_to_num() @ v
+
+    sites_if_equal(function, lonely)
+
+
+def test_an_infinite_factor_stays_under_its_mask():
+    def function(q, k, v, edges):
+        weights = (q @ k.mT).softmax(-1) / edges.sum(-1, keepdim=True)
+        return torch.where(edges > 0, weights, 0) @ v
+
+    assert sites_if_equal(function, lonely) == 1
+
+
+def test_a_shift_that_differs_by_key_is_no_statistic():
+    def function(q, k, v, prior):
+        scores = q @ k.mT
+        return (scores - (scores.logsumexp(-1, keepdim=True) + prior)).exp() @ v
+
+    sites_if_equal(function, lambda: (*qkv(), torch.randn(10)))
+
+
+def test_a_scale_that_keeps_a_product_in_range_stays_where_it_is():
+    def function(*vast):
+        return attend(*(x * 1e-20 for x in vast))
+
+    assert sites_if_equal(function, lambda: [x * 1e20 for x in qkv()]) == 1
+
+
+@pytest.mark.parametrize("start", [2**62 + 1, -(2**62) - 1])
+def test_positions_near_the_ends_of_int64(start, kernel, device):
+    def function(q, k, v, start):
+        position = start + torch.arange(10)
+        return (q @ k.mT).masked_fill(position > position[:, None], -torch.inf).softmax(-1) @ v
+
+    with device:
+        assert sites_if_equal(function, lambda: (*qkv(), torch.tensor(start))) == 1
+
+
+@pytest.mark.parametrize("order", [torch.gt, torch.le, lambda x, y: x.clamp(min=y) & ~y])
+def test_booleans_are_ordered(order):
+    def function(q, k, v, is_text):
+        return (q @ k.mT).masked_fill(order(is_text, is_text[:, None]), -1e4).softmax(-1) @ v
+
+    assert sites_if_equal(function, lambda: (*qkv(), torch.randn(10) > 0)) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_the_default_dtype_is_not_assumed(dtype, kernel, device):
+    def function(q, k, v, gain):
+        block = torch.arange(130) // 40
+        return (q @ k.mT * gain).masked_fill(block != block[:, None], -torch.inf).softmax(-1) @ v
+
+    torch.set_default_dtype(dtype)
+    try:
+        with device:
+            assert sites_if_equal(function, lambda: [x.float() for x in (*qkv(130), learnt())]) == 1
+    finally:
+        torch.set_default_dtype(torch.float32)
