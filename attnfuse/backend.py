@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -85,7 +86,9 @@ def _compile(
 
     def compile_again() -> Run:
         fresh = fx.GraphModule(module, copy.deepcopy(original))
-        return torch.compile(fresh.forward, backend=lambda *a: _compile(*a, settings, finish))
+        return torch.compile(
+            fresh.forward, backend=partial(_compile, settings=settings, finish=finish)
+        )
 
     inputs = sharing.Inputs(tuple(outcome.inputs), written)
     run = finish(module, examples, inputs.overlapping(examples), outcome, settings)
