@@ -29,11 +29,21 @@ def fused(names):
 
 def largest_allocation(call):
     """In bytes."""
+    return max(_allocations(call), default=0)
+
+
+def unfreed_bytes(call):
+    """Of the tensors that a call allocates."""
+    return sum(_allocations(call))
+
+
+def _allocations(call):
+    """Freeing counts as negative."""
     cpu = torch.profiler.ProfilerActivity.CPU
     with torch.profiler.profile(activities=[cpu], profile_memory=True) as profile:
         call()
     events = profile.profiler.kineto_results.events()
-    return max((event.nbytes() for event in events if event.name() == "[memory]"), default=0)
+    return [event.nbytes() for event in events if event.name() == "[memory]"]
 
 
 def watch_launches(observe, set_attribute=setattr):

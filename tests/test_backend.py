@@ -18,7 +18,7 @@ from attnfuse import ops
 from attnfuse.passes import rewrite
 from attnfuse.torch_internals import inductor
 from tests.compare import assert_same, compare
-from tests.probes import fused, graphs_compiled, largest_allocation, ops_run
+from tests.probes import fused, graphs_compiled, largest_allocation, ops_run, unfreed_bytes
 
 ROOT = Path(__file__).parent.parent
 
@@ -200,7 +200,19 @@ def test_ten_thousand_decode_steps_compile_nothing_and_keep_memory_flat(tmp_path
     finally:
         tracemalloc.stop()
     assert graphs_compiled() == graphs
-    assert late - early < 2**20
+    assert late - early < 2**20  # of Python's own objects
+    assert unfreed_bytes(lambda: run(range(12_000, 12_600))) == 0
+
+
+def test_training_steps_free_every_tensor():
+    args, compiled = [x.requires_grad_() for x in qkv()], torch.compile(causal, backend="attnfuse")
+
+    def step():
+        return torch.autograd.grad(compiled(*args).sum(), args)
+
+    kept = [step()]
+    assert unfreed_bytes(lambda: kept.append(step())) == 3 * args[0].nbytes
+    assert unfreed_bytes(lambda: [step()[0].shape for _ in range(5)]) == 0
 
 
 SECOND_PROCESS = """

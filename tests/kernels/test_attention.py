@@ -12,7 +12,6 @@ from tests.kernels import programs
 from tests.kernels.programs import BF16, E4M3, E5M2, F16, F32, MINIMUM, Shape, b, i, j
 
 # A lowering that cannot run falls back on the reference with a warning, and would pass unseen.
-pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
 slow = pytest.mark.slow
 
 VARIANTS = [

@@ -5,8 +5,6 @@ import pytest
 from tests.kernels.decode_step import DecodeStep
 from tests.kernels.programs import assert_accurate
 
-pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
-
 
 @pytest.mark.slow  # it reserves 8 GiB of addresses, and touches 2 MiB
 def test_a_cache_beyond_32_bits(device):

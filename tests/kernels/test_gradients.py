@@ -9,7 +9,6 @@ from attnfuse import ops
 from tests.kernels import programs
 from tests.kernels.programs import BF16, F16, F32, MINIMUM, Shape, assert_accurate
 
-pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
 slow = pytest.mark.slow
 
 

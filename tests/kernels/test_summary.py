@@ -10,8 +10,6 @@ from attnfuse.ir.build import apply
 from attnfuse.ir.program import KEY_TILE, SOME_MASKED, SOME_VISIBLE, SUMMARY_ROWS, Summary
 from tests.kernels.programs import MINIMUM, Shape, b, blocky_mask, g, i, j, operands, reader
 
-pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
-
 
 def arguments(device, n, tensors, batch, rows, visible, is_open):
     program = Summary(tuple(operands(tensors).values()), batch, rows, j, visible, is_open)

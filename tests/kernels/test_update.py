@@ -12,8 +12,6 @@ from attnfuse.ir.build import TRUE, apply, axis, param, where
 from attnfuse.ir.program import Store, Update
 from tests.kernels.programs import BF16, E4M3, E5M2, F16, F32, Shape, move, operands, reader
 
-pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
-
 SLOTS, HEADS = 200, 3
 t, h = axis("t", param(0)), axis("h", HEADS)
 

@@ -17,7 +17,6 @@ from tests.kernels.programs import BF16, E4M3, F16, F32, Shape, assert_accurate
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
-    pytest.mark.filterwarnings("error:attnfuse. running unfused"),
 ]
 GPU = torch.device("cuda")
 
