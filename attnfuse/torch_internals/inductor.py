@@ -101,7 +101,8 @@ def teach_inductor(op: Any) -> None:
 @functools.cache
 def _keep_order_when_fusing() -> None:
     """Before torch 2.14, a CPU loop that is reshaped to fuse with another forgets which writes it
-    must follow, and can read a cache too early."""
+    must follow, and can read a cache too early. 2.13 keeps explicit orders, but still goes back to
+    a written buffer's old name."""
     if torch.__version__ >= "2.14":  # it compares as a version
         return
     from torch._inductor.dependencies import StarDep, WeakDep
