@@ -76,6 +76,9 @@ class _Interpreter:
                 example = node.meta.get("example_value")
                 if isinstance(example, Tensor) and internals.is_plain_fake(example):
                     self.storages.setdefault(internals.storage_id(example), result.storage)
+                    # What an untraced op made may have been detached since, with its example.
+                    was_learnt = self.grad_enabled and node.target == "detach_"
+                    result.storage.requires_grad |= example.requires_grad or was_learnt
         return self.trace
 
     def _value(self, tensor: Tensor) -> Value | Tensor:
