@@ -1,17 +1,19 @@
 """vLLM's `Attention` layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnfuse.serving import fp8, ragged, unified, writes
+from attnfuse.serving.borrowed import Borrowed
 from attnfuse.serving.calls import Settings
 from attnfuse.serving.checks import FLOATS, expect, invalid
 from attnfuse.serving.context import ForwardContext, bound, required
-from attnfuse.serving.layer import Call, Layer, by_heads, find_layer
-from attnfuse.serving.ranges import key_ranges
+from attnfuse.serving.layer import Call, Layer, State, by_heads, detached, find_layer, scale_on
+from attnfuse.serving.ranges import has_prefix_ranges, key_ranges, prefix_ranges
+from attnfuse.serving.scales import real_device
 from attnfuse.serving.specs import AttentionType, FullAttentionSpec, KVCacheSpec, SlidingWindowSpec
 
 _UNCACHED = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
@@ -62,17 +64,32 @@ class Attention(Layer):
             raise invalid("per_layer_sliding_window", "must be positive")
         if quantize_query and (not self.quantised or attn_type in _UNCACHED):
             raise invalid("quantize_query", "needs an fp8 cache")
-        slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes).float()
+        slopes = None
+        if alibi_slopes is not None:
+            device = alibi_slopes.device if isinstance(alibi_slopes, Tensor) else real_device()
+            slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=device)
         for name, tensor in (("alibi_slopes", slopes), ("sinks", sinks)):
             if tensor is not None:
                 expect(name, tensor, (num_heads,), FLOATS)
         # A plain attribute: as a buffer, `.to(bfloat16)` would round it.
         self.alibi_slopes = slopes
-        # In a tuple, so that the model's parameter gets no second name in its state dict.
-        self._sinks = (sinks,)
+        # Slopes that were given on `meta` get their numbers when the model's own tensor does.
+        self._late_slopes = None
+        if isinstance(alibi_slopes, Tensor) and alibi_slopes.is_meta:
+            self._late_slopes = Borrowed(alibi_slopes)
+        self._sinks = None if sinks is None else Borrowed(sinks)
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self._target = () if kv_sharing_target_layer_name is None else (self._find_target(),)
         self.claim_name()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for borrowed in (self._sinks, self._late_slopes):
+            if borrowed is not None:
+                borrowed.find_owner()  # a module converts its children before its own tensors
+        super()._apply(fn, recurse)
+        if self.alibi_slopes is not None and not self.alibi_slopes.is_meta:
+            self.alibi_slopes = self.alibi_slopes.to(self._k_scale.device)
+        return self
 
     def _find_target(self) -> "Attention":
         argument = "kv_sharing_target_layer_name"
@@ -114,21 +131,37 @@ class Attention(Layer):
             value = by_heads("value", value, self.num_kv_heads, self.head_size_v, query)
         output = self.new_output(query, output_shape)
         owner, name, written = self.cache_owner(), self.layer_name, None
-        token = (self if owner is None else owner).cache_token
+        state, token = self.state_for(query), (self if owner is None else owner).cache_token
         if self.may_calibrate:
-            unified.maybe_calc_kv_scales(query, key, value, name, token)
-        if owner is self and key is not None:
-            written = unified.unified_kv_cache_update(key, value, name, token)
+            unified.maybe_calc_kv_scales(query, key, value, name, token, *self.scales())
+        if owner is not None:
+            stored = (key, value) if owner is self else (None, None)
+            written = unified.update(self, state, token, *stored)
+        reads = written, token, self.head_size_v, *state[:-1]
         if output is None:
-            return unified.unified_attention(query, key, value, name, written, token).flatten(1)
-        unified.unified_attention_with_output(
-            query, key, value, output, name, None, None, written, token
-        )
+            return unified.unified_attention(query, key, value, name, *reads).flatten(1)
+        unified.unified_attention_with_output(query, key, value, output, name, None, None, *reads)
         return output.flatten(0, -2)
 
-    def caches(self) -> tuple[Tensor, Tensor]:
+    def state(self) -> State:
+        owner, slopes, sinks = self.cache_owner(), self.alibi_slopes, None
+        if slopes is not None:
+            if slopes.is_meta and self._late_slopes is not None:
+                slopes = self._late_slopes.get()
+            slopes = detached("alibi_slopes", slopes)
+        if self._sinks is not None:
+            sinks = detached("sinks", self._sinks.get())
+            expect("sinks", sinks, (self.num_heads,), FLOATS)
+        if owner is None:
+            return State(alibi_slopes=slopes, sinks=sinks)
+        scales = (owner._k_scale, owner._v_scale, self._q_scale) if self.quantised else (None,) * 3
+        keys, values = owner.cache_tensors()
+        return State(keys, values, scales[0], scales[1], scales[2], slopes, sinks)
+
+    def caches(self, state: State | None = None) -> tuple[Tensor, Tensor]:
         """The keys and the values, each [pages, page_size, kv_heads, size]."""
-        cache, heads, size = self.bound_cache(), self.num_kv_heads, self.head_size
+        cache = self.cache_in(self.state() if state is None else state)
+        heads, size = self.num_kv_heads, self.head_size
         if not isinstance(cache, Tensor):
             keys, values = cache
             expect("kv_cache[0]", keys, (None, None, heads, size))
@@ -141,27 +174,28 @@ class Attention(Layer):
             keys, values = cache.split_with_sizes((size, self.head_size_v), 3)
         return keys, values
 
-    def store(self, context: ForwardContext, key: Tensor, value: Tensor, slots: Tensor) -> None:
-        caches = self.caches()
+    def store(
+        self, context: ForwardContext, state: State, key: Tensor, value: Tensor, slots: Tensor
+    ) -> None:
+        caches = self.caches(state)
         is_cross = self.attn_type == AttentionType.ENCODER_DECODER  # its queries are other tokens
         self.check_batch(context, caches[0], None if is_cross else key.shape[0])
-        scales = [self._k_scale, self._v_scale] if self.quantised else []
-        scales = [scale.to(key.device, non_blocking=True) for scale in scales]
-        dtype = self.kv_cache_dtype
-        writes.write(caches, [key, value], scales, slots, dtype, _NAMES, self.attn_backend)
+        if has_prefix_ranges(metadata := context.metadata_for(self.layer_name)):
+            prefix_ranges(metadata)  # checks them
+        scales = [state.k_scale, state.v_scale] if self.quantised else []
+        here, dtype = [scale_on(scale, key.device) for scale in scales], self.kv_cache_dtype
+        writes.write(caches, [key, value], here, slots, dtype, _NAMES, self.attn_backend)
 
-    def attend(self, context: ForwardContext, metadata: Any, *inputs: Any) -> Tensor:
+    def attend(self, context: ForwardContext, state: State, metadata: Any, *inputs: Any) -> Tensor:
         query, key, value = inputs
         owner = self.cache_owner()
         if owner is None:
             call = self._fresh_call(metadata, query, key, value)
         else:
-            call = self._cached_call(context, metadata, owner, query)
-        if self.alibi_slopes is not None:
-            self.alibi_slopes = self.alibi_slopes.to(query.device, non_blocking=True)
-            call[0]["alibi_slopes"] = self.alibi_slopes
-        if self._sinks[0] is not None:
-            call[0]["s_aux"] = self._sinks[0].to(query.device, non_blocking=True)
+            call = self._cached_call(context, state, metadata, owner, query)
+        for role, tensor in (("alibi_slopes", state.alibi_slopes), ("s_aux", state.sinks)):
+            if tensor is not None:
+                call[0][role] = tensor.to(query.device, non_blocking=True)
         return ragged.run(*call, kernel=self.attn_backend)[0]
 
     def _settings(self, caller: str, dtype: torch.dtype, causal: bool) -> Settings:
@@ -177,25 +211,27 @@ class Attention(Layer):
         return tensors, longest, longest, self._settings("encoder", query.dtype, causal=False)
 
     def _cached_call(
-        self, context: ForwardContext, metadata: Any, owner: "Attention", query: Tensor
+        self,
+        context: ForwardContext,
+        state: State,
+        metadata: Any,
+        owner: "Attention",
+        query: Tensor,
     ) -> Call:
         causal = self.attn_type == AttentionType.DECODER and getattr(metadata, "causal", True)
         settings = self._settings("layer", query.dtype, causal)
-        seen = ("ranges", id(metadata), query.shape[0], settings.left, settings.right)
-        if seen not in context.shared:
-            context.shared[seen] = key_ranges(metadata, *seen[2:])
-        ranges = context.shared[seen]
+        ranges = key_ranges(context, metadata, query.shape[0], settings.left, settings.right)
         if ranges is not None:
             settings = settings._replace(left=-1, right=-1)
-        call = self.paged_call(metadata, query, *owner.caches(), settings)
+        call = self.paged_call(metadata, query, *owner.caches(state), settings)
         tensors = call[0]
         if ranges is not None:
             tensors["mask_offset"] = ranges
         if self.quantised:
-            tensors["k_descale"] = owner._k_scale.to(query.device, non_blocking=True)
-            tensors["v_descale"] = owner._v_scale.to(query.device, non_blocking=True)
+            tensors["k_descale"] = scale_on(state.k_scale, query.device)
+            tensors["v_descale"] = scale_on(state.v_scale, query.device)
         if self.quantize_query:
-            scale = tensors["q_descale"] = self._q_scale.to(query.device, non_blocking=True)
+            scale = tensors["q_descale"] = scale_on(state.q_scale, query.device)
             grouped = query.unflatten(1, (self.num_kv_heads, -1))
             tensors["q"] = fp8.quantize(grouped, scale.view(-1, 1, 1), fp8.E4M3).flatten(1, 2)
         return call

@@ -8,7 +8,7 @@ from torch import Tensor
 from attnfuse.ops import define
 from attnfuse.serving import ragged
 from attnfuse.serving.calls import SCHEMA, Settings, Tensors
-from attnfuse.serving.checks import require
+from attnfuse.serving.checks import refuse_tangents, require
 from attnfuse.serving.contents import check_contents
 
 
@@ -77,6 +77,7 @@ def append_slots(
     settings: Settings,
 ) -> tuple[Tensor, Tensor]:
     """The slot and position of each new token, once the attention that follows is known to work."""
+    refuse_tangents(**tensors)
     detached = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors.values()]
     return _append_slots_op(
         before, count, rotary_rows, detached, " ".join(tensors), max_q, max_k, *settings

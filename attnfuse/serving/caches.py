@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnfuse import ops
 from attnfuse.serving import fp8
-from attnfuse.serving.checks import INDICES, expect, invalid, within
+from attnfuse.serving.checks import INDICES, expect, invalid, refuse_tangents, within
 from attnfuse.serving.views import define_for_views
 from attnfuse.serving.writes import write_slots
 from attnfuse.torch_internals.functional import guard_shared_offsets, when_functionalised
@@ -84,6 +84,10 @@ def store(
     names: str,
 ) -> None:
     """A cache is no part of autograd's graph, even if what it stores is."""
+    for cache, source in zip(caches, sources):
+        refuse_tangents(cache=cache, source=source)
+    for scale in scales:
+        refuse_tangents(scale=scale)
     sources, scales = ([t.detach() if t.requires_grad else t for t in x] for x in (sources, scales))
     guard_shared_offsets(caches[0])
     write_slots(caches, sources, scales, slots, kv_cache_dtype, names)
@@ -104,6 +108,9 @@ def _scales(kv_cache_dtype: str, device: torch.device, *scales: Scale) -> list[T
 def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
     """For each row (a, b) of the mapping, dst[b] = src[a]. The devices may differ."""
     expect("dst", dst, (None, *src.shape[1:]), (src.dtype,))
+    if src.is_meta and not dst.is_meta:
+        raise invalid("src", "must be on a device that holds data")
+    refuse_tangents(src=src, dst=dst)
     pages = _pages(block_mapping, src.shape[0], dst.shape[0])
     guard_shared_offsets(dst)
     copy_pages(dst, src, *pages)
@@ -120,6 +127,7 @@ def copy_blocks(
         return
     pages = caches[0].shape[0]
     for cache in caches:
+        refuse_tangents(cache=cache)
         pages = min(pages, cache.shape[0])
     sources, targets = _pages(block_mapping, pages, pages)
     for cache in caches:

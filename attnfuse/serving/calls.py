@@ -85,6 +85,13 @@ def given(**tensors: Tensor | None) -> Tensors:
     return {role: tensor for role, tensor in tensors.items() if tensor is not None}
 
 
+def longest(stated: int | Tensor | None, otherwise: int) -> int:
+    """A stated maximum length only saves work, so a graph does without one that is a tensor."""
+    if isinstance(stated, Tensor):
+        return otherwise if torch.compiler.is_compiling() else int(stated)
+    return otherwise if stated is None else stated
+
+
 def window(window_size: Sequence[int] | None, causal: bool) -> tuple[int, int]:
     """How far a query sees to its left and right. Causal is a right side of zero."""
     if window_size is None:

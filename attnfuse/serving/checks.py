@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.ops import define
 from attnfuse.torch_internals import assert_on_device
+from attnfuse.torch_internals.tensors import in_forward_mode
 
 FLOATS = FLOAT_DTYPES
 INDICES = (torch.int32, torch.int64)
@@ -42,6 +44,16 @@ def _fits(found: Sequence[int], wanted: Sequence[int | None]) -> bool:
         if other is not None and size != other:
             return False
     return True
+
+
+def refuse_tangents(**tensors: Tensor | None) -> None:
+    """An op has no forward-mode rule, and PyTorch would drop the tangent without a word."""
+    if in_forward_mode():
+        for name, tensor in tensors.items():
+            if tensor is not None and unpack_dual(tensor).tangent is not None:
+                raise NotImplementedError(
+                    f"attnfuse: {name} has a tangent, but the serving ops have no forward-mode AD"
+                )
 
 
 def require(holds: Tensor, name: str, problem: str) -> None:

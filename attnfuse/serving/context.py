@@ -1,14 +1,16 @@
 """What the layers need to know about a batch, handed over outside the compiled graph."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnfuse.serving.checks import invalid
+from attnfuse.torch_internals.tensors import version
 
 Callback = Callable[[str, Any], None]  # takes a layer's name and its cache
 
@@ -36,10 +38,21 @@ class ForwardContext:
     slot_mapping: Tensor | Mapping[str, Tensor] | None = None
     before_read: Callback | None = None
     after_write: Callback | None = None
-    # What the first layer worked out about the batch, for the others.
+    # What `remembered` keeps.
     shared: dict[tuple[Any, ...], Any] = field(default_factory=dict, repr=False)
     # The layers that `before_read` has been called for, and that have yet to attend.
     loaded: set[str] = field(default_factory=set, repr=False)
+    # For each layer that has calibrated and has yet to attend: the scales that it had before.
+    scales_before: dict[str, list[Tensor]] = field(default_factory=dict, repr=False)
+
+    def remembered(
+        self, key: tuple[Any, ...], sources: Sequence[Tensor], work_out: Callable[[], Any]
+    ) -> Any:
+        """What one layer worked out from the batch serves the others, until its sources change."""
+        known = self.shared.get(key)
+        if known is None or not all(map(_is_unchanged, sources, known[0])):
+            known = self.shared[key] = [_snapshot(source) for source in sources], work_out()
+        return known[1]
 
     def metadata_for(self, layer_name: str) -> Any:
         metadata = self.attn_metadata
@@ -55,6 +68,18 @@ class ForwardContext:
         return getattr(self.metadata_for(layer_name), "slot_mapping", None) if own is None else own
 
 
+def _snapshot(tensor: Tensor) -> tuple[Tensor, int | None]:
+    return tensor.clone() if tensor.is_cpu else tensor, version(tensor)
+
+
+def _is_unchanged(tensor: Tensor, snapshot: tuple[Tensor, int | None]) -> bool:
+    """By contents, as an edit through NumPy moves no version. The host cannot wait for a GPU's."""
+    earlier, earlier_version = snapshot
+    if tensor.is_cpu and earlier.is_cpu:
+        return tensor.dtype == earlier.dtype and torch.equal(tensor, earlier)
+    return tensor is earlier and earlier_version is not None and version(tensor) == earlier_version
+
+
 _current: ContextVar[ForwardContext | None] = ContextVar("forward_context", default=None)
 
 
@@ -68,7 +93,7 @@ def set_forward_context(
 ) -> Iterator[ForwardContext]:
     """Describe the batch of one forward pass, for all the layers or by layer name.
 
-    With no metadata, as in a run that measures memory, layers store nothing and give zeros.
+    With no metadata, as in a run that measures memory, layers give zeros and do not calibrate.
     """
     context = ForwardContext(attn_metadata, slot_mapping, before_read, after_write)
     token = _current.set(context)
@@ -76,6 +101,10 @@ def set_forward_context(
         yield context
     finally:
         _current.reset(token)
+
+
+def has_forward_context() -> bool:
+    return _current.get() is not None
 
 
 def get_forward_context() -> ForwardContext:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnfuse.serving import caches
 from attnfuse.serving.batches import append_slots
-from attnfuse.serving.calls import UNBOUNDED, Settings, dropout_seed, given, window
+from attnfuse.serving.calls import UNBOUNDED, Settings, dropout_seed, given, longest, window
 from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid
 from attnfuse.serving.companions import rotate
 from attnfuse.serving.fp8 import FP8
@@ -21,8 +21,8 @@ def flash_attn_varlen_func(
     v: Tensor,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor | None = None,
-    max_seqlen_q: int | None = None,
-    max_seqlen_k: int | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -81,8 +81,7 @@ def flash_attn_varlen_func(
     settings = Settings(
         "varlen", dtype, *scores, invariant=_whole(num_splits), deterministic=deterministic
     )
-    max_q = q.shape[0] if max_seqlen_q is None else max_seqlen_q
-    call = tensors, max_q, UNBOUNDED if max_seqlen_k is None else max_seqlen_k, settings
+    call = tensors, longest(max_seqlen_q, q.shape[0]), longest(max_seqlen_k, UNBOUNDED), settings
     if not (return_softmax_lse or return_attn_probs):
         return attend(*call) if out is None else out.copy_(attend(*call))
     result, lse = attend_with_lse(*call)

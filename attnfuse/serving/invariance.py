@@ -36,7 +36,7 @@ def is_batch_invariant() -> bool:
 def project_heads(x: Tensor, weight: Tensor) -> Tensor:
     """[tokens, heads, n] times [heads, n, m], head by head."""
     if not is_batch_invariant():
-        return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1).to(x.dtype)
+        return torch.bmm(x.transpose(0, 1).to(weight.dtype), weight).transpose(0, 1).to(x.dtype)
     # A library's matrix product picks its order of summation by shape and thread count.
     parts = x.split(max(1, _PRODUCTS_AT_ONCE // weight.numel()))
     return torch.cat([_sum_in_pairs(part.float()[..., None] * weight) for part in parts]).to(x)

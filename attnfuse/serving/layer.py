@@ -3,24 +3,39 @@
 import gc
 import math
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from attnfuse import kernels
 from attnfuse.serving import fp8
 from attnfuse.serving.calls import UNBOUNDED, Settings, Tensors
-from attnfuse.serving.checks import FLOATS, expect, invalid
+from attnfuse.serving.checks import FLOATS, expect, invalid, refuse_tangents
 from attnfuse.serving.contents import check_contents
 from attnfuse.serving.context import ForwardContext, bound, required
 from attnfuse.serving.ragged import prepare
+from attnfuse.serving.scales import ScaledModule
+from attnfuse.serving.specs import AttentionType
 
 Call = tuple[Tensors, int, int, Settings]
 
-_SCALES = ("q_scale", "k_scale", "v_scale", "prob_scale")
 _layers: "weakref.WeakValueDictionary[str, Layer]" = weakref.WeakValueDictionary()
+
+
+class State(NamedTuple):
+    """Every tensor of a layer that its ops read or write. They take these as arguments."""
+
+    kv_cache: Tensor | None = None  # the keys, if the cache is a pair of tensors
+    value_cache: Tensor | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+    q_scale: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    kv_b_proj: Tensor | None = None
+    topk_indices: Tensor | None = None
 
 
 def find_layer(name: str, argument: str = "layer_name") -> "Layer":
@@ -30,26 +45,33 @@ def find_layer(name: str, argument: str = "layer_name") -> "Layer":
     return layer
 
 
+def detached(name: str, tensor: Tensor) -> Tensor:
+    """A tensor apart from autograd, since layers have no gradient."""
+    refuse_tangents(**{name: tensor})
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def scale_on(scale: Tensor | None, device: torch.device) -> Tensor:
+    if scale is None:
+        raise invalid("the scales", "of an fp8 cache must be passed along with it")
+    return scale.to(device, non_blocking=True)
+
+
 def by_heads(name: str, x: Tensor, heads: int, size: int, like: Tensor) -> Tensor:
     """A layer's input as [tokens, heads, size], apart from autograd."""
     expect(name, x, (None, heads * size) if x.ndim == 2 else (None, heads, size), FLOATS)
     expect(name, x, None, (like.dtype,), like.device)
-    x = x.detach() if x.requires_grad else x
+    x = detached(name, x)
     return x.unflatten(1, (heads, size)) if x.ndim == 2 else x
 
 
-class Layer(nn.Module):
+class Layer(ScaledModule):
     """A subclass's `forward` calls the unified ops, which call back `store` and `attend`."""
 
-    q_range, k_range, v_range = 200.0, 200.0, 100.0
+    attn_type = AttentionType.DECODER
     num_heads: int
     head_size_v: int
-    _q_scale: Tensor
-    _k_scale: Tensor
-    _v_scale: Tensor
-    _prob_scale: Tensor
-    # The compiler cannot see the cache. This stands in for it: writes declare that they change it
-    # and reads take it, so none is dropped or reordered.
+    # Orders the ops of callers that do not pass the cache: writes declare that they change this.
     cache_token: Tensor
 
     def __init__(
@@ -60,29 +82,43 @@ class Layer(nn.Module):
         quant_config: Any,
         attn_backend: str | None = None,
     ) -> None:
-        super().__init__()
         if attn_backend is not None and attn_backend not in kernels.LOWERINGS:
             raise invalid("attn_backend", f"must be in {kernels.LOWERINGS}, not {attn_backend!r}")
-        self.layer_name, self.num_kv_heads, self.attn_backend = prefix, num_kv_heads, attn_backend
-        self.dtype = torch.get_default_dtype()
-        self.block_size = getattr(cache_config, "block_size", None) or 16
-        self.kv_cache_dtype = getattr(cache_config, "cache_dtype", "auto")
-        self.calculate_kv_scales = getattr(cache_config, "calculate_kv_scales", False)
+        cache_dtype = getattr(cache_config, "cache_dtype", "auto")
+        calibrate = getattr(cache_config, "calculate_kv_scales", False)
         scheme = getattr(quant_config, "kv_cache_scheme", None)
-        if scheme is not None and self.kv_cache_dtype == "auto":
-            self.kv_cache_dtype, self.calculate_kv_scales = "fp8", False
-        self.quantised = fp8.stored_dtype(self.kv_cache_dtype, "cache_dtype") is not None
-        # Unlike `calculate_kv_scales` this never changes, so calibrating costs no second graph.
-        self.may_calibrate = self.quantised or self.calculate_kv_scales
-        self.kv_cache: Any = None
-        self.register_buffer("cache_token", torch.zeros(1, dtype=torch.int32), persistent=False)
+        if scheme is not None and cache_dtype == "auto":
+            cache_dtype, calibrate = "fp8", False
         per_head = scheme is not None and scheme.get("strategy") == "attn_head"
-        for name in _SCALES:
-            shape = (num_kv_heads,) if per_head and name != "prob_scale" else ()
-            self.register_buffer(f"_{name}", torch.ones(shape, dtype=torch.float32))
-            if quant_config is not None:  # negative until a checkpoint says otherwise
-                unset = torch.full(shape, -1.0, dtype=torch.float32)
-                self.register_parameter(name, nn.Parameter(unset, requires_grad=False))
+        super().__init__((num_kv_heads,) if per_head else (), quant_config is not None, calibrate)
+        self.layer_name, self.num_kv_heads, self.attn_backend = prefix, num_kv_heads, attn_backend
+        default = torch.get_default_dtype()
+        self.dtype = default if default in FLOATS else torch.float32
+        self.block_size = getattr(cache_config, "block_size", None) or 16
+        self.kv_cache_dtype = cache_dtype
+        self.quantised = fp8.stored_dtype(cache_dtype, "cache_dtype") is not None
+        # Unlike `calculate_kv_scales` this never changes, so calibrating costs no second graph.
+        self.may_calibrate = self.quantised or calibrate
+        self.kv_cache: Any = None
+        self._renew_token()
+
+    def _renew_token(self) -> None:
+        """Beside the scales. No checkpoint holds it, so it must never be left on `meta`."""
+        with torch.inference_mode(False):
+            token = torch.zeros(1, dtype=torch.int32, device=self._k_scale.device)
+        self.register_buffer("cache_token", token, persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._renew_token()
+        cast = fn(self._k_scale.new_empty(0, dtype=self.dtype)).dtype
+        self.dtype = cast if cast in FLOATS else self.dtype
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        if self.cache_token.device != self._k_scale.device:
+            self._renew_token()
 
     def claim_name(self) -> None:
         """The last step of construction, so that a layer that failed holds no name."""
@@ -96,6 +132,8 @@ class Layer(nn.Module):
         """A copy that kept the name unclaimed would run on the original's cache."""
         super().__setstate__(state)
         self.claim_name()
+        self._own_scales()
+        self._renew_token()
 
     def get_attn_backend(self) -> str:
         cache = self.kv_cache[0] if isinstance(self.kv_cache, list | tuple) else self.kv_cache
@@ -103,32 +141,9 @@ class Layer(nn.Module):
         return kernels.choose(device, self.attn_backend or kernels.forced())
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        """Take the scales that a checkpoint gave. One of k's and v's stands for both."""
+        """Take the scales that a checkpoint gave, and the dtype of an `auto` cache."""
         self.dtype = act_dtype
-        if not hasattr(self, "k_scale"):
-            return
-        found = {name: getattr(self, name).detach().float() for name in _SCALES}
-        loaded = {name: scale for name, scale in found.items() if (scale > 0).all()}
-        for name, other in (("k_scale", "v_scale"), ("v_scale", "k_scale"), ("q_scale", "k_scale")):
-            if name not in loaded and other in loaded:
-                loaded[name] = loaded[other]
-        for name in _SCALES:
-            setattr(self, f"_{name}", loaded.get(name, torch.ones_like(found[name])).clone())
-            delattr(self, name)
-        if "k_scale" in loaded:
-            self.calculate_kv_scales = False
-
-    def calc_kv_scales(self, query: Tensor, key: Tensor | None, value: Tensor | None) -> None:
-        if query.shape[0] == 0:
-            return
-        sources = (query, self.q_range), (key, self.k_range), (value, self.v_range)
-        for name, (x, span) in zip(("_q_scale", "_k_scale", "_v_scale"), sources):
-            if x is not None:
-                shape = getattr(self, name).shape
-                by_head = x.detach().abs().reshape(x.shape[0], shape.numel(), -1)
-                top = by_head.amax((0, 2)).float().view(shape)
-                setattr(self, name, torch.where(top > 0, top / span, 1.0))
-        self.calculate_kv_scales = False
+        self.settle_scales()
 
     def cache_dtype(self) -> torch.dtype:
         return fp8.stored_dtype(self.kv_cache_dtype) or self.dtype
@@ -147,10 +162,35 @@ class Layer(nn.Module):
 
     def bound_cache(self) -> Any:
         cache = self.kv_cache
-        if cache is None:
-            raise invalid("kv_cache", f"of {self.layer_name!r} is not set: see get_kv_cache_spec")
         # vLLM once kept a list, with an entry for each virtual engine.
         return cache[0] if isinstance(cache, list) and len(cache) == 1 else cache
+
+    def cache_tensors(self) -> tuple[Tensor | None, Tensor | None]:
+        """The first two fields of a `State`."""
+        cache = self.bound_cache()
+        if cache is None or isinstance(cache, Tensor):
+            return cache, None
+        if not isinstance(cache, list | tuple) or len(cache) != 2:
+            raise invalid("kv_cache", "must be a tensor, or a pair of them")
+        return cache[0], cache[1]
+
+    def cache_in(self, state: State) -> Any:
+        """The cache that an op was given, in the form in which it was bound."""
+        if state.kv_cache is None:
+            raise invalid("kv_cache", f"of {self.layer_name!r} is not set: see get_kv_cache_spec")
+        if state.value_cache is None:
+            return state.kv_cache
+        keys, values = self.cache_tensors()
+        is_bound = keys is state.kv_cache and values is state.value_cache
+        return self.bound_cache() if is_bound else state[:2]
+
+    def state_for(self, query: Tensor) -> State:
+        """`state`, checked before anything is written."""
+        state = self.state()
+        for name, tensor in zip(State._fields, state):
+            if tensor is not None and tensor.is_meta and not query.is_meta:
+                raise invalid(name, f"of {self.layer_name!r} is on the meta device: it has no data")
+        return state
 
     def paged_call(
         self, metadata: Any, query: Tensor, keys: Tensor, values: Tensor, settings: Settings
@@ -169,20 +209,31 @@ class Layer(nn.Module):
     def check_batch(self, context: ForwardContext, keys: Tensor, tokens: int | None) -> None:
         """Refuse bad metadata before the first write, and not again for each layer."""
         metadata = context.metadata_for(self.layer_name)
-        seen = ("checked", id(metadata), keys.shape[:2], keys.device, tokens)
-        if metadata is not None and seen not in context.shared:
-            keys = fp8.typed(keys, self.kv_cache_dtype)
-            query = keys.new_empty(()).expand(
-                2**31 - 1 if tokens is None else tokens, *keys.shape[2:]
-            )
-            call = self.paged_call(metadata, query, keys, keys, Settings("layer", torch.float32))
-            check_contents(call[0], prepare(*call)[1], "layer")
-            context.shared[seen] = True
+        if metadata is None:
+            return
 
-    def store(self, context: ForwardContext, key: Tensor, value: Tensor, slots: Tensor) -> None:
+        def check() -> None:
+            typed = fp8.typed(keys, self.kv_cache_dtype)
+            count = 2**31 - 1 if tokens is None else tokens
+            query = typed.new_empty(()).expand(count, *keys.shape[2:])
+            call = self.paged_call(metadata, query, typed, typed, Settings("layer", torch.float32))
+            check_contents(call[0], prepare(*call)[1], "layer")
+
+        # A GPU's failed check ends the process, so there the kernels' own checks do for an edit.
+        names = ("query_start_loc", "seq_lens", "block_table") if keys.is_cpu else ()
+        maxima = bound(metadata, "max_query_len", -1), bound(metadata, "max_seq_len", -1)
+        seen = ("checked", id(metadata), keys.shape[:2], keys.device, tokens, maxima)
+        context.remembered(seen, [required(metadata, name) for name in names], check)
+
+    def state(self) -> State:
         raise NotImplementedError
 
-    def attend(self, context: ForwardContext, metadata: Any, *inputs: Any) -> Tensor:
+    def store(
+        self, context: ForwardContext, state: State, key: Tensor, value: Tensor, slots: Tensor
+    ) -> None:
+        raise NotImplementedError
+
+    def attend(self, context: ForwardContext, state: State, metadata: Any, *inputs: Any) -> Tensor:
         raise NotImplementedError
 
     def cache_owner(self) -> "Layer | None":

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnfuse.serving import fp8
-from attnfuse.serving.calls import Settings, dropout_seed, given, window
+from attnfuse.serving.calls import UNBOUNDED, Settings, dropout_seed, given, longest, window
 from attnfuse.serving.checks import FLOATS, expect, invalid
 from attnfuse.serving.ragged import attend
 
@@ -19,7 +19,7 @@ def paged_attention_v1(
     block_tables: Tensor,
     seq_lens: Tensor,
     block_size: int,
-    max_seq_len: int,
+    max_seq_len: int | Tensor,
     alibi_slopes: Tensor | None = None,
     kv_cache_dtype: str = "auto",
     k_scale: Tensor | float | None = None,
@@ -63,7 +63,7 @@ def paged_attention_v1(
         sparse_block=blocksparse_block_size,
         sliding_step=blocksparse_head_sliding_step,
     )
-    out.copy_(attend(tensors, 1, max_seq_len, settings))
+    out.copy_(attend(tensors, 1, longest(max_seq_len, UNBOUNDED), settings))
 
 
 def paged_attention_v2(
@@ -79,7 +79,7 @@ def paged_attention_v2(
     block_tables: Tensor,
     seq_lens: Tensor,
     block_size: int,
-    max_seq_len: int,
+    max_seq_len: int | Tensor,
     alibi_slopes: Tensor | None = None,
     kv_cache_dtype: str = "auto",
     k_scale: Tensor | float | None = None,
@@ -122,8 +122,8 @@ def varlen_attention(
     seqlen_q: Tensor,  # cumulative
     seqlen_k: Tensor,
     alibi_slopes: Tensor | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
     pdropout: float = 0.0,
     softmax_scale: float | None = None,
     zero_tensors: bool = False,
@@ -151,4 +151,5 @@ def varlen_attention(
     left, right = window((window_size_left, window_size_right), is_causal)
     cap = 0.0 if logits_soft_cap is None else logits_soft_cap
     settings = Settings("ipex", query.dtype, softmax_scale, left, right, cap, pdropout)
-    out.copy_(attend(tensors, max_seqlen_q, max_seqlen_k, settings))
+    maxima = longest(max_seqlen_q, query.shape[0]), longest(max_seqlen_k, UNBOUNDED)
+    out.copy_(attend(tensors, *maxima, settings))

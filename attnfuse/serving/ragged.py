@@ -10,7 +10,7 @@ from attnfuse import launch, ops
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.serving import fp8
 from attnfuse.serving.calls import SCHEMA, Settings, Tensors, name_of
-from attnfuse.serving.checks import expect, invalid
+from attnfuse.serving.checks import expect, invalid, refuse_tangents
 from attnfuse.serving.contents import check_contents
 from attnfuse.serving.invariance import is_batch_invariant
 from attnfuse.serving.shapes import Sizes, measure
@@ -60,6 +60,7 @@ def run(
 
 def attend(tensors: Tensors, max_q: int, max_k: int, settings: Settings) -> Tensor:
     """The traceable form of `run`."""
+    refuse_tangents(**tensors)
     operator = ragged_attention_with_stats if _needs_gradients(tensors) else ragged_attention
     found = operator(list(tensors.values()), " ".join(tensors), max_q, max_k, *settings)
     return found if isinstance(found, Tensor) else found[0]
@@ -68,6 +69,7 @@ def attend(tensors: Tensors, max_q: int, max_k: int, settings: Settings) -> Tens
 def attend_with_lse(
     tensors: Tensors, max_q: int, max_k: int, settings: Settings
 ) -> tuple[Tensor, Tensor]:
+    refuse_tangents(**tensors)
     call = list(tensors.values()), " ".join(tensors), max_q, max_k, *settings
     out, stats = ragged_attention_with_stats(*call)
     return out, log_sum_exp(stats)

@@ -8,7 +8,7 @@ from torch import Tensor
 from attnfuse.serving.batches import locate
 from attnfuse.serving.calls import UNBOUNDED
 from attnfuse.serving.checks import INDICES, expect, invalid
-from attnfuse.serving.context import required
+from attnfuse.serving.context import ForwardContext, required
 
 
 def prefix_ranges(metadata: Any) -> Tensor | None:
@@ -23,13 +23,33 @@ def prefix_ranges(metadata: Any) -> Tensor | None:
             raise invalid("mm_prefix_range", "names a sequence that is not in the batch")
         most = max(1, *map(len, listed.values()))
         rows = [[*listed.get(n, []), *[(0, 0)] * most][:most] for n in range(len(lengths))]
-        return torch.tensor(rows).to(lengths.device, non_blocking=True)
+        return torch.tensor(rows, device="cpu").to(lengths.device, non_blocking=True)
     assert ranges is not None
     expect("mm_prefix_range_tensor", ranges, (len(lengths), None, 2), INDICES, lengths.device)
     return ranges if ranges.numel() else None
 
 
-def key_ranges(metadata: Any, tokens: int, left: int, right: int) -> Tensor | None:
+def has_prefix_ranges(metadata: Any) -> bool:
+    ranges = getattr(metadata, "mm_prefix_range_tensor", None)
+    return bool(getattr(metadata, "mm_prefix_range", None) if ranges is None else ranges.numel())
+
+
+def key_ranges(
+    context: ForwardContext, metadata: Any, tokens: int, left: int, right: int
+) -> Tensor | None:
+    if not has_prefix_ranges(metadata):
+        return None
+    sources = [required(metadata, "query_start_loc"), required(metadata, "seq_lens")]
+    ranges = getattr(metadata, "mm_prefix_range_tensor", None)
+    listed = repr(metadata.mm_prefix_range) if ranges is None else None
+    return context.remembered(
+        ("ranges", id(metadata), tokens, left, right, listed),
+        sources if ranges is None else [*sources, ranges],
+        lambda: _key_ranges(metadata, tokens, left, right),
+    )
+
+
+def _key_ranges(metadata: Any, tokens: int, left: int, right: int) -> Tensor | None:
     """Each token's first key and one past its last, as `mask_offset` holds them.
 
     A token's window and the ranges around it all hold its own position, so together they are
@@ -39,6 +59,8 @@ def key_ranges(metadata: Any, tokens: int, left: int, right: int) -> Tensor | No
     if ranges is None:
         return None
     starts, lengths = required(metadata, "query_start_loc"), required(metadata, "seq_lens")
+    if len(lengths) == 0:
+        return None
     sequence, index, _ = locate(starts, tokens)
     position = (index + (lengths - starts.diff())[sequence])[:, None]
     low, high = ranges[sequence].long().unbind(2)

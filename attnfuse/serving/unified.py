@@ -1,6 +1,8 @@
 """The ops that layers are made of. Each finds its layer by name, and its batch in the context.
 
-No length or table enters the graph, so one graph serves every batch.
+No length or table enters the graph, so one graph serves every batch. The layer's own tensors do:
+an op works on those that it is given, which in compiled code may be newer than the layer's. A
+caller that leaves them out gets the layer's, and the compiler does not see them.
 """
 
 from collections.abc import Callable
@@ -10,10 +12,13 @@ import torch
 from torch import Tensor
 
 from attnfuse import ops
-from attnfuse.serving import fp8
-from attnfuse.serving.checks import FLOATS, expect, invalid
-from attnfuse.serving.context import ForwardContext, get_forward_context
-from attnfuse.serving.layer import Layer, find_layer
+from attnfuse.serving import calibration, fp8, views
+from attnfuse.serving.checks import FLOATS, expect, invalid, refuse_tangents
+from attnfuse.serving.context import ForwardContext, get_forward_context, has_forward_context
+from attnfuse.serving.layer import Layer, State, find_layer
+from attnfuse.serving.scales import overwrite
+from attnfuse.torch_internals.functional import guard_shared_offsets, when_functionalised
+from attnfuse.torch_internals.inductor import add_to_cache_key
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -23,30 +28,61 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
     return op
 
 
-def _calibrate(query: Tensor, key: Any, value: Any, layer_name: str, token: Any = None) -> None:
+def _calibrate(
+    query: Tensor, key: Any, value: Any, layer_name: str, token: Any = None, *scales: Any
+) -> None:
     layer = find_layer(layer_name)
-    if layer.calculate_kv_scales:
+    if not layer.calculate_kv_scales:
+        return
+    if scales or has_forward_context():
+        calibration.calibrate(get_forward_context(), layer, query, key, value)
+    else:  # called on its own, with no batch to tell padding by
         layer.calc_kv_scales(query, key, value)
+    if not layer.calculate_kv_scales:
+        for given, own in zip(scales, layer.scales()):
+            if given is not None and given is not own:
+                overwrite(given, own)
 
 
-def _load(context: ForwardContext, layer: Layer) -> None:
+def _load(context: ForwardContext, layer: Layer, state: State) -> None:
     """Ahead of the layer's own write too, which pages that arrive would otherwise undo."""
     if context.before_read is not None and layer.layer_name not in context.loaded:
         owner = layer.cache_owner()
         if owner is not None:
-            context.before_read(layer.layer_name, owner.bound_cache())
+            context.before_read(layer.layer_name, owner.cache_in(state))
             context.loaded.add(layer.layer_name)
 
 
-def _update(key: Tensor, value: Tensor, layer_name: str, token: Any = None) -> Tensor:
+def _abandon(context: ForwardContext, layer: Layer) -> None:
+    """Leave nothing of a call that failed for the next one to find."""
+    context.loaded.discard(layer.layer_name)
+    calibration.undo(context, layer)
+
+
+def _update(key: Any, value: Any, layer_name: str, token: Any = None, *given: Any) -> Tensor:
     context, layer = get_forward_context(), find_layer(layer_name)
-    slots = context.slots_for(layer_name)
-    if slots is not None and layer.cache_owner() is layer:
-        _load(context, layer)
-        layer.store(context, key, value, slots)
-        if context.after_write is not None:
-            context.after_write(layer_name, layer.bound_cache())
-    return key.new_empty(0)
+    try:
+        refuse_tangents(key=key, value=value)
+        state, slots = State(*given) if given else layer.state(), context.slots_for(layer_name)
+        if key is None:
+            if context.metadata_for(layer_name) is not None:
+                _load(context, layer, state)
+        elif slots is not None and layer.cache_owner() is layer:
+            _load(context, layer, state)
+            layer.store(context, state, key, value, slots)
+            if context.after_write is not None:
+                context.after_write(layer_name, layer.cache_in(state))
+    except BaseException:
+        _abandon(context, layer)
+        raise
+    return _fake_update(key, value, layer_name, token)
+
+
+def _fake_update(key: Any, value: Any, layer_name: str, token: Any = None, *given: Any) -> Tensor:
+    if (key is None) != (value is None) or (key is None and token is None):
+        raise invalid("key", "and value are both needed")
+    _check_devices(key, value, token, *given)
+    return (token if key is None else key).new_empty(0)
 
 
 def _attend(
@@ -56,21 +92,61 @@ def _attend(
     layer_name: str,
     dependency: Any = None,
     token: Any = None,
-    *extra: Any,
+    chosen: Any = None,
+    value_size: int | None = None,
+    *given: Any,
 ) -> Tensor:
     context, layer = get_forward_context(), find_layer(layer_name)
-    metadata = context.metadata_for(layer_name)
-    if metadata is None:
-        return _fake_attend(query, key, value, layer_name).zero_()
-    _load(context, layer)
-    context.loaded.discard(layer_name)
-    with torch.no_grad():
-        return layer.attend(context, metadata, query, key, value, *extra)
+    try:
+        refuse_tangents(query=query, key=key, value=value)
+        metadata = context.metadata_for(layer_name)
+        if metadata is None:
+            return query.new_zeros((query.shape[0], layer.num_heads, layer.head_size_v))
+        state = layer.state() if value_size is None else State(*given)
+        if chosen is not None:
+            state = state._replace(topk_indices=chosen)
+        _load(context, layer, state)
+        context.loaded.discard(layer_name)
+        with torch.no_grad():
+            result = layer.attend(context, state, metadata, query, key, value)
+    except BaseException:
+        _abandon(context, layer)
+        raise
+    context.scales_before.pop(layer_name, None)
+    return result
 
 
-def _fake_attend(query: Tensor, key: Any, value: Any, layer_name: str, *rest: Any) -> Tensor:
+def _fake_attend(
+    query: Tensor,
+    key: Any,
+    value: Any,
+    layer_name: str,
+    dependency: Any = None,
+    token: Any = None,
+    chosen: Any = None,
+    value_size: int | None = None,
+    *given: Any,
+) -> Tensor:
+    _check_devices(query, key, value, dependency, token, chosen, *given)
+    if value_size is not None:
+        return query.new_empty((*query.shape[:2], value_size))
     layer = find_layer(layer_name)
+    # The graph does not hold these sizes, and the compile cache outlives the layer.
+    add_to_cache_key(f"attnfuse layer {layer_name}", f"{layer.num_heads} {layer.head_size_v}")
     return query.new_empty((query.shape[0], layer.num_heads, layer.head_size_v))
+
+
+def _without_indices(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`unified_attention` has the arguments of `unified_mla_attention`, less `topk_indices`."""
+    return lambda *args: function(*args[:6], None, *args[6:]) if args[6:] else function(*args)
+
+
+def _check_devices(first: Tensor | None, *others: Tensor | None) -> None:
+    """One tensor on `meta` makes PyTorch run an op's fake, whose result holds anything."""
+    if first is not None and not first.is_meta:
+        for tensor in others:
+            if tensor is not None and tensor.is_meta:
+                raise invalid("an argument", "is on the meta device, but the tokens are not")
 
 
 def _fill(output: Tensor, scale: Tensor | None, block_scale: Tensor | None, run: Any) -> None:
@@ -102,23 +178,82 @@ def _define_with_output(attention: Any, inputs: str, rest: str) -> Any:
 
 _QKV, _MLA = "Tensor query, Tensor? key, Tensor? value", "Tensor q, Tensor kv_c_normed, Tensor k_pe"
 _WRITES = "str layer_name, Tensor(a!)? cache_token=None"
-_READS = "Tensor? kv_cache_dummy_dep=None, Tensor? cache_token=None"
-_SPARSE = f"{_READS}, Tensor? topk_indices=None"
+_ORDER = "Tensor? kv_cache_dummy_dep=None, Tensor? cache_token=None"
+_STATE = ", ".join(["int? value_size=None", *(f"Tensor? {x}=None" for x in State._fields[:-1])])
+_READS, _SPARSE = f"{_ORDER}, {_STATE}", f"{_ORDER}, Tensor? topk_indices=None, {_STATE}"
 
 maybe_calc_kv_scales = _define(
-    f"maybe_calc_kv_scales({_QKV}, {_WRITES}) -> ()", _calibrate, lambda *args: None
+    f"maybe_calc_kv_scales({_QKV}, {_WRITES}, Tensor(b!)? q_scale=None, "
+    "Tensor(c!)? k_scale=None, Tensor(d!)? v_scale=None) -> ()",
+    _calibrate,
+    lambda *args: None,
 )
 torch.fx.node.has_side_effect(maybe_calc_kv_scales)
 unified_kv_cache_update = _define(
-    f"unified_kv_cache_update(Tensor key, Tensor value, {_WRITES}) -> Tensor",
+    f"unified_kv_cache_update(Tensor? key, Tensor? value, {_WRITES}, Tensor(b!)? kv_cache=None, "
+    "Tensor(c!)? value_cache=None, Tensor? k_scale=None, Tensor? v_scale=None) -> Tensor",
     _update,
-    lambda key, *rest: key.new_empty(0),
+    _fake_update,
 )
 unified_attention = _define(
-    f"unified_attention({_QKV}, str layer_name, {_READS}) -> Tensor", _attend, _fake_attend
+    f"unified_attention({_QKV}, str layer_name, {_READS}) -> Tensor",
+    _without_indices(_attend),
+    _without_indices(_fake_attend),
 )
 unified_mla_attention = _define(
     f"unified_mla_attention({_MLA}, str layer_name, {_SPARSE}) -> Tensor", _attend, _fake_attend
 )
 unified_attention_with_output = _define_with_output(unified_attention, _QKV, _READS)
 unified_mla_attention_with_output = _define_with_output(unified_mla_attention, _MLA, _SPARSE)
+
+
+def update(layer: Layer, state: State, token: Tensor, key: Any, value: Any) -> Tensor:
+    """A layer's call of `unified_kv_cache_update`. With no key, only `before_read` may write."""
+    caches = state.kv_cache, state.value_cache
+    for cache in caches:
+        if cache is not None:
+            guard_shared_offsets(cache)
+    scales = state.k_scale, state.v_scale
+    return unified_kv_cache_update(key, value, layer.layer_name, token, *caches, *scales)
+
+
+# The update's twin for functionalised graphs, which `views` explains.
+
+
+def _update_in_base(key: Any, value: Any, name: str, token: Any, *rest: Any) -> Tensor:
+    base, value_base, k_scale, v_scale, dtype, place, value_dtype, value_place = rest
+    if base is None:
+        return _update(key, value, name, token)
+    cache, values = views.view_at(base, dtype, place), None
+    if value_dtype is not None:
+        values = views.view_at(base if value_base is None else value_base, value_dtype, value_place)
+    return _update(key, value, name, token, cache, values, k_scale, v_scale)
+
+
+_update_twin = _define(
+    "kv_cache_update_in_base(Tensor? key, Tensor? value, str layer_name, Tensor(a!)? cache_token, "
+    "Tensor(b!)? base, Tensor? value_base, Tensor? k_scale, Tensor? v_scale, ScalarType? dtype, "
+    "SymInt[] place, ScalarType? value_dtype, SymInt[] value_place) -> Tensor",
+    _update_in_base,
+    lambda *args: _fake_update(*args[:8]),
+)
+_declare_write = _define(
+    "declare_write(Tensor(a!) base, Tensor? after) -> ()", lambda *args: None, lambda *args: None
+)
+
+
+@when_functionalised(unified_kv_cache_update, ops.library)
+def _update_bases(key: Any, value: Any, name: str, token: Any = None, *given: Any) -> Tensor:
+    """Inductor copies one of two written arguments that share a storage. So a second cache tensor
+    is declared as written by an empty op on each side, and between them no one else can see it."""
+    state = State(*given)
+    base, *place = views.place_of(state.kv_cache)
+    value_base, *value_place = views.place_of(state.value_cache)
+    value_base = None if value_base is base else value_base
+    if value_base is not None:
+        _declare_write(value_base, None)
+    tensors = base, value_base, state.k_scale, state.v_scale
+    done = _update_twin(key, value, name, token, *tensors, *place, *value_place)
+    if value_base is not None:
+        _declare_write(value_base, done)
+    return done

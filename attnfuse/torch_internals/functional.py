@@ -14,14 +14,14 @@ from attnfuse.torch_internals import storage_id, symbolic
 _bases: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def when_functionalised(op: Any, library: Any) -> Callable[[Callable[..., None]], None]:
+def when_functionalised(op: Any, library: Any) -> Callable[[Callable[..., Any]], None]:
     """A decorator: AOTAutograd traces the function in place of the op."""
     from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-    def register(function: Callable[..., None]) -> None:
-        def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> None:
+    def register(function: Callable[..., Any]) -> None:
+        def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
             with mode:
-                function(*args, **kwargs)
+                return function(*args, **kwargs)
 
         torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
 

@@ -1,0 +1,34 @@
+"""What autograd and `nn.Module` know about a tensor, and do not tell."""
+
+import gc
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+Home = tuple[dict[str, Any], str]  # a module's parameters or buffers, and a name among them
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def version(tensor: Tensor) -> int | None:
+    """Rises with each edit in place. None for an inference tensor, whose edits are not counted."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def home_of(tensor: Tensor) -> Home | None:
+    """Where a module keeps this parameter or buffer, and so will keep whatever replaces it.
+
+    A tensor has no link to its module, so the garbage collector is asked who refers to it.
+    """
+    tables = [found for found in gc.get_referrers(tensor) if issubclass(type(found), dict)]
+    for owner in gc.get_referrers(*tables) if tables else ():
+        attributes = vars(owner) if issubclass(type(owner), nn.Module) else owner
+        if type(attributes) is dict and "_modules" in attributes:
+            for table in (attributes.get("_parameters", {}), attributes.get("_buffers", {})):
+                for name, held in table.items():
+                    if held is tensor:
+                        return table, name
+    return None
