@@ -15,9 +15,11 @@ from attnfuse.serving.calls import UNBOUNDED, Settings, Tensors
 from attnfuse.serving.checks import FLOATS, expect, invalid, refuse_tangents
 from attnfuse.serving.contents import check_contents
 from attnfuse.serving.context import ForwardContext, bound, required
+from attnfuse.serving.pools import give_one_base
 from attnfuse.serving.ragged import prepare
 from attnfuse.serving.scales import ScaledModule
 from attnfuse.serving.specs import AttentionType
+from attnfuse.torch_internals.tensors import in_forward_mode
 
 Call = tuple[Tensors, int, int, Settings]
 
@@ -47,7 +49,8 @@ def find_layer(name: str, argument: str = "layer_name") -> "Layer":
 
 def detached(name: str, tensor: Tensor) -> Tensor:
     """A tensor apart from autograd, since layers have no gradient."""
-    refuse_tangents(**{name: tensor})
+    if in_forward_mode():
+        refuse_tangents(**{name: tensor})
     return tensor.detach() if tensor.requires_grad else tensor
 
 
@@ -59,8 +62,8 @@ def scale_on(scale: Tensor | None, device: torch.device) -> Tensor:
 
 def by_heads(name: str, x: Tensor, heads: int, size: int, like: Tensor) -> Tensor:
     """A layer's input as [tokens, heads, size], apart from autograd."""
-    expect(name, x, (None, heads * size) if x.ndim == 2 else (None, heads, size), FLOATS)
-    expect(name, x, None, (like.dtype,), like.device)
+    shape = (None, heads * size) if x.ndim == 2 else (None, heads, size)
+    expect(name, x, shape, (like.dtype,) if like.dtype in FLOATS else FLOATS, like.device)
     x = detached(name, x)
     return x.unflatten(1, (heads, size)) if x.ndim == 2 else x
 
@@ -134,6 +137,12 @@ class Layer(ScaledModule):
         self.claim_name()
         self._own_scales()
         self._renew_token()
+        give_one_base(self.kv_cache, list(_layers.values()))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "kv_cache" and not torch.compiler.is_compiling():
+            give_one_base(value, list(_layers.values()))
 
     def get_attn_backend(self) -> str:
         cache = self.kv_cache[0] if isinstance(self.kv_cache, list | tuple) else self.kv_cache

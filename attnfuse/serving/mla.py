@@ -106,6 +106,8 @@ class MLAAttention(Layer):
             weight = weight.to(torch.promote_types(weight.dtype, like.dtype))
         sizes = self.qk_nope_head_dim, self.v_head_dim
         keys, values = weight.unflatten(0, (self.num_heads, -1)).split_with_sizes(sizes, 1)
+        if weight.is_cpu and weight.dtype == torch.bfloat16:
+            values = values.contiguous()  # or oneDNN copies the transposed view, ten times slower
         return keys, values.mT
 
     def get_kv_cache_spec(self, vllm_config: Any = None) -> MLAAttentionSpec:

@@ -18,7 +18,7 @@ from attnfuse.serving.context import ForwardContext, get_forward_context, has_fo
 from attnfuse.serving.layer import Layer, State, find_layer
 from attnfuse.serving.scales import overwrite
 from attnfuse.torch_internals.functional import guard_shared_offsets, when_functionalised
-from attnfuse.torch_internals.inductor import add_to_cache_key
+from attnfuse.torch_internals.inductor import add_direct_call, add_to_cache_key
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -63,7 +63,8 @@ def _update(key: Any, value: Any, layer_name: str, token: Any = None, *given: An
     context, layer = get_forward_context(), find_layer(layer_name)
     try:
         refuse_tangents(key=key, value=value)
-        state, slots = State(*given) if given else layer.state(), context.slots_for(layer_name)
+        state = State(*given) if given and given[0] is not None else layer.state()
+        slots = context.slots_for(layer_name)
         if key is None:
             if context.metadata_for(layer_name) is not None:
                 _load(context, layer, state)
@@ -203,6 +204,9 @@ unified_attention = _define(
 unified_mla_attention = _define(
     f"unified_mla_attention({_MLA}, str layer_name, {_SPARSE}) -> Tensor", _attend, _fake_attend
 )
+# Both take their arguments with or without the defaults, so Inductor can skip the dispatcher.
+add_direct_call(unified_attention, _without_indices(_attend))
+add_direct_call(unified_mla_attention, _attend)
 unified_attention_with_output = _define_with_output(unified_attention, _QKV, _READS)
 unified_mla_attention_with_output = _define_with_output(unified_mla_attention, _MLA, _SPARSE)
 
@@ -247,6 +251,8 @@ def _update_bases(key: Any, value: Any, name: str, token: Any = None, *given: An
     """Inductor copies one of two written arguments that share a storage. So a second cache tensor
     is declared as written by an empty op on each side, and between them no one else can see it."""
     state = State(*given)
+    if token is None and key is not None:  # Inductor fails on an op whose written tensors are None
+        token = key.new_zeros(1)
     base, *place = views.place_of(state.kv_cache)
     value_base, *value_place = views.place_of(state.value_cache)
     value_base = None if value_base is base else value_base

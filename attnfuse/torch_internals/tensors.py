@@ -1,6 +1,7 @@
 """What autograd and `nn.Module` know about a tensor, and do not tell."""
 
 import gc
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,3 +33,10 @@ def home_of(tensor: Tensor) -> Home | None:
                     if held is tensor:
                         return table, name
     return None
+
+
+def have_one_base(tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd knows them as views of one tensor. It loses track of a view in inference
+    mode, through `view(dtype)`, and in a pickle."""
+    bases = [tensor if tensor._base is None else tensor._base for tensor in tensors]
+    return all(base is bases[0] for base in bases)

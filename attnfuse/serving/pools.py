@@ -1,0 +1,47 @@
+"""Caches whose memory interleaves or overlaps, such as the pair `pool.unbind(1)`.
+
+AOTAutograd merges such inputs of a graph into their common base, and fails if it cannot tell
+which tensor that is. So they are made anew, as views of one tensor over the same memory.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.torch_internals import storage_id
+from attnfuse.torch_internals.functional import lie_apart
+from attnfuse.torch_internals.tensors import have_one_base
+
+
+def give_one_base(bound: Any, holders: Sequence[Any]) -> None:
+    """`bound` has just become the `kv_cache` of one of the holders."""
+    for storage in {storage_id(tensor) for tensor in _tensors(bound)}:
+        caches = [(holder, vars(holder).get("kv_cache")) for holder in holders]
+        held = {id(x): x for _, cache in caches for x in _tensors(cache)}
+        sharing = [x for x in held.values() if storage_id(x) == storage]
+        if have_one_base(sharing) or lie_apart(sharing) or len({x.dtype for x in sharing}) > 1:
+            continue
+        with torch.inference_mode(False):
+            base = torch.empty(0, dtype=sharing[0].dtype, device=sharing[0].device)
+            base.set_(sharing[0].untyped_storage())
+            views = {
+                id(x): base.as_strided(x.shape, x.stride(), x.storage_offset()) for x in sharing
+            }
+        for holder, cache in caches:
+            if any(id(x) in views for x in _tensors(cache)):
+                vars(holder)["kv_cache"] = _replaced(cache, views)
+
+
+def _tensors(cache: Any) -> list[Tensor]:
+    if isinstance(cache, list | tuple):
+        return [tensor for part in cache for tensor in _tensors(part)]
+    return [cache] if type(cache) is Tensor and not cache.is_meta else []
+
+
+def _replaced(cache: Any, views: dict[int, Tensor]) -> Any:
+    if isinstance(cache, list | tuple):
+        parts = [_replaced(part, views) for part in cache]
+        return parts if isinstance(cache, list) else tuple(parts)
+    return views.get(id(cache), cache)
