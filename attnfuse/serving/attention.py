@@ -21,6 +21,13 @@ _TYPES = (AttentionType.DECODER, AttentionType.ENCODER_DECODER, *_UNCACHED)
 _NAMES = "kv_cache,key,k_scale kv_cache,value,v_scale"
 
 
+def _per_head(name: str, tensor: Tensor, heads: int) -> Tensor:
+    """Slopes or sinks. They may have been made under a default dtype of float64."""
+    expect(name, tensor, (heads,), (*FLOATS, torch.float64))
+    tensor = detached(name, tensor)
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
 class Attention(Layer):
     """Stores K and V in `kv_cache`, and attends over the batch of the forward context."""
 
@@ -70,7 +77,7 @@ class Attention(Layer):
             slopes = torch.as_tensor(alibi_slopes, dtype=torch.float32, device=device)
         for name, tensor in (("alibi_slopes", slopes), ("sinks", sinks)):
             if tensor is not None:
-                expect(name, tensor, (num_heads,), FLOATS)
+                _per_head(name, tensor, num_heads)
         # A plain attribute: as a buffer, `.to(bfloat16)` would round it.
         self.alibi_slopes = slopes
         # Slopes that were given on `meta` get their numbers when the model's own tensor does.
@@ -148,10 +155,9 @@ class Attention(Layer):
         if slopes is not None:
             if slopes.is_meta and self._late_slopes is not None:
                 slopes = self._late_slopes.get()
-            slopes = detached("alibi_slopes", slopes)
+            slopes = _per_head("alibi_slopes", slopes, self.num_heads)
         if self._sinks is not None:
-            sinks = detached("sinks", self._sinks.get())
-            expect("sinks", sinks, (self.num_heads,), FLOATS)
+            sinks = _per_head("sinks", self._sinks.get(), self.num_heads)
         if owner is None:
             return State(alibi_slopes=slopes, sinks=sinks)
         scales = (owner._k_scale, owner._v_scale, self._q_scale) if self.quantised else (None,) * 3
