@@ -44,6 +44,9 @@ class ForwardContext:
     loaded: set[str] = field(default_factory=set, repr=False)
     # For each layer that has calibrated and has yet to attend: the scales that it had before.
     scales_before: dict[str, list[Tensor]] = field(default_factory=dict, repr=False)
+    # For `advancing`: a graph's written inputs, and by layer the metadata and slots as it has them.
+    watched: list[Tensor] = field(default_factory=list, repr=False)
+    shown: dict[str, tuple[Any, Tensor | None]] = field(default_factory=dict, repr=False)
 
     def remembered(
         self, key: tuple[Any, ...], sources: Sequence[Tensor], work_out: Callable[[], Any]
@@ -55,6 +58,8 @@ class ForwardContext:
         return known[1]
 
     def metadata_for(self, layer_name: str) -> Any:
+        if layer_name in self.shown:
+            return self.shown[layer_name][0]
         metadata = self.attn_metadata
         if isinstance(metadata, Mapping):
             if layer_name not in metadata:
@@ -63,6 +68,8 @@ class ForwardContext:
         return metadata
 
     def slots_for(self, layer_name: str) -> Tensor | None:
+        if layer_name in self.shown:
+            return self.shown[layer_name][1]
         slots = self.slot_mapping
         own = slots.get(layer_name) if isinstance(slots, Mapping) else slots
         return getattr(self.metadata_for(layer_name), "slot_mapping", None) if own is None else own

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from attnfuse.serving import ragged, unified, writes
+from attnfuse.serving.advancing import show_writes_to_layers
 from attnfuse.serving.batches import locate, slots_of
 from attnfuse.serving.calls import Settings
 from attnfuse.serving.checks import INDICES, expect, invalid, require
@@ -21,6 +22,7 @@ from attnfuse.serving.merge import merge_attn_states
 from attnfuse.serving.projection import ProbedMatrix, plain_weight
 from attnfuse.serving.ranges import has_prefix_ranges
 from attnfuse.serving.specs import MLAAttentionSpec
+from attnfuse.torch_internals.finalizers import edit_whole_graph
 
 _NAMES = "kv_cache,kv_c_normed,k_scale kv_cache,k_pe,k_scale"
 _MOST_ABSORBED = 16  # queries in a sequence; longer chunks attend to themselves with narrow heads
@@ -128,6 +130,7 @@ class MLAAttention(Layer):
         expect("k_pe", k_pe, (q.shape[0], None, None))
         output, name, token = self.new_output(q, output_shape), self.layer_name, self.cache_token
         state = self.state_for(q)
+        edit_whole_graph(show_writes_to_layers)
         if self.may_calibrate:
             unified.maybe_calc_kv_scales(q, latent, k_pe, name, token, *self.scales())
         written = unified.update(self, state, token, latent, k_pe)

@@ -21,7 +21,7 @@ from attnfuse.torch_internals.functional import guard_shared_offsets, when_funct
 from attnfuse.torch_internals.inductor import add_direct_call, add_to_cache_key
 
 
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define_on_context(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     # A CUDA graph would replay the batch that it was recorded with.
     op = ops.define(schema, run, fake, torch.Tag.cudagraph_unsafe)
     ops.library.impl(op, torch.library.fallthrough_kernel, "Autograd")  # inference only
@@ -35,7 +35,12 @@ def _calibrate(
     if not layer.calculate_kv_scales:
         return
     if scales or has_forward_context():
-        calibration.calibrate(get_forward_context(), layer, query, key, value)
+        context = get_forward_context()
+        try:
+            calibration.calibrate(context, layer, query, key, value)
+        except BaseException:
+            _abandon(context, layer)
+            raise
     else:  # called on its own, with no batch to tell padding by
         layer.calc_kv_scales(query, key, value)
     if not layer.calculate_kv_scales:
@@ -56,6 +61,7 @@ def _load(context: ForwardContext, layer: Layer, state: State) -> None:
 def _abandon(context: ForwardContext, layer: Layer) -> None:
     """Leave nothing of a call that failed for the next one to find."""
     context.loaded.discard(layer.layer_name)
+    context.shown.pop(layer.layer_name, None)
     calibration.undo(context, layer)
 
 
@@ -183,25 +189,25 @@ _ORDER = "Tensor? kv_cache_dummy_dep=None, Tensor? cache_token=None"
 _STATE = ", ".join(["int? value_size=None", *(f"Tensor? {x}=None" for x in State._fields[:-1])])
 _READS, _SPARSE = f"{_ORDER}, {_STATE}", f"{_ORDER}, Tensor? topk_indices=None, {_STATE}"
 
-maybe_calc_kv_scales = _define(
+maybe_calc_kv_scales = define_on_context(
     f"maybe_calc_kv_scales({_QKV}, {_WRITES}, Tensor(b!)? q_scale=None, "
     "Tensor(c!)? k_scale=None, Tensor(d!)? v_scale=None) -> ()",
     _calibrate,
     lambda *args: None,
 )
 torch.fx.node.has_side_effect(maybe_calc_kv_scales)
-unified_kv_cache_update = _define(
+unified_kv_cache_update = define_on_context(
     f"unified_kv_cache_update(Tensor? key, Tensor? value, {_WRITES}, Tensor(b!)? kv_cache=None, "
     "Tensor(c!)? value_cache=None, Tensor? k_scale=None, Tensor? v_scale=None) -> Tensor",
     _update,
     _fake_update,
 )
-unified_attention = _define(
+unified_attention = define_on_context(
     f"unified_attention({_QKV}, str layer_name, {_READS}) -> Tensor",
     _without_indices(_attend),
     _without_indices(_fake_attend),
 )
-unified_mla_attention = _define(
+unified_mla_attention = define_on_context(
     f"unified_mla_attention({_MLA}, str layer_name, {_SPARSE}) -> Tensor", _attend, _fake_attend
 )
 # Both take their arguments with or without the defaults, so Inductor can skip the dispatcher.
@@ -234,14 +240,14 @@ def _update_in_base(key: Any, value: Any, name: str, token: Any, *rest: Any) -> 
     return _update(key, value, name, token, cache, values, k_scale, v_scale)
 
 
-_update_twin = _define(
+_update_twin = define_on_context(
     "kv_cache_update_in_base(Tensor? key, Tensor? value, str layer_name, Tensor(a!)? cache_token, "
     "Tensor(b!)? base, Tensor? value_base, Tensor? k_scale, Tensor? v_scale, ScalarType? dtype, "
     "SymInt[] place, ScalarType? value_dtype, SymInt[] value_place) -> Tensor",
     _update_in_base,
     lambda *args: _fake_update(*args[:8]),
 )
-_declare_write = _define(
+_declare_write = define_on_context(
     "declare_write(Tensor(a!) base, Tensor? after) -> ()", lambda *args: None, lambda *args: None
 )
 

@@ -67,7 +67,9 @@ class Model(nn.Module):
         cache = self.layer.kv_cache
         return [cache] if isinstance(cache, torch.Tensor) and cache.ndim < 5 else list(cache)
 
-    def forward(self, q, k, v, moves=None, peek=False):
+    def forward(self, q, k, v, moves=None, peek=False, lengths=None):
+        if lengths is not None:
+            lengths[0].copy_(lengths[1])
         if moves is not None:
             for part in self.paged():
                 serving.swap_blocks(part, part, moves)
@@ -246,6 +248,7 @@ class World:
         ranges=False,
         maxima=False,
         relocate=False,  # the graph first moves one page of the cache
+        fill=False,  # it writes the batch's lengths itself
         peek=False,  # and reads the cache at its end
         **how,
     ):
@@ -275,7 +278,10 @@ class World:
                 inputs = self.inputs(total)
                 for x in inputs:
                     x[real:] = junk
-                found, seen = self.run(inputs, moves=moves, peek=peek, **how)
+                lengths = (batch.seq_lens, batch.seq_lens.clone()) if fill else None
+                if fill:
+                    batch.seq_lens.zero_()
+                found, seen = self.run(inputs, moves=moves, peek=peek, lengths=lengths, **how)
                 self.store(batch.slot_mapping[:real], *(x[:real] for x in inputs[1:]))
                 self.check_output(found, batch, rows, inputs)
                 if peek:
@@ -367,7 +373,7 @@ def draw(seed, backend):
         counts = [pick(None, 0, 1, 1, 2, 7, 18) for _ in range(SEQUENCES)]
         batch = {"counts": pick(*[counts] * 7, [None] * SEQUENCES), "repeats": pick(1, 1, 3)}
         batch |= {"idle": pick(0, 0, 2), "padding": pick(0, 0, 3), "junk": pick(0.0, 1e4, math.nan)}
-        return batch | flags("ranges", "maxima", "relocate", "peek") | how()
+        return batch | flags("ranges", "maxima", "relocate", "fill", "peek") | how()
 
     def rebuild():
         way = pick("copy", "assign", "meta, assign", "meta, to_empty")

@@ -96,6 +96,40 @@ def test_pages_that_arrive_for_a_sharing_layer_land_in_the_graphs_cache(backend)
     assert torch.equal(owner.kv_cache[0, 0, :6], k)
 
 
+@backends
+@pytest.mark.parametrize("first", [False, True], ids=["after", "before"])
+def test_a_graph_may_advance_its_own_batch(backend, first):
+    layers, (q, k, v) = [attention(), attention(cache_config=CALIBRATED)], tokens(9)
+    counters = torch.tensor([0, 7, 6]) - int(
+        first
+    )  # the length and the slot are views of one buffer
+    batch = serving.AttentionMetadata(ints([0, 1]), counters[1:2], ints([[0]]))
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def step(q, k, v):
+        if first:
+            counters.add_(1)
+        layers[1](q, k, v)
+        out = layers[0](q, k, v, (1, 64))
+        if not first:
+            counters.add_(1)
+        return out
+
+    with prompt():
+        layers[0](q[:6], k[:6], v[:6])
+    with serving.set_forward_context(batch, counters[2:]), torch.inference_mode():
+        for n in (7, 8, 9):
+            out = step(q[n - 1 : n], k[n - 1 : n], v[n - 1 : n])
+            assert_close(out, expected(q[n - 1 : n], k[:n], v[:n]))
+        counters[1] = 2
+        assert_close(layers[0](q[1:2], None, None), expected(q[1:2], k[:2], v[:2]))
+    assert layers[1].kv_cache[0, 0].float().flatten(1).any(1).nonzero().flatten().tolist() == [
+        6,
+        7,
+        8,
+    ]
+
+
 def interleaved(pool, n):
     return pool[n].view(-1, 2, *pool.shape[3:]).unbind(1)
 
