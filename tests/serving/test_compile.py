@@ -114,6 +114,8 @@ def test_overlapping_views_are_written_where_each_call_has_them(reference, backe
 
 @pytest.mark.parametrize("write", [serving.reshape_and_cache_flash, serving.copy_blocks])
 def test_plain_inductor_reads_the_old_contents_before_the_write(reference, write):
+    """Inductor's reordering for locality happens to hide the fault here, so it is switched off."""
+
     def step(k, k_cache, v_cache):
         old = k_cache * 2, v_cache * 2
         if write is serving.copy_blocks:
@@ -123,7 +125,8 @@ def test_plain_inductor_reads_the_old_contents_before_the_write(reference, write
         return old[0] + k_cache, old[1] + v_cache
 
     caches = [torch.randn(2, 16, 2, 8) for _ in "kv"]
-    agree(step, torch.randn(3, 2, 8), *caches, backend="inductor")
+    options = {"reorder_for_locality": False, "force_disable_caches": True}
+    agree(step, torch.randn(3, 2, 8), *caches, backend="inductor", options=options)
 
 
 @pytest.mark.parametrize("clear", [lambda x: x.mul_(0), lambda x: x[0].zero_()], ids=["all", "K"])
