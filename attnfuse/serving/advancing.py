@@ -20,7 +20,7 @@ from torch import Tensor, fx
 from attnfuse.serving.checks import INDICES
 from attnfuse.serving.context import get_forward_context
 from attnfuse.serving.unified import define_on_context
-from attnfuse.torch_internals import OpOverload, arguments, storage_id
+from attnfuse.torch_internals import storage_id
 from attnfuse.torch_internals.finalizers import written_inputs
 
 
@@ -80,8 +80,9 @@ show_inputs = define_on_context(
 torch.fx.node.has_side_effect(show_inputs)
 
 
-def show_writes_to_layers(module: fx.GraphModule) -> None:
-    graph, calls = module.graph, _layer_calls(module.graph)
+def show_writes_to_layers(module: fx.GraphModule, calls: dict[fx.Node, dict[str, Any]]) -> None:
+    """`calls` holds the unified ops that a token orders, with their arguments by name."""
+    graph = module.graph
     own = {given.get(name) for given in calls.values() for name in ("cache_token", "topk_indices")}
     inputs = [n for n, x in written_inputs(module).items() if x.dtype in INDICES and n not in own]
     if not inputs or not calls:
@@ -98,14 +99,3 @@ def show_writes_to_layers(module: fx.GraphModule) -> None:
             graph.call_function(show_inputs, (*layer, inputs, watched))
         with graph.inserting_after(node):
             graph.call_function(show_inputs, (*layer, [], result))
-    module.recompile()
-
-
-def _layer_calls(graph: fx.Graph) -> dict[fx.Node, dict[str, Any]]:
-    """The calls of the unified ops that a token orders, with their arguments by name."""
-    calls = {
-        node: {name: value for name, value, _ in arguments(node.target, node.args, node.kwargs)}
-        for node in graph.nodes
-        if isinstance(node.target, OpOverload) and node.target.namespace == "attnfuse"
-    }
-    return {node: given for node, given in calls.items() if given.get("cache_token") is not None}

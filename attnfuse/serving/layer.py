@@ -56,7 +56,7 @@ def detached(name: str, tensor: Tensor) -> Tensor:
 
 def scale_on(scale: Tensor | None, device: torch.device) -> Tensor:
     if scale is None:
-        raise invalid("the scales", "of an fp8 cache must be passed along with it")
+        raise invalid("value_size", "says that the layer's tensors follow, but its scales do not")
     return scale.to(device, non_blocking=True)
 
 
@@ -66,6 +66,20 @@ def by_heads(name: str, x: Tensor, heads: int, size: int, like: Tensor) -> Tenso
     expect(name, x, shape, (like.dtype,) if like.dtype in FLOATS else FLOATS, like.device)
     x = detached(name, x)
     return x.unflatten(1, (heads, size)) if x.ndim == 2 else x
+
+
+def _unlisted(cache: Any) -> Any:
+    """vLLM once kept a list, with an entry for each virtual engine."""
+    return cache[0] if isinstance(cache, list) and len(cache) == 1 else cache
+
+
+def _as_pair(cache: Any) -> tuple[Tensor | None, Tensor | None]:
+    cache = _unlisted(cache)
+    if cache is None or isinstance(cache, Tensor):
+        return cache, None
+    if not isinstance(cache, list | tuple) or len(cache) != 2:
+        raise invalid("kv_cache", "must be a tensor, or a pair of them")
+    return cache[0], cache[1]
 
 
 class Layer(ScaledModule):
@@ -137,12 +151,14 @@ class Layer(ScaledModule):
         self.claim_name()
         self._own_scales()
         self._renew_token()
-        give_one_base(self.kv_cache, list(_layers.values()))
+        self.kv_cache = self.kv_cache  # a pickle loses which tensors are views
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "kv_cache" and not torch.compiler.is_compiling():
-            give_one_base(value, list(_layers.values()))
+        if name == "kv_cache":
+            self._cache_bytes: Any = None
+            if not torch.compiler.is_compiling():
+                give_one_base(value, list(_layers.values()))
 
     def get_attn_backend(self) -> str:
         cache = self.kv_cache[0] if isinstance(self.kv_cache, list | tuple) else self.kv_cache
@@ -170,28 +186,27 @@ class Layer(ScaledModule):
         return query.new_empty(shape)
 
     def bound_cache(self) -> Any:
-        cache = self.kv_cache
-        # vLLM once kept a list, with an entry for each virtual engine.
-        return cache[0] if isinstance(cache, list) and len(cache) == 1 else cache
+        return _unlisted(self.kv_cache)
 
     def cache_tensors(self) -> tuple[Tensor | None, Tensor | None]:
         """The first two fields of a `State`."""
-        cache = self.bound_cache()
-        if cache is None or isinstance(cache, Tensor):
-            return cache, None
-        if not isinstance(cache, list | tuple) or len(cache) != 2:
-            raise invalid("kv_cache", "must be a tensor, or a pair of them")
-        return cache[0], cache[1]
+        return _as_pair(self.kv_cache if self._cache_bytes is None else self._cache_bytes)
 
     def cache_in(self, state: State) -> Any:
         """The cache that an op was given, in the form in which it was bound."""
-        if state.kv_cache is None:
+        keys, values = state.kv_cache, state.value_cache
+        if keys is None:
             raise invalid("kv_cache", f"of {self.layer_name!r} is not set: see get_kv_cache_spec")
-        if state.value_cache is None:
-            return state.kv_cache
-        keys, values = self.cache_tensors()
-        is_bound = keys is state.kv_cache and values is state.value_cache
-        return self.bound_cache() if is_bound else state[:2]
+        if self._cache_bytes is None and values is None:
+            return keys
+        own_keys, own_values = _as_pair(self.kv_cache)
+        if self._cache_bytes is not None and own_keys is not None:
+            keys = keys.view(own_keys.dtype)
+            if values is not None and own_values is not None:
+                values = values.view(own_values.dtype)
+        if keys is own_keys and values is own_values:
+            return self.bound_cache()
+        return keys if values is None else (keys, values)
 
     def state_for(self, query: Tensor) -> State:
         """`state`, checked before anything is written."""

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from attnfuse.serving import ragged, unified, writes
-from attnfuse.serving.advancing import show_writes_to_layers
 from attnfuse.serving.batches import locate, slots_of
 from attnfuse.serving.calls import Settings
 from attnfuse.serving.checks import INDICES, expect, invalid, require
 from attnfuse.serving.context import ForwardContext
+from attnfuse.serving.graphs import complete_graph
 from attnfuse.serving.invariance import is_batch_invariant, project_heads
 from attnfuse.serving.layer import Call, Layer, State, by_heads, detached, scale_on
 from attnfuse.serving.merge import merge_attn_states
@@ -130,7 +130,7 @@ class MLAAttention(Layer):
         expect("k_pe", k_pe, (q.shape[0], None, None))
         output, name, token = self.new_output(q, output_shape), self.layer_name, self.cache_token
         state = self.state_for(q)
-        edit_whole_graph(show_writes_to_layers)
+        edit_whole_graph(complete_graph)
         if self.may_calibrate:
             unified.maybe_calc_kv_scales(q, latent, k_pe, name, token, *self.scales())
         written = unified.update(self, state, token, latent, k_pe)

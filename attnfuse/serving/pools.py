@@ -1,7 +1,8 @@
 """Caches whose memory interleaves or overlaps, such as the pair `pool.unbind(1)`.
 
 AOTAutograd merges such inputs of a graph into their common base, and fails if it cannot tell
-which tensor that is. So they are made anew, as views of one tensor over the same memory.
+which tensor that is. So they are made anew, as views of one tensor over the same memory. It cannot
+merge two dtypes at all, so such caches go to the ops as `_cache_bytes`.
 """
 
 from collections.abc import Sequence
@@ -21,17 +22,20 @@ def give_one_base(bound: Any, holders: Sequence[Any]) -> None:
         caches = [(holder, vars(holder).get("kv_cache")) for holder in holders]
         held = {id(x): x for _, cache in caches for x in _tensors(cache)}
         sharing = [x for x in held.values() if storage_id(x) == storage]
-        if have_one_base(sharing) or lie_apart(sharing) or len({x.dtype for x in sharing}) > 1:
+        is_mixed = len({x.dtype for x in sharing}) > 1
+        if lie_apart(sharing) or (have_one_base(sharing) and not is_mixed):
             continue
         with torch.inference_mode(False):
-            base = torch.empty(0, dtype=sharing[0].dtype, device=sharing[0].device)
+            sources = {id(x): x.view(torch.uint8) if is_mixed else x for x in sharing}
+            base = sharing[0].new_empty(0, dtype=torch.uint8 if is_mixed else sharing[0].dtype)
             base.set_(sharing[0].untyped_storage())
             views = {
-                id(x): base.as_strided(x.shape, x.stride(), x.storage_offset()) for x in sharing
+                key: base.as_strided(x.shape, x.stride(), x.storage_offset())
+                for key, x in sources.items()
             }
         for holder, cache in caches:
             if any(id(x) in views for x in _tensors(cache)):
-                vars(holder)["kv_cache"] = _replaced(cache, views)
+                vars(holder)["_cache_bytes" if is_mixed else "kv_cache"] = _replaced(cache, views)
 
 
 def _tensors(cache: Any) -> list[Tensor]:

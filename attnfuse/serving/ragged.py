@@ -15,6 +15,7 @@ from attnfuse.serving.contents import check_contents
 from attnfuse.serving.invariance import is_batch_invariant
 from attnfuse.serving.shapes import Sizes, measure
 from attnfuse.serving.sites import attention_program
+from attnfuse.torch_internals.tensors import in_forward_mode
 
 _MOST_CALLS, _LEAST_KEYS = 1024, 64
 _calls: dict[tuple[Any, ...], tuple[str, Sizes]] = {}
@@ -48,6 +49,8 @@ def run(
     kernel: str | None = None,
 ) -> tuple[Tensor, Any]:
     """The result, and its stats if they are wanted, for real tensors."""
+    if in_forward_mode():  # tracing does not see tangents
+        refuse_tangents(**tensors)
     if settings.kv_cache_dtype != "auto":
         tensors = tensors | {n: fp8.typed(tensors[n], settings.kv_cache_dtype) for n in "kv"}
     program, sizes = prepare(tensors, max_q, max_k, settings, with_stats)

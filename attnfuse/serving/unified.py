@@ -49,6 +49,14 @@ def _calibrate(
                 overwrite(given, own)
 
 
+def _completed(state: State, layer: Layer) -> State:
+    """What a caller has left out is the layer's."""
+    own = layer.state()
+    if state.kv_cache is not None:
+        own = own._replace(value_cache=None)
+    return State(*(theirs if ours is None else ours for ours, theirs in zip(state, own)))
+
+
 def _load(context: ForwardContext, layer: Layer, state: State) -> None:
     """Ahead of the layer's own write too, which pages that arrive would otherwise undo."""
     if context.before_read is not None and layer.layer_name not in context.loaded:
@@ -69,8 +77,9 @@ def _update(key: Any, value: Any, layer_name: str, token: Any = None, *given: An
     context, layer = get_forward_context(), find_layer(layer_name)
     try:
         refuse_tangents(key=key, value=value)
-        state = State(*given) if given and given[0] is not None else layer.state()
-        slots = context.slots_for(layer_name)
+        state, slots = State(*given), context.slots_for(layer_name)
+        if state.kv_cache is None or (layer.quantised and state.k_scale is None):
+            state = _completed(state, layer)
         if key is None:
             if context.metadata_for(layer_name) is not None:
                 _load(context, layer, state)
@@ -109,7 +118,7 @@ def _attend(
         metadata = context.metadata_for(layer_name)
         if metadata is None:
             return query.new_zeros((query.shape[0], layer.num_heads, layer.head_size_v))
-        state = layer.state() if value_size is None else State(*given)
+        state = _completed(State(*given), layer) if value_size is None else State(*given)
         if chosen is not None:
             state = state._replace(topk_indices=chosen)
         _load(context, layer, state)
@@ -232,9 +241,7 @@ def update(layer: Layer, state: State, token: Tensor, key: Any, value: Any) -> T
 
 def _update_in_base(key: Any, value: Any, name: str, token: Any, *rest: Any) -> Tensor:
     base, value_base, k_scale, v_scale, dtype, place, value_dtype, value_place = rest
-    if base is None:
-        return _update(key, value, name, token)
-    cache, values = views.view_at(base, dtype, place), None
+    cache, values = None if base is None else views.view_at(base, dtype, place), None
     if value_dtype is not None:
         values = views.view_at(base if value_base is None else value_base, value_dtype, value_place)
     return _update(key, value, name, token, cache, values, k_scale, v_scale)

@@ -12,9 +12,10 @@ from attnfuse.ir.build import apply, axis, load, param
 from attnfuse.ir.expr import Expr, Operand
 from attnfuse.ir.program import Store, Update
 from attnfuse.serving import fp8
-from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid
+from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid, refuse_tangents
 from attnfuse.serving.views import define_for_views
 from attnfuse.torch_internals.functional import when_functionalised
+from attnfuse.torch_internals.tensors import in_forward_mode
 
 # For one cache: its shape less the pages, and the dtypes of it, its source and the scale.
 _Part = tuple[tuple[int, ...], torch.dtype, torch.dtype, tuple[torch.dtype, torch.Size] | None]
@@ -57,6 +58,9 @@ def write(
     kernel: str | None = None,
 ) -> None:
     check(caches, sources, scales, slots, kv_cache_dtype, names)
+    if in_forward_mode():  # tracing does not see tangents
+        for source in sources:
+            refuse_tangents(source=source)
     if scales:
         caches = [fp8.typed(cache, kv_cache_dtype) for cache in caches]
     parts = tuple(

@@ -125,7 +125,7 @@ def test_plain_inductor_reads_the_old_contents_before_the_write(reference, write
         return old[0] + k_cache, old[1] + v_cache
 
     caches = [torch.randn(2, 16, 2, 8) for _ in "kv"]
-    options = {"reorder_for_locality": False, "force_disable_caches": True}
+    options = {"reorder_for_locality": False, "fx_graph_cache": False}
     agree(step, torch.randn(3, 2, 8), *caches, backend="inductor", options=options)
 
 

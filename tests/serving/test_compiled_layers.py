@@ -19,6 +19,7 @@ from tests.serving.prompts import (
     check,
     expected,
     expected_mla,
+    metadata,
     mla,
     mla_tokens,
     prompt,
@@ -185,6 +186,30 @@ def test_a_cache_of_bytes_serves_every_batch_with_one_graph():
     assert graphs_compiled() == 1
 
 
+def test_layers_of_two_dtypes_may_share_a_pool():
+    plain, fp8, (q, k, v) = attention(), attention(cache_config=FP8), tokens()
+    fp8.kv_cache = plain.kv_cache.view(E4M3).view(2, 16, 16, 2, 16)
+    both = torch.compile(lambda *x: (plain(*x), fp8(*x)), backend="attnfuse", fullgraph=True)
+    batches = {plain.layer_name: metadata(), fp8.layer_name: metadata()}
+    batches[fp8.layer_name].block_table += 8
+    batches[fp8.layer_name].slot_mapping += 8 * 16
+    with serving.set_forward_context(batches):
+        assert_close(both(q, k, v), (expected(q, k, v), expected(q, k.to(E4M3), v.to(E4M3))))
+    assert torch.equal(plain.kv_cache[0, 0, :6], k)
+
+
+@backends
+def test_an_op_called_by_name_sees_a_layers_write(backend):
+    layer = attention()
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def step(q, k, v):
+        layer(q, k, v)
+        return serving.unified_attention(q, None, None, layer.layer_name).flatten(1)
+
+    check(layer, step)
+
+
 def by_name(layer):
     """The ops with no more than vLLM's arguments."""
 
@@ -245,9 +270,9 @@ def test_a_maximum_length_may_be_a_tensor(attend, backend):
     assert_close(function(*inputs, ints([0, 6])).flatten(1), expected(*inputs))
 
 
-@pytest.mark.parametrize("dual", range(3), ids=list("qkv"))
+@pytest.mark.parametrize(("dual", "compiled"), [(0, False), (1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("caller", ["layer", "varlen", "decode", "append"])
-def test_a_tangent_is_refused_and_never_dropped(caller, dual):
+def test_a_tangent_is_refused_and_never_dropped(caller, dual, compiled):
     layer, inputs, starts = attention(), tokens(), ints([0, 6])
 
     def append(q, k, v):
@@ -256,6 +281,7 @@ def test_a_tangent_is_refused_and_never_dropped(caller, dual):
 
     ops = {"varlen": varlen, "decode": decode}
     call = {"layer": layer, "append": append}.get(caller, lambda *x: ops[caller](*x, starts, 6))
+    call = torch.compile(call, backend="eager") if compiled else call
     with forward_ad.dual_level(), prompt():
         inputs[dual] = forward_ad.make_dual(inputs[dual], torch.ones_like(inputs[dual]))
         with pytest.raises(NotImplementedError, match="tangent"):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -249,6 +250,16 @@ def test_metadata_that_goes_bad_in_place_is_refused_before_the_write():
         with pytest.raises(IndexError, match="block_table"):
             layer(*tokens())
     assert torch.equal(layer.kv_cache, before)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("count", "starts"), [(0, [0]), (20, [0]), (20, [0, 20])])
+def test_mla_gives_zeros_for_a_batch_with_no_key(sparse, count, starts):
+    indexer = SimpleNamespace(topk_indices_buffer=torch.zeros(20, 2, dtype=torch.int32))
+    layer, sequences = mla(use_sparse=sparse, indexer=indexer), len(starts) - 1
+    fields = ints(starts), ints([0] * sequences), torch.full((sequences, 1), -1), 32
+    with serving.set_forward_context(serving.AttentionMetadata(*fields), torch.full((count,), -1)):
+        assert torch.equal(layer(*mla_tokens(count)), torch.zeros(count, 16))
 
 
 @pytest.mark.parametrize("count", [16, 17])

@@ -1,0 +1,45 @@
+"""What the compiler must be told about a graph with layers, once the whole graph is known."""
+
+from typing import Any
+
+from torch import fx
+
+from attnfuse.serving.advancing import show_writes_to_layers
+from attnfuse.serving.layer import find_layer
+from attnfuse.torch_internals import OpOverload, arguments
+
+_CACHES = ("kv_cache", "value_cache")
+
+
+def complete_graph(module: fx.GraphModule) -> None:
+    calls = _unified_calls(module.graph)
+    _pass_caches(calls)
+    ordered = {node: given for node, given in calls.items() if given["cache_token"] is not None}
+    show_writes_to_layers(module, ordered)
+    module.recompile()
+
+
+def _unified_calls(graph: fx.Graph) -> dict[fx.Node, dict[str, Any]]:
+    """With their arguments by name."""
+    calls = {
+        node: {name: value for name, value, _ in arguments(node.target, node.args, node.kwargs)}
+        for node in graph.nodes
+        if isinstance(node.target, OpOverload) and node.target.namespace == "attnfuse"
+    }
+    return {node: given for node, given in calls.items() if "cache_token" in given}
+
+
+def _pass_caches(calls: dict[fx.Node, dict[str, Any]]) -> None:
+    """An op that is called by name alone must use the graph's version of a cache, if a layer has
+    brought that cache into the graph."""
+    inputs, by_name = {}, []
+    for node, given in calls.items():
+        if "kv_cache" in given and (owner := find_layer(given["layer_name"]).cache_owner()):
+            caches = {name: given[name] for name in _CACHES if given[name] is not None}
+            if not caches:
+                by_name.append((node, owner))
+            elif all(cache.op == "placeholder" for cache in caches.values()):
+                inputs[owner] = caches
+    for node, owner in by_name:
+        if owner in inputs:
+            node.args, node.kwargs = tuple((calls[node] | inputs[owner]).values()), {}
