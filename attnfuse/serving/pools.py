@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnfuse.torch_internals import storage_id
 from attnfuse.torch_internals.functional import lie_apart
-from attnfuse.torch_internals.tensors import have_one_base
+from attnfuse.torch_internals.tensors import have_one_base, mark_static
 
 
 def give_one_base(bound: Any, holders: Sequence[Any]) -> None:
@@ -22,6 +22,7 @@ def give_one_base(bound: Any, holders: Sequence[Any]) -> None:
         caches = [(holder, vars(holder).get("kv_cache")) for holder in holders]
         held = {id(x): x for _, cache in caches for x in _tensors(cache)}
         sharing = [x for x in held.values() if storage_id(x) == storage]
+        _fix_sizes(sharing)
         is_mixed = len({x.dtype for x in sharing}) > 1
         if lie_apart(sharing) or (have_one_base(sharing) and not is_mixed):
             continue
@@ -33,9 +34,16 @@ def give_one_base(bound: Any, holders: Sequence[Any]) -> None:
                 key: base.as_strided(x.shape, x.stride(), x.storage_offset())
                 for key, x in sources.items()
             }
+        _fix_sizes(list(views.values()))
         for holder, cache in caches:
             if any(id(x) in views for x in _tensors(cache)):
                 vars(holder)["_cache_bytes" if is_mixed else "kv_cache"] = _replaced(cache, views)
+
+
+def _fix_sizes(sharing: list[Tensor]) -> None:
+    """AOTAutograd compares every two inputs that share a storage, which is slow on symbols."""
+    for tensor in sharing if len(sharing) > 2 else ():
+        mark_static(tensor)
 
 
 def _tensors(cache: Any) -> list[Tensor]:

@@ -6,6 +6,7 @@ caller that leaves them out gets the layer's, and the compiler does not see them
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -123,7 +124,7 @@ def _attend(
             state = state._replace(topk_indices=chosen)
         _load(context, layer, state)
         context.loaded.discard(layer_name)
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
             result = layer.attend(context, state, metadata, query, key, value)
     except BaseException:
         _abandon(context, layer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,9 @@ from attnfuse.torch_internals.tensors import in_forward_mode
 
 # For one cache: its shape less the pages, and the dtypes of it, its source and the scale.
 _Part = tuple[tuple[int, ...], torch.dtype, torch.dtype, tuple[torch.dtype, torch.Size] | None]
+
+_MOST_CALLS = 1024
+_checked_calls: dict[tuple[Any, ...], str] = {}  # the program of each call that passed `check`
 
 
 def check(
@@ -57,18 +61,26 @@ def write(
     names: str,
     kernel: str | None = None,
 ) -> None:
-    check(caches, sources, scales, slots, kv_cache_dtype, names)
     if in_forward_mode():  # tracing does not see tangents
         for source in sources:
             refuse_tangents(source=source)
+    layouts = [(t.shape, t.dtype, t.device) for t in (*caches, *sources, *scales, slots)]
+    key = (kv_cache_dtype, names, *layouts)
+    program = _checked_calls.get(key)
+    if program is None:
+        check(caches, sources, scales, slots, kv_cache_dtype, names)
     if scales:
         caches = [fp8.typed(cache, kv_cache_dtype) for cache in caches]
-    parts = tuple(
-        (c.shape[1:], c.dtype, s.dtype, (scales[n].dtype, scales[n].shape) if scales else None)
-        for n, (c, s) in enumerate(zip(caches, sources))
-    )
+    if program is None:
+        if len(_checked_calls) >= _MOST_CALLS:
+            _checked_calls.clear()
+        parts = tuple(
+            (c.shape[1:], c.dtype, s.dtype, (scales[n].dtype, scales[n].shape) if scales else None)
+            for n, (c, s) in enumerate(zip(caches, sources))
+        )
+        program = _checked_calls[key] = _program(parts, slots.dtype)
     ints = slots.shape[0], caches[0].shape[0]
-    launch.update(_program(parts, slots.dtype), caches, [*sources, *scales, slots], ints, kernel)
+    launch.update(program, caches, [*sources, *scales, slots], ints, kernel)
 
 
 @lru_cache(maxsize=256)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch._dynamo import mark_static as mark_static
 from torch.autograd import forward_ad
 
 Home = tuple[dict[str, Any], str]  # a module's parameters or buffers, and a name among them
