@@ -55,7 +55,7 @@ def define_for_views(name: str, arguments: str, run: Callable[..., None]) -> Cal
     return call
 
 
-def _skip_and_stride(view: Tensor, base: Tensor) -> tuple[int, tuple[int, ...]]:
+def _skip_and_stride(view: Tensor, base: Tensor) -> tuple[Any, tuple[int, ...]]:
     part, whole = current_value(view), current_value(base)
     skip = part.storage_offset() * part.itemsize - whole.storage_offset() * whole.itemsize
     return skip, part.stride()

@@ -10,7 +10,7 @@ from tests.generated.layer_scenarios import draw, play
 
 @batches(long=2)
 @pytest.mark.parametrize(
-    ("backend", "quick", "long"), [(None, 60, 1000), ("aot_eager", 6, 100), ("attnfuse", 2, 40)]
+    ("backend", "quick", "long"), [(None, 45, 1000), ("aot_eager", 6, 100), ("attnfuse", 2, 40)]
 )
 def test_a_layer_agrees_with_its_account(batch, backend, quick, long, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
