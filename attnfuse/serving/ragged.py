@@ -10,11 +10,12 @@ from attnfuse import launch, ops
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.serving import fp8
 from attnfuse.serving.calls import SCHEMA, Settings, Tensors, name_of
-from attnfuse.serving.checks import expect, invalid
+from attnfuse.serving.checks import expect, invalid, refuse_tangents
 from attnfuse.serving.contents import check_contents
 from attnfuse.serving.invariance import is_batch_invariant
 from attnfuse.serving.shapes import Sizes, measure
 from attnfuse.serving.sites import attention_program
+from attnfuse.torch_internals.tensors import in_forward_mode
 
 _MOST_CALLS, _LEAST_KEYS = 1024, 64
 _calls: dict[tuple[Any, ...], tuple[str, Sizes]] = {}
@@ -48,6 +49,8 @@ def run(
     kernel: str | None = None,
 ) -> tuple[Tensor, Any]:
     """The result, and its stats if they are wanted, for real tensors."""
+    if in_forward_mode():  # tracing does not see tangents
+        refuse_tangents(**tensors)
     if settings.kv_cache_dtype != "auto":
         tensors = tensors | {n: fp8.typed(tensors[n], settings.kv_cache_dtype) for n in "kv"}
     program, sizes = prepare(tensors, max_q, max_k, settings, with_stats)
@@ -60,6 +63,7 @@ def run(
 
 def attend(tensors: Tensors, max_q: int, max_k: int, settings: Settings) -> Tensor:
     """The traceable form of `run`."""
+    refuse_tangents(**tensors)
     operator = ragged_attention_with_stats if _needs_gradients(tensors) else ragged_attention
     found = operator(list(tensors.values()), " ".join(tensors), max_q, max_k, *settings)
     return found if isinstance(found, Tensor) else found[0]
@@ -68,6 +72,7 @@ def attend(tensors: Tensors, max_q: int, max_k: int, settings: Settings) -> Tens
 def attend_with_lse(
     tensors: Tensors, max_q: int, max_k: int, settings: Settings
 ) -> tuple[Tensor, Tensor]:
+    refuse_tangents(**tensors)
     call = list(tensors.values()), " ".join(tensors), max_q, max_k, *settings
     out, stats = ragged_attention_with_stats(*call)
     return out, log_sum_exp(stats)
