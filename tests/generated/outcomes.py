@@ -90,7 +90,7 @@ def _differences(found, expected, exact, keeps_nan):
             is_sound = all((error <= bound / 10).all() for error in errors)
             same = not is_sound or ((ours - theirs).abs()[finite] <= bound).all()
             if keeps_nan and name == "result":
-                same = same and ours[theirs.isnan()].isnan().all()
+                same = same and not ours[~finite].isfinite().any()
         if not same:
             yield name
 
