@@ -18,6 +18,7 @@ from attnfuse.passes.rewrite import Outcome, rewrite
 from attnfuse.report import describe, dump
 from attnfuse.sharing import Run
 from attnfuse.torch_internals import autograd, inductor
+from attnfuse.torch_internals.tensors import in_forward_mode
 
 # From a rewritten graph, its example inputs and those of them that overlap, to a function.
 _Finish = Callable[[fx.GraphModule, Sequence[Any], sharing.Groups, Outcome, Options], Run]
@@ -106,7 +107,7 @@ def _with_inductor(
     outcome: Outcome,
     settings: Options,
 ) -> Run:
-    if autograd.in_forward_mode():  # Inductor's code would drop the inputs' tangents
+    if in_forward_mode():  # Inductor's code would drop the inputs' tangents
         return internals.runnable(module)
     on_cpu = any(isinstance(x, Tensor) and x.device.type == "cpu" and x.ndim for x in examples)
     if on_cpu and not inductor.has_compiler():

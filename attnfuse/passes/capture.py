@@ -24,6 +24,7 @@ from attnfuse.passes.trace import (
     values_in,
 )
 from attnfuse.torch_internals import autograd
+from attnfuse.torch_internals.tensors import in_forward_mode
 
 _GRADIENT_EDITS = ("register_hook", "requires_grad_", "detach_")
 _METADATA = {"size", "stride", "dim", "numel", "storage_offset", "is_contiguous", "getattr", "len"}
@@ -41,7 +42,7 @@ def capture(module: fx.GraphModule) -> Trace | None:
         return None
     fake_mode = fakes[0].fake_mode if fakes else internals.current_fake_mode()  # type: ignore[attr-defined]
     entered = any(map(autograd.enters_forward_mode, module.graph.nodes))
-    has_tangents = autograd.in_forward_mode() or entered
+    has_tangents = in_forward_mode() or entered
     trace, grad_enabled = (
         Trace(module, fake_mode, has_tangents=has_tangents),
         torch.is_grad_enabled(),

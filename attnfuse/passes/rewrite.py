@@ -11,6 +11,7 @@ from attnfuse.passes.liveness import Liveness
 from attnfuse.passes.plan import Plan, make_plan
 from attnfuse.passes.splice import Splicer
 from attnfuse.passes.trace import Op, Storage, Trace, Value, collecting
+from attnfuse.torch_internals.finalizers import written_inputs
 
 # A graph that calls nothing of the kind, and writes to no input, is not worth tracing.
 _OF_INTEREST = re.compile(
@@ -76,7 +77,7 @@ def _is_of_interest(module: fx.GraphModule) -> bool:
     return (
         any(_OF_INTEREST.search(getattr(t, "__name__", str(t))) for t in targets)
         or any(map(internals.mutates, filter(internals.is_operator, targets)))
-        or internals.bumps_an_input(module)
+        or bool(written_inputs(module))
     )
 
 

@@ -66,7 +66,7 @@ def attend(tensors: Tensors, max_q: int, max_k: int, settings: Settings) -> Tens
     refuse_tangents(**tensors)
     operator = ragged_attention_with_stats if _needs_gradients(tensors) else ragged_attention
     found = operator(list(tensors.values()), " ".join(tensors), max_q, max_k, *settings)
-    return found if isinstance(found, Tensor) else found[0]
+    return found if isinstance(found, Tensor) else _safe_to_edit(found[0])
 
 
 def attend_with_lse(
@@ -75,7 +75,13 @@ def attend_with_lse(
     refuse_tangents(**tensors)
     call = list(tensors.values()), " ".join(tensors), max_q, max_k, *settings
     out, stats = ragged_attention_with_stats(*call)
-    return out, log_sum_exp(stats)
+    return _safe_to_edit(out), log_sum_exp(stats)
+
+
+def _safe_to_edit(out: Tensor) -> Tensor:
+    """Backward reads the result. Eager raises if it has been edited, but compiled code may hand
+    out a view or a dropped copy of it, whose edits autograd does not see."""
+    return ops.snapshot(out) if out.requires_grad and torch.compiler.is_compiling() else out
 
 
 def log_sum_exp(stats: Tensor) -> Tensor:

@@ -144,12 +144,6 @@ def returns_a_view_of(module: fx.GraphModule, positions: list[int]) -> bool:
     return not storages(results).isdisjoint(storages([inputs[n] for n in positions]))
 
 
-def bumps_an_input(module: fx.GraphModule) -> bool:
-    """Whether tracing moved an input's version, as any of PyTorch's own writes does."""
-    inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    return any(not x.is_inference() and x._version for x in tensors_in(inputs))
-
-
 def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) -> fx.Node:
     copy = graph.node_copy(node, lookup)
     if hasattr(node, "_dynamo_source"):

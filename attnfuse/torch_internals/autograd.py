@@ -8,7 +8,6 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy
 
 from attnfuse.torch_internals import ENTER_INFERENCE_MODE, EXIT_INFERENCE_MODE, SET_GRAD_ENABLED
@@ -30,18 +29,13 @@ def saved_by(result: Tensor, reach: int) -> Iterator[Tensor]:
         pending.extend(earlier)
 
 
-def in_forward_mode() -> bool:
-    """Whether tensors may carry tangents, of which Dynamo's examples show nothing."""
-    return forward_ad._current_level >= 0
-
-
 def enters_forward_mode(node: fx.Node) -> bool:
     """By name, since each release of PyTorch keeps the function in another module."""
     return getattr(node.target, "__name__", None) == "_enter_dual_level"
 
 
 def guard_forward_mode() -> None:
-    """Have Dynamo compile again when `in_forward_mode` changes."""
+    """Have Dynamo compile again when `tensors.in_forward_mode` changes."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import GlobalStateSource
 

@@ -7,6 +7,8 @@ import torch
 from torch import fx
 from torch._dynamo.comptime import comptime
 
+from attnfuse.torch_internals.tensors import version
+
 
 def edit_whole_graph(edit: Callable[[fx.GraphModule], None]) -> None:
     """Call from traced code. However often it is asked for, `edit` runs once on each graph."""
@@ -25,4 +27,4 @@ def _register(context: Any) -> None:
 def written_inputs(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
     """The inputs that the graph edits in place, with their examples."""
     inputs = {n: n.meta.get("example_value") for n in module.graph.find_nodes(op="placeholder")}
-    return {n: x for n, x in inputs.items() if isinstance(x, torch.Tensor) and x._version > 0}
+    return {n: x for n, x in inputs.items() if isinstance(x, torch.Tensor) and version(x)}

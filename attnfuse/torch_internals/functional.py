@@ -56,7 +56,7 @@ def current_value(tensor: torch.Tensor) -> torch.Tensor:
 def guard_shared_offsets(written: torch.Tensor) -> None:
     """Call from traced code, before a write to a tensor that may be a view of a graph's input.
 
-    It mends the fault that `attnfuse.aliasing` describes, whichever backend compiles the graph.
+    It mends the fault that `attnfuse.sharing` describes, whichever backend compiles the graph.
     """
     if torch.compiler.is_dynamo_compiling():
         comptime(_guard_shared_offsets)

@@ -12,6 +12,7 @@ Home = tuple[dict[str, Any], str]  # a module's parameters or buffers, and a nam
 
 
 def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, of which Dynamo's examples show nothing."""
     return forward_ad._current_level >= 0
 
 

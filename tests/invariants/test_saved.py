@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from attnfuse import serving
 from tests.invariants.calls import attend, both_backends, hidden, learnt, qkv, sites_if_equal
 
 
@@ -75,6 +76,17 @@ def test_the_source_of_the_queries_takes_the_result_in_place(backend):
         return learnt(3, 9, 8), torch.randn(8, 8), torch.randn(3, 4, 8)
 
     assert sites_if_equal(block, make, backend=backend) == 1
+
+
+def test_a_serving_ops_copied_result_is_edited():
+    def function(q, k, v):
+        starts = torch.tensor([0, 4, 10], dtype=torch.int32)
+        return serving.flash_attn_varlen_func(q, k, v, starts, starts).flatten(1).clone()
+
+    def make():
+        return [learnt(10, 2, 8) for _ in "qkv"]
+
+    sites_if_equal(function, make, then=lambda out, *_: out.add_(2.0), backend="attnfuse")
 
 
 def test_nothing_is_copied_that_eager_saves_or_that_stays_in_the_graph():

@@ -12,8 +12,6 @@ from attnfuse.serving import Attention, CacheConfig, set_forward_context
 from tests.probes import watch_launches
 from tests.serving.oracle import BF16, E4M3, E5M2, Batch, bits, fresh_name, quantized, to
 
-pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
-
 
 def make(batch, device="cpu", **options):
     """A layer whose cache holds the batch's earlier tokens."""

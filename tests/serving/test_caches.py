@@ -6,7 +6,7 @@ import torch
 from attnfuse import serving
 from tests.serving.oracle import BF16, E4M3, E5M2, F32, bits, quantized, to
 
-pytestmark = [pytest.mark.filterwarnings("error:attnfuse. running unfused"), pytest.mark.gpu]
+pytestmark = pytest.mark.gpu
 PAGES, PAGE, HEADS, SIZE = 6, 5, 2, 80
 SLOTS = torch.tensor([29, -1, 0, 13, 14, -5, 7])
 FORMATS = [

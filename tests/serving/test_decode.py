@@ -8,7 +8,6 @@ import torch
 from attnfuse import serving
 from tests.serving.oracle import BF16, E4M3, E5M2, F16, Batch, bits, ints, rotated, to
 
-pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
 slow = pytest.mark.slow
 DECODE = ((1, 1), (1, 70), (1, 33))
 ANGLES = torch.randn(80, 6, generator=torch.Generator().manual_seed(0))

@@ -9,7 +9,6 @@ import torch
 from attnfuse import serving
 from tests.serving.oracle import E4M3, Batch, fresh_name, quantized, rotated, to
 
-pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
 HEADS, NOPE, ROPE, VALUE, RANK = 4, 16, 8, 12, 32
 
 

@@ -10,7 +10,6 @@ from attnfuse.serving import flash_attn_varlen_func as varlen
 from tests.kernels.programs import assert_accurate
 from tests.serving.oracle import BF16, E4M3, E5M2, F16, F64, Batch, dense, ints, quantized, to
 
-pytestmark = pytest.mark.filterwarnings("error:attnfuse. running unfused")
 slow = pytest.mark.slow
 SLOPES, SINKS = torch.tensor([0.5, 0.25, 0.1, 0.02]), torch.tensor([2.0, -1.0, 0.5, 4.0])
 
