@@ -85,10 +85,12 @@ def _compile(
     if original is module.graph:  # what comes next changes it in place
         original = copy.deepcopy(original)
 
-    def compile_again() -> Run:
+    def compile_again(merged: sharing.Groups) -> Run:
+        """AOTAutograd can fail on merged inputs, which must not end a run that has begun."""
         fresh = fx.GraphModule(module, copy.deepcopy(original))
         return torch.compile(
-            fresh.forward, backend=partial(_compile, settings=settings, finish=finish)
+            fresh.forward,
+            backend=partial(_compile, settings=settings, finish=_as_it_is if merged else finish),
         )
 
     inputs = sharing.Inputs(tuple(outcome.inputs), written)

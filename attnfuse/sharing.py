@@ -47,7 +47,7 @@ def only_at_these_places(run: Run, elsewhere: Run, groups: Groups, examples: Seq
 
 
 def for_each_overlap(
-    run: Run, compile_again: Callable[[], Run], inputs: Inputs, examples: Sequence[Any]
+    run: Run, compile_again: Callable[[Groups], Run], inputs: Inputs, examples: Sequence[Any]
 ) -> Run:
     """`run` where inputs overlap as the examples do, and a new compilation for each other way."""
     known = {inputs.overlapping(examples): run}
@@ -55,7 +55,7 @@ def for_each_overlap(
     def checked(*args: Any) -> Any:
         groups = inputs.overlapping(args)
         if groups not in known:
-            known[groups] = compile_again()
+            known[groups] = compile_again(groups)
         return known[groups](*args)
 
     return checked

@@ -32,7 +32,7 @@ from attnfuse.kernels.lowering import (
     Tensors,
     UpdateKernel,
 )
-from attnfuse.torch_internals import assert_on_device, autograd_inside_an_op
+from attnfuse.torch_internals import assert_on_device, autograd_inside_an_op, writing_to
 
 _SCORES_AT_ONCE = 2**22
 
@@ -123,7 +123,8 @@ def update(program: Update, geometry: Geometry) -> UpdateKernel:
             parts = [t.expand(at.shape(store.axes)) for t in (value, *map(at, store.target.args))]
             if store.when is not TRUE:
                 parts = [part[at(store.when).expand(part.shape)] for part in parts]
-            target[tuple(parts[1:])] = parts[0]
+            with writing_to(target):
+                target[tuple(parts[1:])] = parts[0]
 
     return run
 

@@ -10,6 +10,7 @@ from attnfuse.serving import fp8
 from attnfuse.serving.checks import INDICES, expect, invalid, refuse_tangents, within
 from attnfuse.serving.views import define_for_views
 from attnfuse.serving.writes import write_slots
+from attnfuse.torch_internals import writing_to
 from attnfuse.torch_internals.functional import guard_shared_offsets, when_functionalised
 
 Scale = Tensor | float | None
@@ -152,7 +153,8 @@ def _copy_pages(dst: Tensor, src: Tensor | None, sources: Tensor, targets: Tenso
         return x.to(device, non_blocking=device.type != "cpu")
 
     pages = src.index_select(0, moved(sources, src.device))
-    dst.index_copy_(0, moved(targets, dst.device).long(), moved(pages, dst.device))
+    with writing_to(dst):
+        dst.index_copy_(0, moved(targets, dst.device).long(), moved(pages, dst.device))
 
 
 _REST = "Tensor? src, Tensor sources, Tensor targets"

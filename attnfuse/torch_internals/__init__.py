@@ -5,7 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from traceback import FrameSummary
 from typing import Any
 
@@ -43,6 +43,11 @@ def autograd_inside_an_op() -> Iterator[None]:
     included = torch._C._dispatch_tls_local_include_set()
     with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
         yield
+
+
+def writing_to(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """Compiled code runs outside the `inference_mode` of the function that it came from."""
+    return torch.inference_mode() if tensor.is_inference() else nullcontext()
 
 
 # Reading Dynamo's graph

@@ -64,7 +64,7 @@ def _without_subnormals():
 def _allowed_edits(step, scenario, call):
     wanted = {None: [], "result": ["result"]}.get(scenario[f"edit {call}"])
     allowed = []
-    for name in ["result", *scenarios.NAMES] if wanted is None else wanted:
+    for name in [*scenarios.NAMES, "result"] if wanted is None else wanted:
         with contextlib.suppress(RuntimeError):
             play(step, scenario, call, [name])
             allowed.append(name)
@@ -122,12 +122,14 @@ def _faults(scenario, backend):
 
 def faults(scenario, backend):
     """What differs from eager. PyTorch's own backend may refuse a program, or give a result other
-    flags. That much is passed over where it does the same, but never a wrong number."""
+    flags, or read an input again in backward. Only that is passed over, where it does the same."""
     torch.set_default_dtype(scenario["default dtype"])
     try:
         found = dict(_faults(scenario, backend))
         mild = {name for name in found if name.startswith("raises") or ":" in name}
         mild |= found.keys() & {"versions"}
+        if scenarios.EVERY_EDIT in scenario.values():
+            mild |= {name for name in found if name.startswith("gradient")}
         shared = mild & dict(_faults(scenario, _STOCK[backend])).keys() if mild else ()
         return {name: detail for name, detail in found.items() if name not in shared}
     finally:

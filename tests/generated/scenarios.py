@@ -119,6 +119,7 @@ WRAPPERS = [
 ]
 FLOATS = ["q", "k", "v", "old", "bias", "mask", "edges", "table", "weight", "gain"]
 NAMES = [*FLOATS, "keep", "order", "slot", "stamps"]
+EVERY_EDIT = "all that eager allows"
 
 _PROGRAM = {
     "queries": QUERIES,
@@ -147,7 +148,7 @@ _CALL = {
     "layout": ["dense", "dense", "transposed", "gaps"],
     "sharing": ["none", "none", "apart", "interleaved", "overlapping"],
     "numbers": ["tame", "tame", "large", "saturated", "NaN", "infinity", "vast"],
-    "edit": [None, "result", "result", "all that eager allows", "all that eager allows"],
+    "edit": [None, "result", "result", EVERY_EDIT, EVERY_EDIT],
     "tangent": [False] * 9 + [True],
 }
 CHOICES = _PROGRAM | {

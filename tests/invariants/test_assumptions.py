@@ -50,6 +50,18 @@ def test_inputs_share_memory_otherwise_than_in_the_first_call(order, backend):
     assert sites_if_equal(write_both, *map(caches, order), backend=backend) == 1
 
 
+def test_a_dynamic_graph_meets_overlapping_inputs_later():
+    def step(q, keys, values, position):
+        keys[:, position : position + 1] = q
+        return attend(q, keys[:, : position + 1], values[:, : position + 1])
+
+    compiled = torch.compile(step, backend="attnfuse", dynamic=True)
+    for position in range(2, 7):
+        q, keys = torch.randn(3, 1, 8), torch.randn(3, 20, 8)
+        values = keys.view(3, 20, 8) if position > 3 else torch.randn(3, 20, 8)
+        torch.testing.assert_close(*(f(q, keys, values, position) for f in (compiled, step)))
+
+
 def test_a_past_whose_length_is_data_may_be_empty():
     def function(q, k, v, lengths):
         past = lengths.sum().item()
@@ -103,6 +115,27 @@ def test_inference_mode_inside_forward(backend):
         found = compiled(x, start)
         torch.testing.assert_close((found, ours.cache), (theirs(x, start), theirs.cache))
         assert found.is_inference() and torch.is_grad_enabled()
+
+
+def test_a_cache_made_in_inference_mode_is_written_beside_other_work(kernel, device):
+    def step(q, position):
+        with torch.inference_mode():
+            out = attend(q, cache.index_copy_(1, position, q), cache)
+        return out * 2
+
+    with torch.inference_mode():
+        cache = torch.zeros(2, 9, 8, device=device)
+    args = torch.randn(2, 1, 8, device=device), torch.tensor([3], device=device)
+    torch.testing.assert_close(torch.compile(step, backend="attnfuse")(*args), step(*args))
+
+
+def test_inference_mode_records_nothing_even_with_gradients_enabled():
+    def function(q, k, v):
+        with torch.inference_mode(), torch.enable_grad():
+            out = attend(q, k, v)
+        return out + q
+
+    assert sites_if_equal(function, lambda: qkv(grad=True), backend="attnfuse") == 1
 
 
 def test_inference_mode_around_a_part_of_a_training_step():

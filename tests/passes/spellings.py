@@ -59,6 +59,7 @@ def assigned_mask(q, k, v):
     scores = q @ k.mT
     scores[..., 50:] = -math.inf
     scores[:, :2, :, :3] += 1.0
+    scores[..., KEYS:] = 0  # an empty slice, as the last turn of a loop may write
     return attend(scores, v)
 
 
