@@ -65,10 +65,18 @@ class Splicer:
         if values_in(result):
             if all(value in self.values for value in values_in(result)):
                 self.nodes[node] = map_tree(result, Value, self.values.__getitem__)
+                self._keep_examples(node, result)
         elif not ops and reads_only_metadata(node):
             self.nodes[node] = map_tree(result, _SYMBOLIC, self._number)
         elif not ops:
             raise AssertionError(f"{node.name} has lost an input")
+
+    def _keep_examples(self, node: fx.Node, result: Any) -> None:
+        """Only Dynamo's say what needs a gradient, and a subgraph's caller reads that off them."""
+        examples = internals.tensors_in(node.meta.get("example_value"))
+        for value, example in zip(values_in(result), examples):
+            if value.op is not None and value.op.owner is node:
+                self.values[value].meta["example_value"] = example
 
     def _is_intact(self, ops: list[Op], live: list[Op], result: Any) -> bool:
         if ops and not live:

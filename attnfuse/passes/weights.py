@@ -333,6 +333,9 @@ def _as_mask(weight: Expr) -> tuple[Expr, Expr]:
     if weight.op == "mul":
         (left, x), (right, y) = map(_as_mask, weight.args)
         return left & right, x * y
+    if weight.op in ("div", "detach"):
+        kept, rest = _as_mask(weight.args[0])
+        return kept, apply(weight.op, rest, *weight.args[1:])
     if weight.op == "where" and any(arg.is_const(0) for arg in weight.args[1:]):
         condition, then, otherwise = weight.args
         kept, rest = _as_mask(otherwise if then.is_const(0) else then)

@@ -18,10 +18,12 @@ import torch
 from torch import Tensor, fx
 
 from attnfuse.serving.checks import INDICES
-from attnfuse.serving.context import get_forward_context
-from attnfuse.serving.unified import define_on_context
+from attnfuse.serving.context import define_on_context, get_forward_context
 from attnfuse.torch_internals import storage_id
 from attnfuse.torch_internals.finalizers import written_inputs
+
+# A unified op, or the call of a subgraph that holds one, and its arguments by name.
+Call = tuple[fx.Node, dict[str, Any]]
 
 
 class _Shown:
@@ -80,22 +82,22 @@ show_inputs = define_on_context(
 torch.fx.node.has_side_effect(show_inputs)
 
 
-def show_writes_to_layers(module: fx.GraphModule, calls: dict[fx.Node, dict[str, Any]]) -> None:
-    """`calls` holds the unified ops that a token orders, with their arguments by name."""
+def show_writes_to_layers(module: fx.GraphModule, calls: list[Call]) -> None:
+    """`calls` holds the unified ops that a token orders."""
     graph = module.graph
-    own = {given.get(name) for given in calls.values() for name in ("cache_token", "topk_indices")}
+    own = [given.get(name) for _, given in calls for name in ("cache_token", "topk_indices")]
     inputs = [n for n, x in written_inputs(module).items() if x.dtype in INDICES and n not in own]
     if not inputs or not calls:
         return
     with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
         watched = graph.call_function(watch_inputs, (inputs,))
         watched.meta["example_value"] = inputs[0].meta["example_value"].new_empty(0)
-    for node, given in calls.items():
+    for node, given in calls:
         layer = given["cache_token"], given["layer_name"]
         # What the op produces, so that it has run before the layer is shown the context again.
-        has_result = isinstance(node.meta.get("example_value"), Tensor)
-        result = node if has_result else given.get("output", watched)
+        made = (n for n in (node, *node.users) if isinstance(n.meta.get("example_value"), Tensor))
+        result = next(made, None)
         with graph.inserting_before(node):
             graph.call_function(show_inputs, (*layer, inputs, watched))
-        with graph.inserting_after(node):
-            graph.call_function(show_inputs, (*layer, [], result))
+        with graph.inserting_after(result or node):
+            graph.call_function(show_inputs, (*layer, [], result or given.get("output") or watched))

@@ -11,12 +11,10 @@ from attnfuse.serving.borrowed import Borrowed
 from attnfuse.serving.calls import Settings
 from attnfuse.serving.checks import FLOATS, expect, invalid
 from attnfuse.serving.context import ForwardContext, bound, required
-from attnfuse.serving.graphs import complete_graph
 from attnfuse.serving.layer import Call, Layer, State, by_heads, detached, find_layer, scale_on
 from attnfuse.serving.ranges import has_prefix_ranges, key_ranges, prefix_ranges
 from attnfuse.serving.scales import real_device
 from attnfuse.serving.specs import AttentionType, FullAttentionSpec, KVCacheSpec, SlidingWindowSpec
-from attnfuse.torch_internals.finalizers import edit_whole_graph
 
 _UNCACHED = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 _TYPES = (AttentionType.DECODER, AttentionType.ENCODER_DECODER, *_UNCACHED)
@@ -141,7 +139,6 @@ class Attention(Layer):
         output = self.new_output(query, output_shape)
         owner, name, written = self.cache_owner(), self.layer_name, None
         state, token = self.state_for(query), (self if owner is None else owner).cache_token
-        edit_whole_graph(complete_graph)
         if self.may_calibrate:
             unified.maybe_calc_kv_scales(query, key, value, name, token, *self.scales())
         if owner is not None:

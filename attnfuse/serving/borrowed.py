@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from attnfuse.serving.checks import invalid
 from attnfuse.torch_internals.tensors import home_of
 
 
@@ -19,4 +20,8 @@ class Borrowed:
             (self.table, self.name), self.has_owner = home, True
 
     def get(self) -> Tensor:
+        if self.name not in self.table:
+            raise invalid(
+                self.name, "is no longer a parameter or buffer of its module"
+            )
         return self.table[self.name]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse import ops
 from attnfuse.serving.checks import invalid
 from attnfuse.torch_internals.tensors import version
 
@@ -119,6 +120,13 @@ def get_forward_context() -> ForwardContext:
     if context is None:
         raise RuntimeError("attnfuse: no forward context: call layers inside set_forward_context")
     return context
+
+
+def define_on_context(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    # A CUDA graph would replay the batch that it was recorded with.
+    op = ops.define(schema, run, fake, torch.Tag.cudagraph_unsafe)
+    ops.library.impl(op, torch.library.fallthrough_kernel, "Autograd")  # inference only
+    return op
 
 
 def required(metadata: Any, name: str) -> Tensor:

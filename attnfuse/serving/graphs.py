@@ -1,22 +1,39 @@
 """What the compiler must be told about a graph with layers, once the whole graph is known."""
 
+from operator import attrgetter
 from typing import Any
 
 from torch import fx
 
-from attnfuse.serving.advancing import show_writes_to_layers
+from attnfuse.serving.advancing import Call, show_writes_to_layers
 from attnfuse.serving.layer import find_layer
-from attnfuse.torch_internals import OpOverload, arguments
+from attnfuse.torch_internals import OpOverload, arguments, tree_leaves
 
 _CACHES = ("kv_cache", "value_cache")
 
 
 def complete_graph(module: fx.GraphModule) -> None:
-    calls = _unified_calls(module.graph)
-    _pass_caches(calls)
-    ordered = {node: given for node, given in calls.items() if given["cache_token"] is not None}
+    _pass_caches(_unified_calls(module.graph))
+    ordered = [call for call in _with_nested_calls(module) if call[1]["cache_token"] is not None]
     show_writes_to_layers(module, ordered)
     module.recompile()
+
+
+def _with_nested_calls(module: fx.GraphModule) -> list[Call]:
+    """A call in a subgraph, such as a checkpoint's, counts as one of the node that runs it."""
+    calls = list(_unified_calls(module.graph).items())
+    for reference in module.graph.find_nodes(op="get_attr"):
+        body = attrgetter(reference.target)(module)
+        if isinstance(body, fx.GraphModule):
+            formals, nested = body.graph.find_nodes(op="placeholder"), _with_nested_calls(body)
+            for node in reference.users:
+                actuals = dict(zip(reversed(formals), reversed(tree_leaves(node.args))))
+                for _, given in nested:
+                    outer = {
+                        n: actuals.get(x) if isinstance(x, fx.Node) else x for n, x in given.items()
+                    }
+                    calls.append((node, outer))
+    return calls
 
 
 def _unified_calls(graph: fx.Graph) -> dict[fx.Node, dict[str, Any]]:

@@ -15,14 +15,12 @@ from attnfuse.serving.batches import locate, slots_of
 from attnfuse.serving.calls import Settings
 from attnfuse.serving.checks import INDICES, expect, invalid, require
 from attnfuse.serving.context import ForwardContext
-from attnfuse.serving.graphs import complete_graph
 from attnfuse.serving.invariance import is_batch_invariant, project_heads
 from attnfuse.serving.layer import Call, Layer, State, by_heads, detached, scale_on
 from attnfuse.serving.merge import merge_attn_states
 from attnfuse.serving.projection import ProbedMatrix, plain_weight
 from attnfuse.serving.ranges import has_prefix_ranges
 from attnfuse.serving.specs import MLAAttentionSpec
-from attnfuse.torch_internals.finalizers import edit_whole_graph
 
 _NAMES = "kv_cache,kv_c_normed,k_scale kv_cache,k_pe,k_scale"
 _MOST_ABSORBED = 16  # queries in a sequence; longer chunks attend to themselves with narrow heads
@@ -130,7 +128,6 @@ class MLAAttention(Layer):
         expect("k_pe", k_pe, (q.shape[0], None, None))
         output, name, token = self.new_output(q, output_shape), self.layer_name, self.cache_token
         state = self.state_for(q)
-        edit_whole_graph(complete_graph)
         if self.may_calibrate:
             unified.maybe_calc_kv_scales(q, latent, k_pe, name, token, *self.scales())
         written = unified.update(self, state, token, latent, k_pe)

@@ -15,18 +15,18 @@ from torch import Tensor
 from attnfuse import ops
 from attnfuse.serving import calibration, fp8, views
 from attnfuse.serving.checks import FLOATS, expect, invalid, refuse_tangents
-from attnfuse.serving.context import ForwardContext, get_forward_context, has_forward_context
+from attnfuse.serving.context import (
+    ForwardContext,
+    define_on_context,
+    get_forward_context,
+    has_forward_context,
+)
+from attnfuse.serving.graphs import complete_graph
 from attnfuse.serving.layer import Layer, State, find_layer
 from attnfuse.serving.scales import overwrite
+from attnfuse.torch_internals.finalizers import edit_whole_graph
 from attnfuse.torch_internals.functional import guard_shared_offsets, when_functionalised
 from attnfuse.torch_internals.inductor import add_direct_call, add_to_cache_key
-
-
-def define_on_context(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    # A CUDA graph would replay the batch that it was recorded with.
-    op = ops.define(schema, run, fake, torch.Tag.cudagraph_unsafe)
-    ops.library.impl(op, torch.library.fallthrough_kernel, "Autograd")  # inference only
-    return op
 
 
 def _calibrate(
@@ -92,14 +92,19 @@ def _update(key: Any, value: Any, layer_name: str, token: Any = None, *given: An
     except BaseException:
         _abandon(context, layer)
         raise
-    return _fake_update(key, value, layer_name, token)
+    return _dependency(key, value, token)
+
+
+def _dependency(key: Any, value: Any, token: Any) -> Tensor:
+    if (key is None) != (value is None) or (key is None and token is None):
+        raise invalid("key", "and value are both needed")
+    return (token if key is None else key).new_empty(0)
 
 
 def _fake_update(key: Any, value: Any, layer_name: str, token: Any = None, *given: Any) -> Tensor:
-    if (key is None) != (value is None) or (key is None and token is None):
-        raise invalid("key", "and value are both needed")
     _check_devices(key, value, token, *given)
-    return (token if key is None else key).new_empty(0)
+    edit_whole_graph(complete_graph)
+    return _dependency(key, value, token)
 
 
 def _attend(
@@ -145,6 +150,7 @@ def _fake_attend(
     *given: Any,
 ) -> Tensor:
     _check_devices(query, key, value, dependency, token, chosen, *given)
+    edit_whole_graph(complete_graph)
     if value_size is not None:
         return query.new_empty((*query.shape[:2], value_size))
     layer = find_layer(layer_name)

@@ -1,27 +1,20 @@
 """Editing Dynamo's graph once it is whole, whichever backend goes on to compile it."""
 
+import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.comptime import comptime
 
 from attnfuse.torch_internals.tensors import version
 
 
 def edit_whole_graph(edit: Callable[[fx.GraphModule], None]) -> None:
-    """Call from traced code. However often it is asked for, `edit` runs once on each graph."""
-    if torch.compiler.is_dynamo_compiling():
-        comptime(_register)
-
-
-def _register(context: Any) -> None:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    output, edit = InstructionTranslator.current_tx().output, context.get_local("edit")
-    if (function := edit.as_python_constant()) not in output.register_finalizer_fns:
-        output.add_graph_finalizer(function)
+    """Call from an op's fake. However often it is asked for, `edit` runs once on each graph."""
+    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
+    translator = getattr(dynamo.tls, "current_tx", None) if dynamo else None
+    if translator is not None and edit not in translator.output.register_finalizer_fns:
+        translator.output.add_graph_finalizer(edit)
 
 
 def written_inputs(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
