@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "launch": BASE | {"ir", "kernels"},
     "ops": BASE | {"ir", "launch"},
     "serving": RUNTIME,
-    "hf": RUNTIME | {"options"},
+    "hf": RUNTIME | {"options", "backend"},
     "report": RUNTIME | {"passes"},
     "backend": RUNTIME | {"passes", "report", "options", "aliasing"},
     "explaining": RUNTIME | {"passes", "report", "options", "backend"},

@@ -1,15 +1,21 @@
-"""Hugging Face generation on attnfuse."""
+"""Hugging Face models on attnfuse. Importing this registers `attn_implementation="attnfuse"`."""
 
-import importlib.metadata
 from collections.abc import Mapping
 from typing import Any, TypeVar
+
+from attnfuse.hf import releases
+
+releases.require_supported()
+
+from attnfuse.hf import attention, batching, hooks  # noqa: E402  (they import transformers)
+from attnfuse.hf.compiler import Compiler  # noqa: E402
 
 __all__ = ["disable", "enable"]
 
 Model = TypeVar("Model")
 
-# Continuous batching has no public hook for its cache, so each release has to be checked.
-_SERVED = ("5.27",)
+attention.register()
+batching.register()
 
 
 def enable(
@@ -23,28 +29,12 @@ def enable(
 
     The keywords are those of `torch.compile`. Other models are not affected.
     """
-    require_served_version()
-    from attnfuse.hf import hooks
-
-    hooks.install(model, hooks.Compiler(backend, mode, options))
+    releases.require_supported()
+    hooks.install(model, Compiler(backend, mode, options))
     return model
 
 
 def disable(model: Model) -> Model:
     """Undo `enable`."""
-    require_served_version()
-    from attnfuse.hf import hooks
-
     hooks.remove(model)
     return model
-
-
-def require_served_version() -> None:
-    advice = "`pip install 'attnfuse[hf]'` installs one that it serves"
-    try:
-        version = importlib.metadata.version("transformers")
-    except importlib.metadata.PackageNotFoundError:
-        raise ImportError(f"attnfuse.hf needs transformers: {advice}") from None
-    if ".".join(version.split(".")[:2]) not in _SERVED:
-        served = " or ".join(_SERVED)
-        raise ImportError(f"attnfuse.hf needs transformers {served}, not {version}: {advice}")

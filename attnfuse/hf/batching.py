@@ -1,21 +1,27 @@
-"""Continuous batching: the attention implementation, and how a model is switched to it."""
+"""Continuous batching, with no change to the model or its config.
 
+A manager needs its model's attention to be attnfuse's, while other managers and other threads go
+on using the model as it is. So it is handed a `_Served`, which runs each step on a twin of the
+model: the same weights and leaves, under a copy of each module that holds a config.
+"""
+
+import copy
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface
-from transformers.generation.continuous_batching.cache import HookedDummyCache, PagedAttentionCache
+from transformers import PretrainedConfig
+from transformers.generation import continuous_batching as stock
 
-from attnfuse import torch_internals as internals
+from attnfuse.hf import attention, hooks, releases
 from attnfuse.hf.pages import Step
 
-# transformers builds no dense mask for a name that contains "flash".
-_IMPLEMENTATION = "attnfuse_flash"
 # What the step stands in for, or what would only make Dynamo guard on it.
 _SCHEDULE = (
     "cache",
+    "attention_mask",
     "cu_seq_lens_q",
     "cu_seq_lens_k",
     "max_length_q",
@@ -28,80 +34,153 @@ _SCHEDULE = (
 )
 
 
-def make_manager(model: Any, make: Callable[[], Any]) -> Any:
-    """The manager puts the model's own implementation back when it stops."""
-    if is_in_use(model):
-        return make()
-    previous = model.config._attn_implementation
-    model.config._attn_implementation = _IMPLEMENTATION
-    try:
-        manager = make()
-    except BaseException:
-        model.config._attn_implementation = previous
-        raise
-    manager._original_attn_impl = previous
-    manager.start = functools.partial(_start, manager)
-    return manager
+def register() -> None:
+    """A manager refuses any attention that it does not know, and has no hook to be told of one.
+    The wrappers pass every model that does not use attnfuse straight on."""
+    if releases.has_batching():
+        manager = stock.ContinuousBatchingManager
+        manager.__init__ = _serving(manager.__init__)
+        manager.switch_to_cb_friendly_attn = _leaving_alone(manager.switch_to_cb_friendly_attn)
+    else:
+        for name in ("init_continuous_batching", "generate_batch"):
+            setattr(stock.ContinuousMixin, name, _refusing(getattr(stock.ContinuousMixin, name)))
 
 
-def _start(manager: Any) -> None:
-    """A manager that has stopped can be started again."""
-    type(manager).start(make_manager(manager.model, lambda: manager))
+def _uses_attnfuse(model: Any) -> bool:
+    return hooks.is_installed(model) or model.config._attn_implementation == attention.NAME
 
 
-def is_in_use(model: Any) -> bool:
-    return getattr(getattr(model, "config", None), "_attn_implementation", None) == _IMPLEMENTATION
+def _serving(initialise: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(initialise)
+    def serving(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        if not _uses_attnfuse(model):
+            return initialise(manager, model, *args, **kwargs)
+        releases.require_batching()
+        manager.model = _Served(model)
+        initialise(manager, manager.model, *args, **kwargs)
+        # Each of these would pad every batch to a fixed size, which the kernels have no use for.
+        settings = manager.continuous_batching_config
+        settings.varlen_compile_config = settings.decode_compile_config = None
+        settings.use_cuda_graph = (False, False)
+
+    return serving
 
 
-def forward(
-    compiled: Callable[..., Any], plain: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-) -> Any:
-    cache = kwargs.get("cache")
-    if isinstance(cache, HookedDummyCache):
-        return plain(*args, **kwargs, attnfuse_step=None)
-    if not isinstance(cache, PagedAttentionCache):
-        raise RuntimeError(
-            "attnfuse: stop the model's continuous batching manager before other use"
+def _leaving_alone(switch: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(switch)
+    def leaving_alone(manager: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(getattr(manager, "model", None), _Served):
+            switch(manager, *args, **kwargs)
+
+    return leaving_alone
+
+
+def _refusing(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def refusing(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if _uses_attnfuse(model):
+            releases.require_batching()
+        return method(model, *args, **kwargs)
+
+    return refusing
+
+
+class _Served:
+    """The model as one manager sees it."""
+
+    def __init__(self, model: Any) -> None:
+        config = copy.deepcopy(model.config)
+        config._attn_implementation = attention.NAME  # so the manager builds no mask
+        vars(self).update(served=model, config=config)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "served" or name.startswith("__"):  # as `deepcopy` asks of an empty object
+            raise AttributeError(name)
+        return getattr(self.served, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.served, name, value)
+
+    def eval(self) -> "_Served":
+        self.served.eval()
+        return self
+
+    def __call__(self, **kwargs: Any) -> Any:
+        # Made anew at each step, since an adapter or a layer may be changed between two.
+        twin = _twin(self.served, {})
+        if "write_index" not in kwargs:
+            return _dry_run(twin, kwargs)
+        step = Step(kwargs["cache"], kwargs)
+        inputs = {name: _own(value) for name, value in kwargs.items() if name not in _SCHEDULE}
+        return twin(**inputs, cache=step, attnfuse_step=step)
+
+
+def _own(value: Any) -> Any:
+    """The scheduler's tensors are slices of one buffer, on which Dynamo would guard too."""
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+class _DryRun:
+    """Takes the place of a step in the call from which a manager learns the cache's shapes."""
+
+    def __init__(self) -> None:
+        self.sites = 0
+
+    def sharer(self, module: nn.Module) -> None:
+        return None
+
+    def attend(self, layer: None, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+        self.sites += 1
+        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+
+def _dry_run(twin: Any, kwargs: dict[str, Any]) -> Any:
+    """A layer that cached keys and attended by other means would have done so with no mask."""
+    run = _DryRun()
+    output = twin(**kwargs, attnfuse_step=run)
+    if run.sites < len(kwargs["cache"].hooked):
+        raise NotImplementedError(
+            "attnfuse: cannot batch this model continuously: its layers do not hand their "
+            "keywords to the attention interface, or another library has replaced their `forward`"
         )
-    step = Step(cache, kwargs)
-    kept = kwargs.get("logits_to_keep")
-    lone = isinstance(kept, Tensor) and len(kept) == 1 and kwargs["input_ids"].shape[1] > 1
-    if lone:  # a length of one would need a graph of its own
-        kwargs = kwargs | {"logits_to_keep": kwargs["logits_to_keep"].expand(2)}
-    inputs = {name: _fresh(value) for name, value in kwargs.items() if name not in _SCHEDULE}
-    output = compiled(*args, **inputs, cache=step, attnfuse_step=step)
-    if lone:
-        output.logits = output.logits[:, :1]
     return output
 
 
-def _fresh(value: Any) -> Any:
-    """The scheduler's tensors are slices of one buffer, and their last size changes."""
-    return internals.with_symbolic_length(value.clone()) if isinstance(value, Tensor) else value
+def _twin(module: Any, configs: dict[int, Any]) -> Any:
+    """The module itself, unless it or something in it may read the attention from a config."""
+    state = vars(module)
+    children = {
+        name: None if child is None else _twin(child, configs)
+        for name, child in state["_modules"].items()
+    }
+    # A module with no weights is no attention layer, and may keep state, as rotary tables do.
+    has_config = isinstance(state.get("config"), PretrainedConfig) and (
+        children or state["_parameters"]
+    )
+    if not has_config and children == state["_modules"]:
+        return module
+    twin = object.__new__(type(module))
+    vars(twin).update(state, _modules=children)
+    if has_config:
+        vars(twin)["config"] = _with_attnfuse(state["config"], configs)
+    if "forward" in state:
+        vars(twin)["forward"] = _rebound(state["forward"], module, twin)
+    return twin
 
 
-def _attention(
-    module: nn.Module,
-    query: Tensor,  # [1, heads, tokens, head size]
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    step = kwargs.get("attnfuse_step", ...)
-    if step is None:  # a dry run, from which transformers takes only the cache's shapes
-        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
-    if step is ...:
-        raise RuntimeError("attnfuse: this model does not pass its keywords on to its attention")
-    if attention_mask is not None or kwargs.get("position_bias") is not None:
-        raise NotImplementedError(
-            "attnfuse: continuous batching takes no mask or bias of a model's"
-        )
-    scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    sinks = kwargs.get("s_aux", getattr(module, "sinks", None))
-    layer = kwargs["attnfuse_layer"] if "attnfuse_layer" in kwargs else step.sharer(module)
-    return step.attend(layer, query, key, value, scale, kwargs.get("softcap"), sinks), None
+def _with_attnfuse(config: Any, copies: dict[int, Any]) -> Any:
+    if id(config) not in copies:
+        copies[id(config)] = copy.copy(config)
+        copies[id(config)]._attn_implementation_internal = attention.NAME
+    return copies[id(config)]
 
 
-AttentionInterface.register(_IMPLEMENTATION, _attention)
+def _rebound(forward: Any, module: nn.Module, twin: nn.Module) -> Any:
+    if isinstance(forward, hooks.Hook):
+        hook = object.__new__(type(forward))
+        vars(hook).update(vars(forward), module=twin)
+        hook.shadowed = _rebound(forward.shadowed, module, twin)
+        return hook
+    if isinstance(forward, types.MethodType) and forward.__self__ is module:
+        return types.MethodType(forward.__func__, twin)
+    return forward

@@ -4,107 +4,165 @@ They are objects and not closures, so that a copy of the model gets hooks bound 
 """
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import CompileConfig, EncoderDecoderCache, PreTrainedModel
 
-from attnfuse import options
-from attnfuse import torch_internals as internals
-from attnfuse.hf import batching
-
-_BACKENDS = ("attnfuse", "attnfuse_eager")
-
-
-@dataclass(frozen=True)
-class Compiler:
-    backend: str
-    mode: str | None
-    options: Mapping[str, Any] | None
-
-    def __post_init__(self) -> None:
-        if self.backend not in _BACKENDS:
-            raise ValueError(f"attnfuse: backend must be one of {_BACKENDS}, not {self.backend!r}")
-        options.parse(self.mode, self.options)
-
-    def __call__(self, function: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
-        # `torch.compile` takes a mode or options, not both. A mode is only a set of options.
-        merged = options.parse(self.mode, None).inductor | dict(self.options or {})
-        return torch.compile(function, backend=self.backend, dynamic=dynamic, options=merged)
+from attnfuse.hf import blocks, focus, linears, pages, recording
+from attnfuse.hf.compiler import Compiler
+from attnfuse.torch_internals import blocks as private
 
 
-class _Hook:
-    def __init__(self, model: Any, name: str, compiler: Compiler) -> None:
-        self.model, self.compiler = model, compiler
-        self.shadowed = vars(model).get(name)  # another library's hook
-        self.original = getattr(model, name)
+class Hook:
+    def __init__(self, module: Any, name: str, compiler: Compiler) -> None:
+        self.module, self.name, self.compiler = module, name, compiler
+        self.shadowed = vars(module).get(name)  # another library's hook
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        if self.shadowed is not None:
+            return self.shadowed
+        return getattr(type(self.module), self.name).__get__(self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """`generate` reads it to choose its arguments."""
+        """`generate` and `Trainer` read it to choose their arguments."""
         return inspect.signature(self.original)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__code__", "__name__"):  # `torch.export` reads them
+            return getattr(self.original, name)
+        raise AttributeError(name)
 
-
-class _Forward(_Hook):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = torch.compiler
+        if compiler.is_dynamo_compiling() or compiler.is_exporting() or torch.jit.is_tracing():
             return self.original(*args, **kwargs)
-        with internals.compiling_for_generation():
-            if batching.is_in_use(self.model):
-                return batching.forward(self._batched, self.original, args, kwargs)
-            return self._symbolic(*args, **kwargs)
+        return self.run(*args, **kwargs)
 
-    @cached_property
-    def _symbolic(self) -> Callable[..., Any]:
-        return self.compiler(self.original, dynamic=True)
-
-    @cached_property
-    def _batched(self) -> Callable[..., Any]:
-        """Here every size that changes is known, and marked."""
-        return self.compiler(self.original, dynamic=None)
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
 
-class _CompiledCall(_Hook):
-    """Keeps `generate` from handing the model to plain Inductor."""
+class _Outermost(Hook):
+    """A method that users call, in which several graphs may be compiled."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.model.__call__
-
-
-class _InitBatching(_Hook):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return batching.make_manager(self.model, lambda: self.original(*args, **kwargs))
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self.compiler.progress.call():
+            return self.original(*args, **kwargs)
 
 
-_HOOKS = {
-    "forward": _Forward,
-    "get_compiled_call": _CompiledCall,
-    "init_continuous_batching": _InitBatching,
-}
+class _Whole(Hook):
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if pages.has_stock_cache(kwargs):
+            return self.original(*args, **kwargs)
+        return self.compiler.run(type(self.module), self.original, args, kwargs)
 
 
-def install(model: Any, compiler: Compiler) -> None:
+class _Block(Hook):
+    def __init__(self, block: blocks.Block, compiler: Compiler) -> None:
+        super().__init__(block.module, "forward", compiler)
+        self.owner, self.cache_index = block.owner, block.cache_index
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if pages.has_stock_cache(kwargs):
+            return self.original(*args, **kwargs)
+        values = (*args, *kwargs.values())
+        first = next((value for value in values if isinstance(value, Tensor)), None)
+        tokens = first.shape[-2] if first is not None and first.ndim > 1 else 0
+        with ExitStack() as stack:
+            for value in values:
+                if isinstance(value, pages.Step):
+                    stack.enter_context(focus.Focus(value, self.cache_index, 0, may_grow=False))
+                elif (focused := focus.on(value, self.cache_index, tokens)) is not None:
+                    stack.enter_context(focused)
+            if (recorded := recording.begin(self.owner)) is not None:
+                stack.callback(recording.end, recorded)
+            return self.compiler.run(type(self.module), self.original, args, kwargs, recorded)
+
+
+class _OutputLayer(Hook):
+    def run(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        return linears.call(self.module, input)
+
+
+class _CompiledCall(Hook):
+    """`generate` asks for this on a GPU with a static cache, to replay each step as a CUDA graph.
+    Such a graph has to span the step, so the model is compiled whole, in the mode asked for."""
+
+    def run(self, compile_config: Any = None) -> Callable[..., Any]:  # type: ignore[override]
+        config = compile_config or CompileConfig()
+        compiler = self.compiler.with_defaults(config.mode, config.options)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            for value in kwargs.values():
+                _keep_addresses(value)
+            return compiler.run(type(self.module), self.module, args, kwargs)
+
+        return step
+
+
+def _keep_addresses(cache: Any) -> None:
+    """A static cache does this itself, unless it was first filled inside a compiled block."""
+    if isinstance(cache, EncoderDecoderCache):
+        _keep_addresses(cache.self_attention_cache)
+        _keep_addresses(cache.cross_attention_cache)
+    elif getattr(cache, "is_compileable", False):
+        for layer in getattr(cache, "layers", ()):
+            for held in vars(layer).values():
+                for tensor in held.values() if isinstance(held, dict) else [held]:
+                    if isinstance(tensor, Tensor):
+                        private.keep_address(tensor)
+
+
+def install(given: Any, compiler: Compiler) -> None:
+    model = _transformers_model(given)
     remove(model)
-    hooks = [(model, name, hook) for name, hook in _HOOKS.items() if hasattr(model, name)]
-    if model.config.is_encoder_decoder:  # `generate` calls the encoder by itself
-        hooks.append((model.get_encoder(), "forward", _Forward))
-    for module, name, hook in hooks:
-        if not isinstance(getattr(module, name), _Hook):
-            setattr(module, name, hook(module, name, compiler))
+    # The next block's replay of a CUDA graph would overwrite the result of the one before.
+    replays = compiler.backend.options.get("triton.cudagraphs") and torch.cuda.is_available()
+    found = [] if replays else blocks.find(model)
+    hooks: list[Hook] = [_Block(block, compiler) for block in found]
+    hooks.append((_Outermost if found else _Whole)(model, "forward", compiler))
+    if found:
+        compiler.symbolic_attributes = blocks.numbering_attributes(found)
+        head = blocks.output_layer(model)
+        if type(head) is nn.Linear and "forward" not in vars(head):
+            hooks.append(_OutputLayer(head, "forward", compiler))
+    elif model.config.is_encoder_decoder and model.get_encoder() is not model:
+        hooks.append(_Whole(model.get_encoder(), "forward", compiler))  # `generate` calls it apart
+    for name, kind in (("generate", _Outermost), ("get_compiled_call", _CompiledCall)):
+        if hasattr(type(model), name):
+            hooks.append(kind(model, name, compiler))
+    for hook in hooks:
+        setattr(hook.module, hook.name, hook)
 
 
-def remove(model: Any) -> None:
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"attnfuse: expected a transformers model, not {type(model).__name__}")
-    for module in model.modules():
-        for name in _HOOKS:
-            if isinstance(hook := vars(module).get(name), _Hook):
+def remove(given: Any) -> None:
+    for module in _transformers_model(given).modules():
+        for name, hook in list(vars(module).items()):
+            if isinstance(hook, Hook) and name == hook.name:
                 delattr(module, name)
                 if hook.shadowed is not None:
                     setattr(module, name, hook.shadowed)
+
+
+def is_installed(model: Any) -> bool:
+    return any(isinstance(value, Hook) for value in vars(model).values())
+
+
+def _transformers_model(given: Any) -> Any:
+    """The model itself, or the only one inside a wrapper such as PEFT's."""
+
+    def outermost(module: nn.Module) -> set[nn.Module]:
+        if isinstance(module, PreTrainedModel):
+            return {module}
+        return {model for child in module.children() for model in outermost(child)}
+
+    found = outermost(given) if isinstance(given, nn.Module) else set()
+    if len(found) != 1:
+        raise TypeError(f"attnfuse: expected a transformers model, not {type(given).__name__}")
+    return found.pop()

@@ -5,15 +5,15 @@ because a compiler copies a pool that is written through views.
 """
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.generation.continuous_batching.cache import PagedAttentionCache
+from transformers.generation.continuous_batching import PagedAttentionCache
 
 from attnfuse import ops
-from attnfuse import torch_internals as internals
 from attnfuse.hf import programs
 
 
@@ -39,10 +39,10 @@ class _Pool:
             *(n for v in parts for n in (v.shape[-1], v.stride(0), v.storage_offset()))
         )
         self.width, self.dtype = width, parts[0].dtype
-        self.numbers = {layer: number for number, layer in enumerate(views)}
-        starts = [[view.storage_offset() // width for view in pair] for pair in views.values()]
-        self.starts = torch.tensor(starts, device=parts[0].device)
-        self.group_of = {layer: owner.index for layer, owner in cache.layer_to_allocator.items()}
+        self.layers: list[Any] = [None] * (max(views) + 1)
+        for layer, owner in cache.layer_to_allocator.items():
+            starts = [view.storage_offset() // width for view in views[layer]]
+            self.layers[layer] = _Layer(owner.index, torch.tensor(starts, device=parts[0].device))
         self.groups = {
             owner.index: _Group(
                 owner.layer_type,
@@ -67,25 +67,25 @@ class Step(PagedAttentionCache):
             cache.attnfuse_pool = _Pool(cache)
         self.pool: _Pool = cache.attnfuse_pool
         flat, width = cache.cache_tensor.view(self.pool.dtype), self.pool.width
-        rows = flat[: len(flat) // width * width].view(-1, width).detach()
-        self.rows = internals.with_symbolic_length(rows, dim=0)
-        self.query_starts = _own(schedule["cu_seq_lens_q"])
+        self.rows = flat[: len(flat) // width * width].view(-1, width).detach()
+        self.layers = self.pool.layers
+        self.query_starts = schedule["cu_seq_lens_q"].clone()
         self.longest_query = _as_size(schedule["max_length_q"])
         self.key_starts, self.longest_key, self.reads, self.writes = {}, {}, {}, {}
         for n, group in self.pool.groups.items():
-            self.key_starts[n] = _own(schedule["cu_seq_lens_k"][group.layer_type])
+            self.key_starts[n] = schedule["cu_seq_lens_k"][group.layer_type].clone()
             self.longest_key[n] = _as_size(schedule["max_length_k"][group.layer_type])
             reads, writes = schedule["read_index"][n], schedule["write_index"][n]
             # With nothing cached yet, the keys are the new tokens.
-            self.reads[n], self.writes[n] = _own(reads if len(reads) else writes), _own(writes)
+            self.reads[n] = (reads if len(reads) else writes).clone()
+            self.writes[n] = writes.clone()
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
         """Returns gathered copies, which are never computed if they go straight to `attend`."""
-        layer = _Layer(
-            self.pool.group_of[layer_idx], self.pool.starts[self.pool.numbers[layer_idx]]
-        )
+        place = self.layers[layer_idx]
+        layer = _Layer(operator.index(place.group), place.starts)
         new = (key_states[0].transpose(0, 1), value_states[0].transpose(0, 1))
         if self.pool.groups[layer.group].window is None:
             self._write(layer, new)
@@ -125,13 +125,13 @@ class Step(PagedAttentionCache):
             tensors |= {"k": key[0].transpose(0, 1), "v": value[0].transpose(0, 1)}
         if sinks is not None:
             tensors["sinks"] = sinks.flatten()
-        program = programs.attention(
+        program = programs.paged(
             tuple((name, tensor.dtype) for name, tensor in tensors.items()),
-            (query.shape[1], key.shape[1], key.shape[3], value.shape[3]),
-            (rows.shape[1], group.slot_rows),
+            programs.heads_of(query, key, value),
+            programs.constants(rows.shape[1], group.slot_rows),
             scale,
             soft_cap,
-            group.window,
+            None if group.window is None else operator.index(group.window),
         )
         longest = [self.longest_query.shape[0] - 1, self.longest_key[n].shape[0] - 1]
         sizes = [len(self.query_starts) - 1, *longest, query.shape[2], key.shape[2], len(rows)]
@@ -145,8 +145,8 @@ class Step(PagedAttentionCache):
         rows, index = self.rows, self.writes[layer.group]
         program = programs.update(
             (rows.dtype, new[0].dtype, new[1].dtype, index.dtype),
-            (tuple(new[0].shape[1:]), tuple(new[1].shape[1:])),
-            (rows.shape[1], self.pool.groups[layer.group].slot_rows),
+            (programs.constants(*new[0].shape[1:]), programs.constants(*new[1].shape[1:])),
+            programs.constants(rows.shape[1], self.pool.groups[layer.group].slot_rows),
         )
         ops.kv_update(program, [rows], [*new, layer.starts, index], [len(new[0]), len(rows)])
 
@@ -166,10 +166,14 @@ class Step(PagedAttentionCache):
         return found.transpose(0, 1)[None]
 
 
-def _own(tensor: Tensor) -> Tensor:
-    return internals.with_symbolic_length(tensor.clone())
+def has_stock_cache(kwargs: dict[str, Any]) -> bool:
+    """Whether a call is a manager's dry run, or comes from a manager made before `enable`."""
+    if "attnfuse_step" in kwargs:
+        return not isinstance(kwargs["attnfuse_step"], Step)
+    return "write_index" in kwargs
 
 
 def _as_size(number: int) -> Tensor:
-    """A number plus one, as a tensor's length: Dynamo would compile anew for an int, and for 1."""
-    return internals.with_symbolic_length(torch.empty(max(number, 1) + 1))
+    """An empty tensor whose length is `number + 1`. Dynamo keeps lengths of 2 or more symbolic,
+    so the steps that only decode, where `number` is 1, need no graph of their own."""
+    return torch.empty(max(number, 1) + 1)

@@ -1,8 +1,16 @@
 """Small models with random weights, one for each kind of attention and cache."""
 
+import copy
+import inspect
+
 import torch
 import transformers
 
+import attnfuse.hf
+
+# Release 5.27 calls it `cache`, and earlier ones `past_key_values`.
+_FORMALS = inspect.signature(transformers.LlamaForCausalLM.forward).parameters
+CACHE = "cache" if "cache" in _FORMALS else "past_key_values"
 SIZES = {
     "vocab_size": 128,
     "hidden_size": 64,
@@ -28,6 +36,19 @@ FAMILIES = {
     "gpt_oss": {**HYBRID, **EXPERTS},
     "deepseek_v3": LATENT,
     "diffllama": {"sliding_window": None},
+    "qwen3": {},
+    "mixtral": EXPERTS,
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.2},
+    "bloom": {},  # ALiBi, and no attention interface
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "jamba": {
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 1,
+        "num_experts_per_tok": 1,
+        "use_mamba_kernels": False,
+    },
+    "llama4_text": {**EXPERTS, "attention_chunk_size": 4, "intermediate_size_mlp": 96},
 }
 
 
@@ -36,6 +57,47 @@ def causal_lm(family, attention="eager", **changes):
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return model.eval()
+
+
+def t5(attention="eager", layers=2):
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": layers, "num_heads": 4}
+    tokens = {"vocab_size": 128, "decoder_start_token_id": 0, "eos_token_id": None}
+    config = transformers.T5Config(**sizes, **tokens, initializer_factor=3.0)
+    kind = transformers.AutoModelForSeq2SeqLM
+    return kind.from_config(config, attn_implementation=attention).eval()
+
+
+def gemma3_with_vision(attention="eager"):
+    """Token 1 stands for a quarter of an image, and an image's tokens all see one another."""
+    torch.manual_seed(0)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | HYBRID, vision_config=vision, mm_tokens_per_image=4, image_token_index=1
+    )
+    kind = transformers.AutoModelForImageTextToText
+    model = kind.from_config(config, attn_implementation=attention).eval()
+    for name, weight in model.named_parameters():
+        if "mm_input_projection" in name:  # it starts at zero, which would hide the image
+            torch.nn.init.normal_(weight)
+    return model
+
+
+def with_image(rows):
+    inputs = left_padded([row[:2] + [1] * 4 + row[2:] for row in rows])
+    pixels = torch.randn(len(rows), 3, 8, 8, generator=torch.Generator().manual_seed(2))
+    return inputs | {"pixel_values": pixels, "token_type_ids": (inputs["input_ids"] == 1).long()}
+
+
+def enabled(model, backend="attnfuse_eager"):
+    return attnfuse.hf.enable(copy.deepcopy(model), backend=backend, options={"strict": True})
+
+
+def generate(model, rows, steps=12, **options):
+    torch.manual_seed(3)
+    inputs = rows if isinstance(rows, dict) else left_padded(rows)
+    return model.generate(**inputs, max_new_tokens=steps, **options)
 
 
 def prompts(*lengths):

@@ -1,50 +1,67 @@
 import copy
 import importlib.metadata
+import logging
 import pickle
+import re
 
 import pytest
 import torch
 import transformers
 
 import attnfuse
-from tests.hf.models import causal_lm, left_padded, prompts
+from attnfuse.hf import progress
+from attnfuse.torch_internals import blocks as private
+from tests.hf.models import (
+    CACHE,
+    causal_lm,
+    enabled,
+    gemma3_with_vision,
+    generate,
+    left_padded,
+    prompts,
+    t5,
+    with_image,
+)
 from tests.probes import fused, graphs_compiled, ops_run
 
 slow = pytest.mark.slow
 
 
-def enabled(model, backend="attnfuse_eager"):
-    return attnfuse.hf.enable(copy.deepcopy(model), backend=backend, options={"strict": True})
-
-
-def generate(model, rows, steps=12, **options):
-    torch.manual_seed(3)
-    return model.generate(**left_padded(rows), max_new_tokens=steps, **options)
+def slowly(*cases):
+    return [pytest.param(*case, marks=slow) for case in cases]
 
 
 @pytest.mark.parametrize(
     "family, attention, cache, backend",
     [
-        ("llama", "eager", "dynamic", "attnfuse_eager"),
-        ("llama", "sdpa", "static", "attnfuse"),
+        ("llama", "sdpa", "dynamic", "attnfuse"),
         ("gemma2", "eager", "static", "attnfuse_eager"),
-        pytest.param("gemma2", "eager", "dynamic", "attnfuse", marks=slow),
-        pytest.param("mistral", "sdpa", "static", "attnfuse", marks=slow),
-        pytest.param("mistral", "sdpa", "dynamic", "attnfuse_eager", marks=slow),
-        pytest.param("gpt2", "eager", "static", "attnfuse", marks=slow),
-        pytest.param("deepseek_v3", "eager", "dynamic", "attnfuse_eager", marks=slow),
+        ("gpt_oss", "eager", "dynamic", "attnfuse_eager"),
+        ("lfm2", "sdpa", "dynamic", "attnfuse_eager"),
+        *slowly(
+            ("llama", "sdpa", "static", "attnfuse"),
+            ("gemma2", "eager", "dynamic", "attnfuse"),
+            ("mistral", "sdpa", "static", "attnfuse"),
+            ("mistral", "sdpa", "dynamic", "attnfuse"),
+            ("gpt2", "eager", "static", "attnfuse"),
+            ("deepseek_v3", "eager", "dynamic", "attnfuse_eager"),
+            ("qwen3", "attnfuse", "dynamic", "attnfuse"),
+            ("mixtral", "sdpa", "dynamic", "attnfuse_eager"),
+            ("opt", "sdpa", "dynamic", "attnfuse_eager"),
+            ("bloom", "eager", "dynamic", "attnfuse_eager"),
+            ("jamba", "sdpa", "dynamic", "attnfuse_eager"),
+            ("llama4_text", "sdpa", "dynamic", "attnfuse_eager"),
+        ),
     ],
 )
-def test_a_padded_batch_gives_eagers_tokens(family, attention, cache, backend):
+def test_a_padded_batch_gives_stocks_tokens(family, attention, cache, backend):
     model, rows = causal_lm(family, attention), prompts(5, 3, 6)
-    ours = enabled(model, backend)
-    expected = generate(model, rows, cache_implementation=cache)
-    assert torch.equal(generate(ours, rows, cache_implementation=cache), expected)
-    assert graphs_compiled() <= 5
+    ours, options = enabled(model, backend), {"cache_implementation": cache}
+    expected = generate(causal_lm(family), rows, **options)
+    assert torch.equal(generate(ours, rows, **options), expected)
     with ops_run() as names:
-        generate(ours, rows, cache_implementation=cache)
-    assert fused(names) == 12 * 2
-    assert names["aten::_softmax"] == 0
+        generate(ours, rows, **options)
+    assert fused(names) == 12 * (1 if family in ("lfm2", "jamba") else 2)
 
 
 @pytest.mark.parametrize("options", [{"do_sample": True, "top_k": 20}, {"num_beams": 3}])
@@ -54,28 +71,159 @@ def test_sampling_and_beams(options):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_new_lengths_and_batches_compile_nothing(cache):
-    model = causal_lm("llama")
+def test_depth_lengths_and_batches_compile_nothing(cache):
+    model = causal_lm("llama", num_hidden_layers=10)
     ours = enabled(model)
     generate(ours, prompts(5, 3), cache_implementation=cache)
-    before, rows = graphs_compiled(), prompts(9, 70, 4)
-    found = generate(ours, rows, steps=30, cache_implementation=cache)
-    assert graphs_compiled() == before
-    assert torch.equal(found, generate(model, rows, steps=30, cache_implementation=cache))
+    assert graphs_compiled() == 2  # one for prompts and one for steps
+    rows = prompts(9, 70, 4)
+    found = generate(ours, rows, steps=50, cache_implementation=cache)
+    assert graphs_compiled() == 2
+    assert torch.equal(found, generate(model, rows, steps=50, cache_implementation=cache))
 
 
 @slow
-def test_the_encoder_is_compiled_too():
-    torch.manual_seed(0)
-    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 4}
-    config = transformers.T5Config(vocab_size=128, decoder_start_token_id=0, **sizes)
-    model, rows = transformers.T5ForConditionalGeneration(config).eval(), prompts(7, 4)
+def test_each_new_kind_of_call_compiles_one_block_at_most():
+    model = causal_lm("llama", "sdpa", num_hidden_layers=5)
     ours = enabled(model)
-    expected = generate(model, rows, steps=4, min_new_tokens=4)
-    assert torch.equal(generate(ours, rows, steps=4, min_new_tokens=4), expected)
+    for rows, options, in_inference_mode in [
+        (prompts(5), {}, False),
+        (prompts(1), {}, False),
+        (prompts(5, 3), {}, False),
+        (prompts(5), {"num_beams": 3}, False),
+        (prompts(5), {"cache_implementation": "static"}, False),
+        (prompts(5), {}, True),
+    ]:
+        before = graphs_compiled()
+        with torch.inference_mode(in_inference_mode):
+            assert torch.equal(generate(ours, rows, **options), generate(model, rows, **options))
+        assert graphs_compiled() - before <= 2
+
+
+@slow
+def test_layers_that_compute_on_their_index_stay_right():
+    model = causal_lm("gpt2", scale_attn_by_inverse_layer_idx=True, num_hidden_layers=3)
+    rows = prompts(5, 3)
+    assert torch.equal(generate(enabled(model), rows), generate(model, rows))
+
+
+@torch.no_grad()
+def test_a_block_that_uses_another_layer_of_the_cache_gets_that_layer():
+    model, rows = causal_lm("llama"), prompts(5, 3)
+    ours = enabled(model)
+    for each in (model, ours):  # `enable` has by now guessed otherwise
+        for layer, index in zip(each.model.layers, (1, 0)):
+            layer.self_attn.layer_idx = index
+    found, expected = (getattr(each(**left_padded(rows)), CACHE) for each in (ours, model))
+    torch.testing.assert_close(found.layers[1].keys, expected.layers[1].keys)
+
+
+@torch.no_grad()
+def test_a_hook_on_one_layer_is_not_lost_in_shared_code():
+    model, inputs = causal_lm("llama"), left_padded(prompts(5))
+    ours = enabled(model)
+    ours(**inputs)
+    for each in (model, ours):
+        each.model.layers[1].mlp.register_forward_hook(lambda module, args, result: result * 3)
+    torch.testing.assert_close(ours(**inputs).logits, model(**inputs).logits, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_hidden_states_and_weights_are_recorded():
+    model, inputs = causal_lm("llama", num_hidden_layers=3), left_padded(prompts(5))
+    ours = attnfuse.hf.enable(copy.deepcopy(model), backend="attnfuse_eager")
+    for name in ("hidden_states", "attentions"):
+        found, expected = (each(**inputs, **{f"output_{name}": True}) for each in (ours, model))
+        torch.testing.assert_close(found[name], expected[name], rtol=1e-4, atol=1e-4)
+    ours(**inputs)  # the hooks that record are still on the model
     with ops_run() as names:
-        generate(ours, rows, steps=4, min_new_tokens=4)
-    assert fused(names) == 1 + 4 * 2
+        ours(**inputs)
+    assert fused(names) == 3
+
+
+@slow
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_an_encoder_decoder(cache):
+    model, rows, options = t5(layers=5), prompts(7, 4), {"cache_implementation": cache}
+    ours = enabled(model)
+    assert torch.equal(generate(ours, rows, 4, **options), generate(model, rows, 4, **options))
+    assert graphs_compiled() <= 6  # only the first block of each stack makes the bias
+    with ops_run() as names:
+        generate(ours, rows, 4, **options)
+    assert fused(names) == 5 * (1 + 4 * 2)
+
+
+@slow
+def test_a_vision_language_model():
+    model, inputs = gemma3_with_vision("sdpa"), with_image(prompts(5, 7))
+    assert torch.equal(generate(enabled(model), inputs), generate(model, inputs))
+
+
+class Unrolled(transformers.PreTrainedModel):
+    """Its layers are in no list."""
+
+    config_class = transformers.LlamaConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.project = torch.nn.Linear(8, 8)
+
+    def forward(self, x):
+        return (self.project(x) @ x.mT).softmax(-1) @ x
+
+
+@torch.no_grad()
+def test_a_model_without_blocks_is_compiled_whole():
+    model, x = Unrolled(transformers.LlamaConfig()), torch.randn(2, 9, 8)
+    ours = enabled(model)
+    torch.testing.assert_close(ours(x), model(x))
+    with ops_run() as names:
+        ours(x)
+    assert fused(names) == 1
+
+
+def test_the_first_call_says_once_how_long_compiling_took(capsys, monkeypatch):
+    monkeypatch.setattr(progress.logger, "handlers", [logging.StreamHandler()])
+    ours = enabled(causal_lm("llama"))
+    for _ in range(2):
+        generate(ours, prompts(5, 3), steps=3)
+    assert re.fullmatch(r"attnfuse: compiling took [\d.]+ s.*\n", capsys.readouterr().err)
+    logging.getLogger("attnfuse").setLevel(logging.ERROR)
+    try:
+        enabled(causal_lm("llama"))(torch.tensor([[5, 6]]))
+    finally:
+        logging.getLogger("attnfuse").setLevel(logging.NOTSET)
+    assert graphs_compiled() == 3 and not capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_the_recompile_limit_is_never_met_in_silence(monkeypatch):
+    monkeypatch.setattr(private, "GRAPH_LIMIT", 2)
+    ours = attnfuse.hf.enable(causal_lm("llama"), backend="attnfuse_eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        generate(ours, prompts(5, 3), steps=2)
+        assert graphs_compiled() == 2 and torch._dynamo.config.recompile_limit == 1
+        with pytest.warns(RuntimeWarning, match="has been compiled 2 times"):
+            generate(ours, prompts(5), steps=1)
+
+
+def test_a_step_that_stock_would_replay_as_a_cuda_graph_is_compiled_whole_in_that_mode(monkeypatch):
+    seen, transform = [], attnfuse.backend.transform
+    monkeypatch.setattr(
+        attnfuse.backend, "transform", lambda *a: seen.append(a[1]) or transform(*a)
+    )
+    how = transformers.CompileConfig()
+    how._compile_all_devices = True  # as if on a GPU
+    model, rows, options = causal_lm("llama"), prompts(5, 3), {"cache_implementation": "static"}
+    found = generate(enabled(model), rows, 4, compile_config=how, **options)
+    assert torch.equal(found, generate(model, rows, 4, **options))
+    assert [s.inductor.get("triton.cudagraphs", False) for s in seen] == [False, True]
+
+
+def test_an_enabled_model_can_be_exported():
+    model, ids = causal_lm("llama", "sdpa", num_hidden_layers=1), torch.tensor(prompts(5))
+    exported = torch.export.export(enabled(model), (ids,), {"use_cache": False}).module()
+    torch.testing.assert_close(exported(ids, use_cache=False).logits, model(ids).logits)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -90,9 +238,9 @@ def test_a_copy_runs_on_its_own_weights(duplicate):
 
 def test_disable_restores_the_model():
     model = causal_lm("llama")
-    before = set(vars(model))
+    before = [set(vars(module)) for module in model.modules()]
     attnfuse.hf.disable(attnfuse.hf.enable(attnfuse.hf.enable(model)))
-    assert set(vars(model)) == before
+    assert [set(vars(module)) for module in model.modules()] == before
 
 
 def test_a_mode_and_options_both_apply(monkeypatch):
@@ -115,7 +263,7 @@ def test_bad_arguments_are_named_and_change_nothing(monkeypatch):
         attnfuse.hf.enable(model, options={"strikt": True})
     with pytest.raises(ValueError, match="not 'inductor'"):
         attnfuse.hf.enable(model, backend="inductor")
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "4.57.1")
-    with pytest.raises(ImportError, match=r"transformers 5\.27, not 4\.57\.1"):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "4.56.2")
+    with pytest.raises(ImportError, match=r"transformers 4\.57 or 5\.x, not 4\.56\.2"):
         attnfuse.hf.enable(model)
     assert "forward" not in vars(model)

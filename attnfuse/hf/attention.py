@@ -1,0 +1,164 @@
+"""`attn_implementation="attnfuse"`: transformers' attention interface, on the kernels."""
+
+import operator
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from attnfuse import ops
+from attnfuse.hf import eager, masks, pages, programs
+from attnfuse.ir.limits import LIMITS
+from attnfuse.ir.program import FLOAT_DTYPES
+
+NAME = "attnfuse"
+
+_is_for_the_pass = ContextVar("is_for_the_pass", default=False)
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, attend)
+    AttentionMaskInterface.register(NAME, masks.make)
+
+
+@contextmanager
+def left_to_the_pass() -> Iterator[None]:
+    """While `enable` traces a block, attention is spelled out, so that its mask is fused too."""
+    token = _is_for_the_pass.set(True)
+    try:
+        yield
+    finally:
+        _is_for_the_pass.reset(token)
+
+
+@torch.compiler.assume_constant_result
+def _pass_will_fuse() -> bool:
+    return _is_for_the_pass.get()
+
+
+def attend(
+    module: nn.Module,
+    query: Tensor,  # [batch, heads, queries, head size]
+    key: Tensor,  # [batch, KV heads, keys, head size]
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The result is [batch, queries, heads, value size]."""
+    if kwargs.get("block_indices") is not None:
+        raise NotImplementedError(
+            "attnfuse: this model's block-sparse attention needs sdpa or eager"
+        )
+    obstacle = eager.obstacle(module, kwargs) or _obstacle(query, key, value, kwargs)
+    if "attnfuse_step" in kwargs:
+        # transformers makes no mask for a step, though it does for a manager's dry run.
+        has_mask = attention_mask is not None and isinstance(kwargs["attnfuse_step"], pages.Step)
+        if has_mask or kwargs.get("position_bias") is not None:
+            obstacle = "it has a mask or bias of its own"
+        if obstacle is not None:
+            raise NotImplementedError(f"attnfuse: cannot batch this model continuously: {obstacle}")
+        return _in_pages(module, query, key, value, kwargs), None
+    place = eager.place(type(module))
+    if obstacle is None and not (place and _pass_will_fuse()):
+        return _in_tensors(module, query, key, value, attention_mask, kwargs), None
+    if not place:
+        raise NotImplementedError(f"attnfuse: cannot run {type(module).__name__}: {obstacle}")
+    if not torch.compiler.is_dynamo_compiling():
+        message = f"attnfuse: {type(module).__name__} runs its own eager attention, as {obstacle}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    own = getattr(sys.modules[place[0]], place[1])
+    return own(module, query, key, value, attention_mask, **kwargs)
+
+
+def _obstacle(query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> str | None:
+    if kwargs.get("output_attentions"):
+        return "its weights are asked for"
+    if any(x.dtype not in FLOAT_DTYPES for x in (query, key, value)):
+        return f"the kernels do not take {query.dtype}"
+    if any(x.ndim != 4 or x.shape[0] != query.shape[0] for x in (query, key, value)):
+        return "its tensors are not [batch, heads, tokens, head size]"
+    if key.shape[1] != value.shape[1] or query.shape[1] % key.shape[1]:
+        return "its query heads are not whole groups of its key and value heads"
+    if max(key.shape[3], value.shape[3]) > LIMITS["head size"]:
+        return f"its head size is over {LIMITS['head size']}"
+    return None
+
+
+def _terms(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+    sinks = kwargs.get("s_aux")
+    sinks = getattr(module, "sinks", None) if sinks is None else sinks
+    found = {"sinks": sinks.flatten()} if isinstance(sinks, Tensor) else {}
+    if (bias := kwargs.get("position_bias")) is not None:
+        found["bias"] = bias
+    return found
+
+
+def _scale(query: Tensor, kwargs: dict[str, Any]) -> float:
+    scale = kwargs.get("scaling")
+    return operator.index(query.shape[3]) ** -0.5 if scale is None else float(scale)
+
+
+def _in_pages(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]
+) -> Tensor:
+    step, sinks = kwargs["attnfuse_step"], _terms(module, kwargs).get("sinks")
+    layer = kwargs["attnfuse_layer"] if "attnfuse_layer" in kwargs else step.sharer(module)
+    return step.attend(
+        layer, query, key, value, _scale(query, kwargs), kwargs.get("softcap"), sinks
+    )
+
+
+def _in_tensors(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    kwargs: dict[str, Any],
+) -> Tensor:
+    batch, heads, queries, keys = *query.shape[:3], key.shape[2]
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    tensors = {"q": query, "k": key, "v": value} | _terms(module, kwargs)
+    ints, visible = [batch, queries, keys], None
+    if isinstance(mask, masks.LazyMask):
+        fits = not torch.compiler.is_dynamo_compiling() and mask.shape == (batch, 1, queries, keys)
+        if fits and mask.built is None and mask.device == query.device:
+            tensors |= mask.condition.tensors
+            ints, visible = ints + mask.condition.ints, mask.condition.visible
+        else:
+            mask = mask.tensor()
+    if visible is None and mask is not None:
+        tensors["mask"] = mask[..., :keys]  # before release 5, it may be longer than the keys
+    for name in ("mask", "bias"):
+        if name in tensors:
+            tensors[name] = tensors[name].expand(batch, heads, queries, keys)
+    if dropout := float(kwargs.get("dropout") or 0.0):
+        tensors["seed"] = torch.randint(2**62, (), device=query.device)
+    is_causal = kwargs.get("is_causal")
+    is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())
+    program, summary_program = programs.batched(
+        tuple((name, tensor.dtype) for name, tensor in tensors.items()),
+        programs.heads_of(query, key, value),
+        _scale(query, kwargs),
+        kwargs.get("softcap"),
+        dropout,
+        visible,
+        True if mask is None and is_causal and queries > 1 else False,  # noqa: SIM210  (not a SymBool)
+        "mask" in tensors and tensors["mask"].stride(1) == 0,
+        trains,
+    )
+    operands, summary = list(tensors.values()), None
+    if summary_program is not None:
+        summary = ops.mask_summary(summary_program, [x.detach() for x in operands], ints)
+    if trains:  # backward reads the op's own result, and the model may write to what it is given
+        return ops.attention_with_stats(program, operands, ints, summary)[0].clone()
+    return ops.attention(program, operands, ints, summary)

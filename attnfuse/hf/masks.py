@@ -1,0 +1,110 @@
+"""The masks of `attn_implementation="attnfuse"`, built only if a model computes on them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from attnfuse import torch_internals as internals
+from attnfuse.hf import conditions
+
+_METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
+}
+
+
+class Recipe:
+    """The arguments from which transformers builds its eager attention's mask."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+
+    def build(self) -> Tensor:
+        return masking_utils.eager_mask(**self.arguments)
+
+
+class LazyMask(Tensor):
+    """To a model it is eager attention's additive mask. To the kernels it is a condition."""
+
+    recipe: Recipe
+    condition: conditions.Condition
+    built: Tensor | None  # once it exists the model may write to it, so it is what counts
+
+    def tensor(self) -> Tensor:
+        if self.built is None:
+            self.built = self.recipe.build()
+        return self.built
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _METADATA:
+            return super().__torch_function__(function, types, args, kwargs)
+        if not kwargs and _changes_nothing(function, *args):
+            return args[0]
+        args, kwargs = internals.tree_map_only(cls, cls.tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _changes_nothing(function: Any, mask: Any = None, *rest: Any) -> bool:
+    if function is Tensor.to:
+        return all(isinstance(x, torch.device) and x == mask.device for x in rest)
+    return function in (Tensor.contiguous, Tensor.detach) and not rest
+
+
+def make(**arguments: Any) -> Tensor | None:
+    """The mask interface. Older releases give the queries by their `cache_position`."""
+    positions = arguments.get("cache_position")
+    queries = arguments["q_length"] if "q_length" in arguments else positions.shape[0]  # type: ignore[union-attr]
+    is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+    if is_traced or queries == 1:  # one row is no larger than the padding that it is made from
+        return Recipe(arguments | {"allow_is_bidirectional_skip": False}).build()
+    # It may be built later, and by then a static cache has moved its position in place.
+    kept = {name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    recipe = Recipe(kept | {"allow_is_bidirectional_skip": False})
+    keys, first_key = kept["kv_length"], kept.get("kv_offset", 0)
+    function = kept.get("mask_function", masking_utils.causal_mask_function)
+    if (padding := kept.get("attention_mask")) is not None:
+        padding = torch.nn.functional.pad(
+            padding, (0, max(first_key + keys - padding.shape[-1], 0))
+        )
+        if not (padding.is_cpu and padding.all()):  # on a GPU, looking would make the host wait
+            function = masking_utils.and_masks(
+                function, masking_utils.padding_mask_function(padding)
+            )
+    first_query = kept.get("q_offset", 0) if "q_length" in kept else positions
+    try:
+        condition = conditions.read(function, first_query, first_key)
+    except Exception:  # whatever the function does, transformers can run it on tensors
+        return recipe.build()
+    device = kept.get("device", "cpu") if positions is None else positions.device
+    if any(
+        tensor.device.type != torch.device(device).type for tensor in condition.tensors.values()
+    ):
+        return recipe.build()
+    # NaN, so that anything which read the storage behind the mask's back would not go unnoticed.
+    nothing = torch.full((), math.nan, dtype=kept.get("dtype", torch.float32), device=device)
+    mask = nothing.expand(kept["batch_size"], 1, queries, keys).as_subclass(LazyMask)
+    mask.recipe, mask.condition, mask.built = recipe, condition, None
+    return mask
+
+
+def deferred(value: Any) -> Any:
+    """A compiled block takes the recipe and builds from it, which the backend then fuses away."""
+    if type(value) is LazyMask:
+        return value.recipe if value.built is None else value.built
+    return value
+
+
+def built(value: Any) -> Any:
+    return value.build() if isinstance(value, Recipe) else value
+
+
+def replaced(
+    args: Sequence[Any], kwargs: Mapping[str, Any], change: Callable[[Any], Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    return [change(x) for x in args], {name: change(x) for name, x in kwargs.items()}

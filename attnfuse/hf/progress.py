@@ -1,0 +1,51 @@
+"""Telling the user about the wait for the compiler, once for each model."""
+
+import logging
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+logger = logging.getLogger("attnfuse.hf")
+
+_WAITING = "attnfuse: compiling ..."
+
+
+class _Thread(threading.local):
+    depth = 0  # of the calls of models in progress
+    seconds = 0.0  # that the outermost has waited
+    compiles = 0
+
+
+thread = _Thread()
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.has_told = False
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """All the compiling within one call of the user's is reported together."""
+        thread.depth += 1
+        try:
+            yield
+        finally:
+            thread.depth -= 1
+            self.waited(0.0)
+
+    def starting(self) -> None:
+        """On a terminal, begin the line that the report will overwrite."""
+        thread.compiles += 1
+        is_first = not self.has_told and not thread.seconds
+        if is_first and logger.isEnabledFor(logging.WARNING) and sys.stderr and sys.stderr.isatty():
+            print(_WAITING, end="\r", file=sys.stderr, flush=True)
+
+    def waited(self, seconds: float) -> None:
+        thread.seconds += seconds
+        if thread.depth == 0 and thread.seconds:
+            level = logging.INFO if self.has_told else logging.WARNING
+            logger.log(
+                level, "attnfuse: compiling took %.1f s; later calls reuse it", thread.seconds
+            )
+            self.has_told, thread.seconds = True, 0.0

@@ -1,0 +1,42 @@
+"""Keeping transformers' hooks for `output_attentions` and its like from splitting a block.
+
+From release 5, the first call that asks for such outputs leaves hooks on the model for good. They
+read a context variable, which Dynamo can trace only if it was set inside the graph.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import transformers.modeling_utils  # noqa: F401  (it imports the module below, where there is one)
+
+_capturing = sys.modules.get("transformers.utils.output_capturing")
+_collector: Any = getattr(_capturing, "_active_collector", None)
+
+
+def begin(owner: Any) -> dict[str, Any] | None:
+    """What one block's hooks are to record into, or None if there are no such hooks."""
+    if _collector is None or not vars(owner).get("_output_capturing_hooks_installed"):
+        return None
+    # Empty lists, since Dynamo guards on their lengths. The hook for hidden states counts them.
+    shared = _collector.get() or {}
+    return {key: [] if _is_per_block(key, found) else found for key, found in shared.items()}
+
+
+def call(recorded: dict[str, Any], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    token = _collector.set(recorded)
+    result = forward(*args, **kwargs)
+    _collector.reset(token)
+    return result
+
+
+def end(recorded: dict[str, Any]) -> None:
+    if _collector.compiling:  # the block raised an error after a graph break
+        _collector.reset(None)
+    for key, found in (_collector.get() or {}).items():
+        if _is_per_block(key, found) and found is not recorded[key]:
+            found.extend(recorded[key])
+
+
+def _is_per_block(key: str, found: Any) -> bool:
+    return isinstance(found, list) and key != "hidden_states"

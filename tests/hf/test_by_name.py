@@ -1,0 +1,155 @@
+"""`attn_implementation="attnfuse"`."""
+
+import importlib.metadata
+
+import pytest
+import torch
+import transformers
+from transformers import masking_utils
+
+from attnfuse.hf import attention, masks
+from tests.hf.models import (
+    FAMILIES,
+    causal_lm,
+    enabled,
+    gemma3_with_vision,
+    generate,
+    left_padded,
+    prompts,
+    t5,
+    with_image,
+)
+from tests.probes import fused, graphs_compiled, largest_allocation, ops_run
+
+slow = pytest.mark.slow
+QUICK = ("llama", "gemma2", "gpt_oss")
+pytestmark = pytest.mark.filterwarnings("error:attnfuse")
+
+
+@pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=slow)])
+@pytest.mark.parametrize(
+    "family",
+    [f if f in QUICK else pytest.param(f, marks=slow) for f in FAMILIES if f != "bloom"],
+)
+def test_a_padded_batch_gives_eagers_tokens(family, cache):
+    rows, options = prompts(11, 3, 6), {"cache_implementation": cache}
+    expected = generate(causal_lm(family), rows, **options)
+    with ops_run() as names:
+        found = generate(causal_lm(family, "attnfuse"), rows, **options)
+    assert torch.equal(found, expected)
+    assert fused(names) >= 12 and graphs_compiled() == 0
+
+
+@slow
+def test_a_model_with_no_interface_gets_the_mask_that_it_expects():
+    rows = prompts(11, 3)
+    found = generate(causal_lm("bloom", "attnfuse"), rows)
+    assert torch.equal(found, generate(causal_lm("bloom"), rows))
+
+
+@slow
+def test_an_encoder_decoder_and_a_vision_language_model():
+    for make, inputs in ((t5, prompts(7, 4)), (gemma3_with_vision, with_image(prompts(5, 7)))):
+        assert torch.equal(generate(make("attnfuse"), inputs), generate(make(), inputs))
+
+
+def test_loading_and_switching(tmp_path):
+    model, rows = causal_lm("llama", "sdpa"), prompts(5, 3)
+    expected = generate(model, rows)
+    model.set_attn_implementation("attnfuse")
+    model.save_pretrained(tmp_path)
+    assert "attnfuse" not in (tmp_path / "config.json").read_text()
+    loaded = type(model).from_pretrained(tmp_path, attn_implementation="attnfuse")
+    for each in (model, loaded):
+        with ops_run() as names:
+            assert torch.equal(generate(each, rows), expected)
+        assert fused(names) == 12 * 2
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, pytest.param(enabled, marks=slow)])
+@torch.no_grad()
+def test_no_mask_is_built(prepare):
+    model = prepare(causal_lm("mistral", "attnfuse", num_hidden_layers=1))
+    inputs = left_padded(prompts(2048, 2000))
+    model(**inputs, logits_to_keep=1)
+    assert largest_allocation(lambda: model(**inputs, logits_to_keep=1)) < 2048 * 2048
+
+
+@torch.no_grad()
+def test_packed_sequences_do_not_see_one_another():
+    ids, positions = torch.tensor(prompts(9)), torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]])
+    found, expected = (
+        causal_lm("llama", name)(ids, position_ids=positions, use_cache=False).logits
+        for name in ("attnfuse", "eager")
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", pytest.param("gemma2", marks=slow)])
+def test_gradients_equal_eagers(family):
+    inputs = {name: tensor.flip(1) for name, tensor in left_padded(prompts(11, 6)).items()}
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    ours, stock = (causal_lm(family, name).train() for name in ("attnfuse", "eager"))
+    for model in (ours, stock):
+        model(**inputs, labels=labels).loss.backward()
+    for found, expected in zip(ours.parameters(), stock.parameters()):
+        torch.testing.assert_close(found.grad, expected.grad, rtol=1e-4, atol=1e-4)
+
+
+def test_dropout_keeps_the_mean_and_drops_at_its_rate():
+    query, value = torch.zeros(1, 2, 64, 64), torch.eye(64).expand(1, 2, 64, 64)
+    weights = attention.attend(torch.nn.Identity(), query, query, value, None, dropout=0.25)[0]
+    assert abs((weights == 0).float().mean() - 0.25) < 0.02
+    torch.testing.assert_close(weights.max(), torch.tensor(1 / 64 / 0.75))
+
+
+def mask_of(function):
+    queries = {"q_length": 6, "cache_position": torch.arange(6)}  # later releases, and earlier
+    return masks.make(batch_size=1, kv_length=6, mask_function=function, **queries)
+
+
+def test_a_mask_function_that_cannot_be_read_is_run_on_tensors():
+    mask = mask_of(lambda batch, head, query, key: (query - key).float().cos() > 0)
+    assert type(mask) is torch.Tensor
+    assert (mask[0, 0, 0] == 0).tolist() == [True, True, False, False, False, True]
+
+
+def test_a_models_own_writes_to_the_mask_count():
+    mask = mask_of(masking_utils.causal_mask_function)
+    assert type(mask) is masks.LazyMask
+    mask[..., 1:] = -torch.inf
+    x = torch.randn(1, 2, 6, 16)
+    found = attention.attend(torch.nn.Identity(), x, x, x, mask)[0]
+    torch.testing.assert_close(found, x[:, :, :1].transpose(1, 2).expand(1, 6, 2, 16))
+
+
+def eager_attention_forward(module, query, key, value, attention_mask, **kwargs):
+    return ((query @ key.mT * module.warmth).softmax(-1) @ value).transpose(1, 2), None
+
+
+class Unusual(torch.nn.Module):
+    warmth = 3.0
+
+    def forward(self, x):
+        return eager_attention_forward(self, x, x, x, None)
+
+
+def test_a_term_that_the_interface_does_not_show_is_not_dropped():
+    x = torch.randn(1, 2, 6, 16)
+    with pytest.warns(RuntimeWarning, match="own eager attention, as it reads its module's warmth"):
+        assert torch.equal(attention.attend(Unusual(), x, x, x, None)[0], Unusual()(x)[0])
+
+
+@torch.no_grad()
+def test_another_backend_traces_it_without_a_break():
+    model, inputs = causal_lm("llama", "attnfuse"), left_padded(prompts(5, 3))
+    found = torch.compile(model, backend="aot_eager", fullgraph=True)(**inputs).logits
+    real = inputs["attention_mask"].bool()
+    torch.testing.assert_close(found[real], model(**inputs).logits[real], rtol=1e-4, atol=1e-4)
+
+
+def test_batching_on_an_unknown_release_says_what_it_needs(monkeypatch):
+    model = causal_lm("llama", "attnfuse")
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "5.99.0")
+    with pytest.raises(RuntimeError, match=r"batching needs transformers 5\.27, not 5\.99\.0"):
+        model.generate_batch([[5, 6]], transformers.GenerationConfig(max_new_tokens=2))

@@ -1,0 +1,106 @@
+"""Checkpointing, PEFT, `Trainer`, `pipeline` and `save_pretrained`."""
+
+import copy
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import attnfuse
+from tests.hf.models import causal_lm, enabled, generate, prompts
+from tests.probes import fused, graphs_compiled, ops_run
+
+slow = pytest.mark.slow
+IDS = torch.tensor(prompts(9, 9))
+
+
+def assert_same_gradients(ours, model):
+    for found, expected in zip(ours.parameters(), model.parameters()):
+        torch.testing.assert_close(found.grad, expected.grad, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "backend, attention, reentrant",
+    [
+        ("attnfuse_eager", "sdpa", False),
+        (None, "attnfuse", True),
+        pytest.param(None, "attnfuse", False, marks=slow),
+        pytest.param("attnfuse", "sdpa", False, marks=slow),
+        pytest.param("attnfuse", "attnfuse", True, marks=slow),
+    ],
+)
+def test_checkpointed_layers_are_fused(backend, attention, reentrant):
+    model, ours = (causal_lm("llama", a, num_hidden_layers=3).train() for a in ("eager", attention))
+    ours = enabled(ours, backend) if backend else ours
+    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for each in (ours, model):
+        each(IDS, labels=IDS).loss.backward()
+    assert_same_gradients(ours, model)
+    with ops_run() as names:
+        ours(IDS, labels=IDS).loss.backward()
+    assert fused(names) == 2 * 3 and names["attnfuse::site_gradients"] == 3
+    assert graphs_compiled() <= 2
+
+
+@pytest.mark.parametrize("is_wrapped_first", [False, pytest.param(True, marks=slow)])
+def test_lora(is_wrapped_first):
+    import peft
+
+    def adapted(model):
+        torch.manual_seed(5)
+        modules = ["q_proj", "v_proj"]
+        config = peft.LoraConfig("CAUSAL_LM", target_modules=modules, init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    base = causal_lm("llama", "sdpa")
+    model = adapted(copy.deepcopy(base))
+    ours = enabled(model) if is_wrapped_first else adapted(enabled(base))
+    for each in (ours, model):
+        each(input_ids=IDS, labels=IDS).loss.backward()
+    assert_same_gradients(ours, model)
+    with ops_run() as names:
+        ours(input_ids=IDS, labels=IDS)
+    assert fused(names) == 2
+    if is_wrapped_first:
+        rows = prompts(5, 3)
+        assert torch.equal(generate(ours, rows), generate(model, rows))
+        with ours.disable_adapter():
+            assert torch.equal(generate(ours, rows), generate(base, rows))
+        assert torch.equal(generate(ours.merge_and_unload(), rows), generate(model, rows))
+
+
+@slow
+def test_trainer_follows_stock_and_saves_an_ordinary_model(tmp_path):
+    data = [{"input_ids": row, "labels": row, "unused": 0} for row in prompts(*[9] * 8)]
+    model, losses = causal_lm("llama", "sdpa"), []
+    ours = enabled(model)
+    for each in (model, ours):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=3,
+            per_device_train_batch_size=2,
+            gradient_checkpointing=True,
+            report_to=[],
+            use_cpu=True,
+        )
+        losses.append(
+            transformers.Trainer(each, arguments, train_dataset=data).train().training_loss
+        )
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4) and graphs_compiled() > 0
+    ours.save_pretrained(tmp_path / "saved")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(loaded.state_dict(), ours.state_dict(), rtol=0, atol=0)
+
+
+def test_pipeline():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(128)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
+    model = causal_lm("llama", "sdpa")
+    write = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu")
+    expected = write("5 60 7", max_new_tokens=6, do_sample=False)
+    attnfuse.hf.enable(model, backend="attnfuse_eager")
+    assert write("5 60 7", max_new_tokens=6, do_sample=False) == expected
+    assert graphs_compiled() == 2
