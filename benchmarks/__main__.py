@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import attnfuse  # noqa: F401  (a bare checkout has no entry point)
-from benchmarks import costs, decode, machine, models, page, paged, prefill
+from benchmarks import costs, decode, generation, machine, models, page, paged, prefill
 from benchmarks.race import Row
 
 SECTIONS: dict[str, tuple[str, Any]] = {
@@ -22,6 +22,9 @@ SECTIONS: dict[str, tuple[str, Any]] = {
     "room": ("Caches with room to spare", decode.room),
     "training": ("Training", prefill.training),
     "models": ("Whole models", models.whole),
+    "start": ("The first reply", generation.start),
+    "generate": ("Tokens a second", generation.speed),
+    "static": ("A step in a static cache", models.static),
     "batching": ("Continuous batching", models.batching),
     "memory": ("Memory", costs.memory),
     "overhead": ("The cost of a call", costs.overhead),

@@ -18,8 +18,8 @@ from attnfuse.ir.program import Site
 from attnfuse.kernels.geometry import bind
 from benchmarks import decode, models, variants
 from benchmarks.machine import Machine
+from benchmarks.memory import peak_memory
 from benchmarks.race import OURS, compiled, race
-from examples.demo import peak_memory
 
 Table = list[list[str]]
 
@@ -79,9 +79,14 @@ def _mebibytes(count: float) -> str:
 
 
 def _apart(job: str, who: str, device: str, caches: str | None = None) -> Any:
+    return apart(__name__, [job, who, device], caches)
+
+
+def apart(module: str, arguments: list[str], caches: str | None = None) -> Any:
+    """What a module prints last when it is run in a new process, with its caches in a folder."""
     names = ("TORCHINDUCTOR_CACHE_DIR", "ATTNFUSE_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR")
     environment = os.environ | dict.fromkeys(names if caches else (), caches or "")
-    command = [sys.executable, "-m", __name__, job, who, device]
+    command = [sys.executable, "-m", module, *arguments]
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,35 +12,41 @@ from torch import Tensor
 import attnfuse
 from benchmarks.machine import Machine
 from benchmarks.prefill import Job
-from benchmarks.race import OURS, Contenders, Row, compiled, race
+from benchmarks.race import BY_NAME, OURS, Contenders, Row, compiled, race
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 48
 
 
-def load(name: str, attention: str, kind: str = "AutoModelForCausalLM") -> Any:
+def load(name: str, attention: str, kind: str = "AutoModelForCausalLM", **changes: Any) -> Any:
     import transformers
 
+    importlib.import_module("attnfuse.hf")  # it registers the name
     settings = {"attn_implementation": attention, "dtype": torch.float32}
-    model = getattr(transformers, kind).from_pretrained(name, **settings)
+    model = getattr(transformers, kind).from_pretrained(name, **settings, **changes)
     return model.to(torch.get_default_device()).eval()
 
 
 def whole(machine: Machine) -> Iterator[Job]:
-    """float32. attnfuse, "eager" and "Inductor" run the model's eager attention. The decode row is
-    one step of `forward`."""
+    """float32. attnfuse, "eager" and "Inductor" run the model's eager attention."""
     ids = functools.partial(torch.randint, 1000, 20000)
     yield lambda: _forward("BERT, 128 tokens", "google-bert/bert-base-uncased", ids((1, 128)))
     image = torch.randn(1, 3, 224, 224)
     yield lambda: _forward("ViT, 197 patches", "google/vit-base-patch16-224", image)
     yield lambda: _forward("SmolLM2, a prompt of 4,096", SMOLLM, ids((1, 4096)))
+
+
+def static(machine: Machine) -> Iterator[Job]:
+    """One step of SmolLM2's `forward` in float32, with 4,096 of 8,192 places filled. By name only
+    attention differs from SDPA."""
     yield _static_decode
 
 
 def batching(machine: Machine) -> Iterator[Job]:
     """SmolLM2 in float32, on 12 prompts of 50 to 500 tokens with 48 new tokens each: 576 tokens in
-    the time given. The peer is `generate_batch` with SDPA. The engine is `examples/engine.py`; on a
-    CPU it can also pack its weights, a gain that is not attention's."""
+    the time given. The peer is `generate_batch` with SDPA, and by name only attention differs from
+    it. The engine is `examples/engine.py`; on a CPU
+    it can also pack its weights, a gain that is not attention's."""
     yield _generate_batch
     yield _engine
 
@@ -67,7 +74,8 @@ def _static_decode(filled: int = 4096, room: int = 8192) -> Row:
     from transformers import StaticCache
 
     models = _stock_and_ours(SMOLLM, "AutoModelForCausalLM")
-    models[OURS] = attnfuse.hf.enable(load(SMOLLM, "eager"), options={"strict": True})
+    models[OURS] = attnfuse.hf.enable(load(SMOLLM, "sdpa"), options={"strict": True})
+    models[BY_NAME] = load(SMOLLM, "attnfuse")
     ids, cache = (
         torch.randint(1000, 20000, (1, filled + 1)),
         StaticCache(models["SDPA"].config, room),
@@ -106,6 +114,7 @@ def generate_batch(model: Any, prompts: list[list[int]]) -> list[list[int]]:
 def _generate_batch() -> Row:
     stock, prompts = load(SMOLLM, "sdpa"), requests()
     models = {OURS: attnfuse.hf.enable(copy.deepcopy(stock)), "SDPA": stock}
+    models[BY_NAME] = load(SMOLLM, "attnfuse")
     contenders: Contenders = {
         who: functools.partial(generate_batch, model, prompts) for who, model in models.items()
     }

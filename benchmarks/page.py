@@ -9,12 +9,14 @@ from benchmarks.race import OURS, Row
 
 def table(rows: list[Row], machine: Machine) -> list[list[str]]:
     names = list(dict.fromkeys(name for row in rows for name in row.seconds))
-    lines = [["work (ms)", *names, "speed-up", "of the limit"]]
+    lines = [["work (ms)", *names, "speed-up", "of the limit", "attention's"]]
     for row in rows:
         times = [_cell(row, name) if name in row.seconds else "" for name in names]
         share = (row.flops / machine.flops + row.bytes_read / machine.bandwidth) / row.seconds[OURS]
         lines.append([row.name, *times, f"**{row.speedup:.2f}**", f"{share:.0%}" if share else ""])
-    return lines if any(line[-1] for line in lines[1:]) else [line[:-1] for line in lines]
+        lines[-1].append("" if row.attentions_share is None else f"{row.attentions_share:.0%}")
+    columns = [column for column in zip(*lines) if any(column[1:])]
+    return [list(line) for line in zip(*columns)]
 
 
 def _cell(row: Row, name: str) -> str:

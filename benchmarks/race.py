@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 OURS = "attnfuse"
+BY_NAME = f"{OURS}, by name"
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _SHORTEST_TURN = 0.02  # seconds
 
@@ -30,6 +31,14 @@ class Row:
         compiled = {n: t for n, t in peers.items() if n.startswith(("Inductor", "Flex"))}
         brief = min(peers.values()) < 1e-3 and compiled
         return min((compiled if brief else peers).values()) / self.seconds[OURS]
+
+    @property
+    def attentions_share(self) -> float | None:
+        """Of the time saved against SDPA, what changing the attention alone saves."""
+        if BY_NAME not in self.seconds:
+            return None
+        stock = self.seconds["SDPA"]
+        return (stock - self.seconds[BY_NAME]) / (stock - self.seconds[OURS])
 
 
 def compiled(function: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:

@@ -36,7 +36,6 @@ def main():
     requests = [encode(tokenizer, text) for text in options.prompt or PROMPTS]
     pages = sum((len(ids) + options.tokens) // 16 + 2 for ids in requests)
     settings = ContinuousBatchingConfig(page_size=16, num_blocks=pages, max_batch_tokens=512)
-    print("The first tokens wait for the compiler.", file=sys.stderr)
     with model.continuous_batching_context_manager(continuous_batching_config=settings) as manager:
         shown = {
             manager.add_request(ids, max_new_tokens=options.tokens, streaming=True): 0

@@ -1,114 +1,75 @@
-"""One forward pass of a real model three ways: eager attention, SDPA, and attnfuse."""
+"""A real model writes one reply three ways: stock, with attnfuse by name, and after `enable`."""
 
 import argparse
-import ctypes
-import functools
-import re
-import resource
+import statistics
 import sys
-import threading
 import time
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from itertools import pairwise
 
 import torch
 
 import attnfuse
 
-FILLER = "The harbour was quiet that morning, and the boats lay still at their moorings. "
-QUESTION = "The key to the lighthouse is under the blue stone. The key is under the"
+QUESTION = "Why is the sky blue?"
 
 
-def peak_memory(run, device):
-    """The result of `run`, and how far it raised the memory in use, in bytes."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before, result = torch.cuda.memory_allocated(), run()
-        return result, torch.cuda.max_memory_allocated() - before
-    with suppress(AttributeError):  # glibc keeps freed memory, which would hide new allocations
-        ctypes.CDLL(None).malloc_trim(0)
-    before = peak = _resident()
-    done = threading.Event()
+class Stopwatch:
+    """A streamer for `generate` that notes when the prompt and each new token came."""
 
-    def watch():
-        nonlocal peak
-        while not done.wait(0.002):
-            peak = max(peak, _resident())
+    def __init__(self):
+        self.times = []
 
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        result = run()
-    finally:
-        done.set()
-        watcher.join()
-    return result, max(peak, _resident()) - before
+    def put(self, tokens):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        pass
+
+    @property
+    def steps(self):
+        return [later - earlier for earlier, later in pairwise(self.times[1:])]
 
 
-def _resident():
-    status = Path("/proc/self/status")
-    if not status.exists():  # macOS has only the high-water mark
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return 1024 * int(re.search(r"VmRSS:\s*(\d+)", status.read_text())[1])
-
-
-@contextmanager
-def progress(doing):
-    start, done = time.perf_counter(), threading.Event()
-
-    def tick():
-        while not done.wait(2):
-            print(".", end="", file=sys.stderr, flush=True)
-
-    print(doing, end=" ", file=sys.stderr, flush=True)
-    threading.Thread(target=tick, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-        print(f" {time.perf_counter() - start:.0f} s", file=sys.stderr)
-
-
-@torch.no_grad()
 def main():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--tokens", type=int, default=64)
     options = parser.parse_args()
+    if options.tokens < 2:
+        parser.error("--tokens must be at least 2")
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
-    print(f"Loading {options.model}", file=sys.stderr)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    load = functools.partial(AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
-    eager, sdpa = (load(options.model, attn_implementation=a).to(device) for a in ("eager", "sdpa"))
-    ids = tokenizer(FILLER * (options.tokens // 8) + QUESTION, return_tensors="pt", verbose=False)
-    inputs = {"input_ids": ids.input_ids[:, -options.tokens :].to(device), "use_cache": False}
-
-    def next_logits(model):
-        return model(**inputs, logits_to_keep=1).logits[0, -1].cpu()
-
-    with progress("Looking for attention"):
-        report = attnfuse.explain(eager)(**inputs, logits_to_keep=1)
-    print(f"\n{report}\n")
-    ours = torch.compile(eager, backend="attnfuse")
-    with progress("Compiling"):
-        next_logits(ours)
+    enable = attnfuse.hf.enable  # loading `attnfuse.hf` also registers the name
+    tokenizer, text = AutoTokenizer.from_pretrained(options.model), QUESTION
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": text}]
+        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    inputs = tokenizer(text, return_tensors="pt").to(device)
+    length = {"max_new_tokens": options.tokens, "min_new_tokens": options.tokens}
 
     results = {}
-    for name, model in (("eager", eager), ("SDPA", sdpa), ("attnfuse", ours)):
-        with progress(f"Running {name}"):
-            _, memory = peak_memory(functools.partial(next_logits, model), device)
-            start = time.perf_counter()
-            results[name] = next_logits(model), time.perf_counter() - start, memory
+    for way in ("stock", "by name", "enable"):
+        print(f"Running {way}", file=sys.stderr)
+        attention = "attnfuse" if way == "by name" else None
+        model = AutoModelForCausalLM.from_pretrained(
+            options.model, attn_implementation=attention, dtype=torch.float32
+        ).to(device)
+        start, watch = time.perf_counter(), Stopwatch()
+        if way == "enable":
+            enable(model)
+        tokens = model.generate(**inputs, **length, do_sample=False, streamer=watch)[0].tolist()
+        results[way] = tokens, time.perf_counter() - start, 1 / statistics.median(watch.steps)
 
-    print(f'\n{options.tokens:,} tokens on {device}, ending in "{QUESTION}"\n')
-    print(f"{'':10}{'next word':12}{'time':>10}{'peak memory':>14}{'logits off eager by':>22}")
-    for name, (logits, seconds, memory) in results.items():
-        word, error = tokenizer.decode(logits.argmax()), (logits - results["eager"][0]).abs().max()
-        print(f"{name:10}{word!r:12}{seconds:>8.2f} s{memory / 2**20:>10,.0f} MiB{error:>22.1e}")
-    torch.testing.assert_close(results["attnfuse"][0], results["eager"][0], rtol=1e-3, atol=1e-3)
+    expected, _, stock_rate = results["stock"]
+    print(f"\n{QUESTION}\n{tokenizer.decode(expected[-options.tokens :])}\n")
+    print(f"{'on ' + device:10}{'first reply':>14}{'tokens a second':>18}{'over stock':>13}")
+    for way, (_, wait, rate) in results.items():
+        print(f"{way:10}{wait:>12.1f} s{rate:>18.1f}{rate / stock_rate:>12.2f}x")
+    if any(tokens != expected for tokens, _, _ in results.values()):
+        sys.exit("The replies differ.")
+    print("\nAll three wrote the same tokens. A second run finds the compiled code on disk.")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Stream a model's answer: python examples/generate.py [MODEL] [--prompt TEXT]"""
 
 import argparse
-import sys
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
@@ -14,7 +13,7 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--cache", choices=("static", "dynamic"), default="static")
+    parser.add_argument("--cache", choices=("static", "dynamic"), default="dynamic")
     options = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -26,7 +25,6 @@ def main():
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": text}]
         text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    print("The first two tokens wait for the compiler.", file=sys.stderr)
     model.generate(
         **tokenizer(text, return_tensors="pt").to(device),
         max_new_tokens=options.tokens,

@@ -76,7 +76,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     "name, tokens, printed",
     [
-        ("demo", 300, "2 of 2 attention"),
+        ("demo", 8, "same tokens"),
         ("generate", 8, r"\S"),
         ("continuous_batching", 8, "req_2"),
     ],
