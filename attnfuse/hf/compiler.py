@@ -13,7 +13,7 @@ from torch import fx
 
 from attnfuse import backend, options
 from attnfuse.errors import UnfusedAttention
-from attnfuse.hf import attention, linears, masks, progress, recording
+from attnfuse.hf import attention, linears, masks, progress, recording, returned_weights
 from attnfuse.torch_internals import blocks as private
 from attnfuse.torch_internals import inductor
 
@@ -28,6 +28,7 @@ class _Backend:
     options: dict[str, Any]
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        returned_weights.check(module)
         linears.rewrite(module, for_inductor=self.compiler_name == "attnfuse")
         return _BACKENDS[self.compiler_name](module, inputs, None, self.options)
 
@@ -73,6 +74,7 @@ class Compiler:
             compiled = self._compiled[kind] = private.compile_with(entry, self.backend, around)
         compiles, start = progress.thread.compiles, time.perf_counter()
         result = compiled(forward, *masks.replaced(args, kwargs, masks.deferred), recorded)
+        returned_weights.a_block_has_run()
         if progress.thread.compiles != compiles:  # the kernels are built in the first run
             self.progress.waited(time.perf_counter() - start)
         return result

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import CompileConfig, EncoderDecoderCache, PreTrainedModel
 
-from attnfuse.hf import blocks, focus, linears, pages, recording
+from attnfuse.hf import blocks, focus, linears, pages, recording, returned_weights
 from attnfuse.hf.compiler import Compiler
 from attnfuse.torch_internals import blocks as private
 
@@ -48,12 +48,28 @@ class Hook:
         raise NotImplementedError
 
 
-class _Outermost(Hook):
-    """A method that users call, in which several graphs may be compiled."""
+class _Generate(Hook):
+    """It reports the compiling of all its steps together."""
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         with self.compiler.progress.call():
             return self.original(*args, **kwargs)
+
+
+class _Forward(Hook):
+    """The `forward` of a model whose blocks are compiled, unless they turn out to need it whole."""
+
+    is_whole = False
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self.compiler.progress.call():
+            if not self.is_whole or pages.has_stock_cache(kwargs):
+                config = self.module.config
+                asked = kwargs.get("output_attentions") or getattr(config, "output_attentions", 0)
+                with returned_weights.abandoning_the_call(allowed=not asked):
+                    return self.original(*args, **kwargs)
+                self.is_whole = True
+            return self.compiler.run(type(self.module), self.original, args, kwargs)
 
 
 class _Whole(Hook):
@@ -126,7 +142,7 @@ def install(given: Any, compiler: Compiler) -> None:
     replays = compiler.backend.options.get("triton.cudagraphs") and torch.cuda.is_available()
     found = [] if replays else blocks.find(model)
     hooks: list[Hook] = [_Block(block, compiler) for block in found]
-    hooks.append((_Outermost if found else _Whole)(model, "forward", compiler))
+    hooks.append((_Forward if found else _Whole)(model, "forward", compiler))
     if found:
         compiler.symbolic_attributes = blocks.numbering_attributes(found)
         head = blocks.output_layer(model)
@@ -134,7 +150,7 @@ def install(given: Any, compiler: Compiler) -> None:
             hooks.append(_OutputLayer(head, "forward", compiler))
     elif model.config.is_encoder_decoder and model.get_encoder() is not model:
         hooks.append(_Whole(model.get_encoder(), "forward", compiler))  # `generate` calls it apart
-    for name, kind in (("generate", _Outermost), ("get_compiled_call", _CompiledCall)):
+    for name, kind in (("generate", _Generate), ("get_compiled_call", _CompiledCall)):
         if hasattr(type(model), name):
             hooks.append(kind(model, name, compiler))
     for hook in hooks:

@@ -39,7 +39,8 @@ def one_by_one(model, rows):
 @pytest.mark.parametrize(
     "family, backend",
     [
-        ("gemma2", "attnfuse"),
+        ("gemma2", "attnfuse_eager"),
+        pytest.param("gemma2", "attnfuse", marks=slow),
         ("deepseek_v3", "attnfuse_eager"),
         pytest.param("gpt_oss", "attnfuse_eager", marks=slow),
         pytest.param("llama", "attnfuse", marks=slow),

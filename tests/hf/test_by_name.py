@@ -22,7 +22,7 @@ from tests.hf.models import (
 from tests.probes import fused, graphs_compiled, largest_allocation, ops_run
 
 slow = pytest.mark.slow
-QUICK = ("llama", "gemma2", "gpt_oss")
+QUICK = ("llama", "gpt_oss")
 pytestmark = pytest.mark.filterwarnings("error:attnfuse")
 
 
@@ -32,6 +32,8 @@ pytestmark = pytest.mark.filterwarnings("error:attnfuse")
     [f if f in QUICK else pytest.param(f, marks=slow) for f in FAMILIES if f != "bloom"],
 )
 def test_a_padded_batch_gives_eagers_tokens(family, cache):
+    if family == "diffllama" and transformers.__version__.startswith("4."):
+        pytest.skip("it does not use the attention interface in this release")
     rows, options = prompts(11, 3, 6), {"cache_implementation": cache}
     expected = generate(causal_lm(family), rows, **options)
     with ops_run() as names:

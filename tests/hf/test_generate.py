@@ -36,9 +36,9 @@ def slowly(*cases):
     [
         ("llama", "sdpa", "dynamic", "attnfuse"),
         ("gemma2", "eager", "static", "attnfuse_eager"),
-        ("gpt_oss", "eager", "dynamic", "attnfuse_eager"),
-        ("lfm2", "sdpa", "dynamic", "attnfuse_eager"),
         *slowly(
+            ("gpt_oss", "eager", "dynamic", "attnfuse_eager"),
+            ("lfm2", "sdpa", "dynamic", "attnfuse_eager"),
             ("llama", "sdpa", "static", "attnfuse"),
             ("gemma2", "eager", "dynamic", "attnfuse"),
             ("mistral", "sdpa", "static", "attnfuse"),
