@@ -13,7 +13,6 @@ import attnfuse
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        attnfuse.hf.require_served_version()
         from attnfuse.hf import loading
 
         model = loading.load(options.model, options.attention, options.dtype, options.device)

@@ -22,7 +22,7 @@ class _Entries:
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return list(self)[index]
+            return [self[position] for position in range(self.length)[index]]
         position = index + self.length if index < 0 else index
         return self.own if position == self.own_index else self.entries[index]
 

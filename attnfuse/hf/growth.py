@@ -45,6 +45,10 @@ class _Appending(DynamicLayer):
     def values(self, tensor: Tensor) -> None:
         self.assigned_values = tensor
 
+    def adopt(self, layer: Any) -> None:
+        """Take the layer's other attributes. Its views are left out, so that they can be freed."""
+        vars(self).update(vars(layer), keys=None, values=None)
+
     def is_in_rooms(self) -> bool:
         return self.assigned_keys is None and self.assigned_values is None
 
@@ -86,6 +90,7 @@ def stand_in(layer: Any, tokens: int) -> Any:
     kind = _STAND_INS.get(type(layer))
     if kind is None or torch.is_grad_enabled() or tokens < 1 or not _is_ordinary(layer):
         return layer
+    found: Any
     found, values = _newest.pop(layer.keys, (None, None))
     if not (
         type(found) is kind
@@ -94,7 +99,7 @@ def stand_in(layer: Any, tokens: int) -> Any:
         and found.key_room.is_inference() == torch.is_inference_mode_enabled()
     ):
         found = kind(layer.keys, layer.values, tokens)
-    vars(found).update(vars(layer), keys=None, values=None)  # the properties hide these two
+    found.adopt(layer)
     return found
 
 

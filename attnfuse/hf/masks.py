@@ -58,13 +58,15 @@ def _changes_nothing(function: Any, mask: Any = None, *rest: Any) -> bool:
 
 def make(**arguments: Any) -> Tensor | None:
     """The mask interface. Older releases give the queries by their `cache_position`."""
-    positions = arguments.get("cache_position")
-    queries = arguments["q_length"] if "q_length" in arguments else positions.shape[0]  # type: ignore[union-attr]
+    positions: Any = arguments.get("cache_position")
+    queries = arguments["q_length"] if "q_length" in arguments else positions.shape[0]
     is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
     if is_traced or queries == 1:  # one row is no larger than the padding that it is made from
         return Recipe(arguments | {"allow_is_bidirectional_skip": False}).build()
     # It may be built later, and by then a static cache has moved its position in place.
-    kept = {name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    kept: dict[str, Any] = {
+        name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()
+    }
     recipe = Recipe(kept | {"allow_is_bidirectional_skip": False})
     keys, first_key = kept["kv_length"], kept.get("kv_offset", 0)
     function = kept.get("mask_function", masking_utils.causal_mask_function)

@@ -85,7 +85,8 @@ def replace_by(node: fx.Node, function: Callable[..., Any], *args: Any) -> None:
     graph, first = node.graph, node.prev
     tracer = fx.proxy.GraphAppendingTracer(graph)
     with graph.inserting_before(node):
-        result = function(*fx.node.map_arg(args, lambda arg: fx.Proxy(arg, tracer))).node
+        proxies = [fx.Proxy(arg, tracer) if isinstance(arg, fx.Node) else arg for arg in args]
+        result = function(*proxies).node
     with fake_execution(example(node).fake_mode), torch.no_grad():
         while (first := first.next) is not node:
             values: Any = fx.node.map_arg(first.args, example)
