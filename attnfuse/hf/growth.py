@@ -47,7 +47,7 @@ class _Appending(DynamicLayer):
 
     def adopt(self, layer: Any) -> None:
         """Take the layer's other attributes. Its views are left out, so that they can be freed."""
-        vars(self).update(vars(layer), keys=None, values=None)
+        self.__dict__.update(vars(layer), keys=None, values=None)
 
     def is_in_rooms(self) -> bool:
         return self.assigned_keys is None and self.assigned_values is None
