@@ -18,7 +18,14 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(), flags=re.S | re.M)
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+@pytest.mark.parametrize(
+    "name",
+    [  # the README's first sample compiles a pretrained model
+        pytest.param(name, marks=[pytest.mark.slow] if name == "README.md" else [])
+        for name in PAGES
+        if blocks(name, "python")
+    ],
+)
 def test_a_pages_samples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "samples.py").write_text("\n".join(blocks(name, "python")))
