@@ -158,7 +158,7 @@ def _in_tensors(
     )
     operands, summary = list(tensors.values()), None
     if summary_program is not None:
-        summary = ops.mask_summary(summary_program, [x.detach() for x in operands], ints)
+        summary = ops.mask_summary(summary_program, [x.detach() for x in operands], ints, True)
     if trains:  # backward reads the op's own result, and the model may write to what it is given
-        return ops.attention_with_stats(program, operands, ints, summary)[0].clone()
+        return ops.snapshot(ops.attention_with_stats(program, operands, ints, summary)[0])
     return ops.attention(program, operands, ints, summary)

@@ -21,7 +21,5 @@ class Borrowed:
 
     def get(self) -> Tensor:
         if self.name not in self.table:
-            raise invalid(
-                self.name, "is no longer a parameter or buffer of its module"
-            )
+            raise invalid(self.name, "is no longer a parameter or buffer of its module")
         return self.table[self.name]

@@ -29,10 +29,8 @@ def _with_nested_calls(module: fx.GraphModule) -> list[Call]:
             for node in reference.users:
                 actuals = dict(zip(reversed(formals), reversed(tree_leaves(node.args))))
                 for _, given in nested:
-                    outer = {
-                        n: actuals.get(x) if isinstance(x, fx.Node) else x for n, x in given.items()
-                    }
-                    calls.append((node, outer))
+                    inner = {name: x for name, x in given.items() if isinstance(x, fx.Node)}
+                    calls.append((node, given | {n: actuals.get(x) for n, x in inner.items()}))
     return calls
 
 

@@ -280,19 +280,6 @@ def emit_symbolic(graph: fx.Graph, expr: sympy.Expr, known: Mapping[sympy.Expr, 
 register_backend = torch._dynamo.register_backend
 
 
-@contextmanager
-def compiling_for_generation() -> Iterator[None]:
-    """Prefill, decode and each kind of cache are separate graphs of one function. Past Dynamo's
-    usual limit of 8, attention would silently stop reaching the backend."""
-    shapes: Any = importlib.import_module("torch.fx.experimental._config")
-    config = torch._dynamo.config
-    limit = max(config.recompile_limit, 64)
-    # Duck sizing would tie sizes together that are equal by chance.
-    sizes = shapes.patch(use_duck_shape=False)
-    with config.patch(recompile_limit=limit, specialize_float=True), sizes:
-        yield
-
-
 def free_moving_attributes() -> None:
     """Make symbolic, from the next compilation on, each int attribute that the function being
     compiled has been seen with two values of. Dynamo holds those of modules constant."""
@@ -309,11 +296,6 @@ def free_moving_attributes() -> None:
             config.dynamic_sources = ",".join(
                 dict.fromkeys(filter(None, [*config.dynamic_sources.split(","), pattern]))
             )
-
-
-def with_symbolic_length(tensor: torch.Tensor, dim: int = -1) -> torch.Tensor:
-    torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
-    return tensor
 
 
 # oneDNN

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock
 
 from attnfuse.torch_internals import fake_execution
+from attnfuse.torch_internals.tensors import in_forward_mode
 
 GRAPH_LIMIT = 256  # for one function; Dynamo's own is 8
 
@@ -113,6 +114,6 @@ def is_transformed() -> bool:
     """Whether vmap, forward mode or a tracer is at work, which know only ATen's operators."""
     return (
         torch._C._functorch.peek_interpreter_stack() is not None
-        or torch.autograd.forward_ad._current_level >= 0
+        or in_forward_mode()
         or torch._C._len_torch_dispatch_stack() > 0
     )
