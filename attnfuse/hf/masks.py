@@ -62,7 +62,10 @@ def make(**arguments: Any) -> Tensor | None:
     queries = arguments["q_length"] if "q_length" in arguments else positions.shape[0]
     is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
     if is_traced or queries == 1:  # one row is no larger than the padding that it is made from
-        return Recipe(arguments | {"allow_is_bidirectional_skip": False}).build()
+        mask = Recipe(arguments | {"allow_is_bidirectional_skip": False}).build()
+        # As with SDPA, a row that hides nothing is left out, so that no layer has to read it.
+        may_skip = not is_traced and arguments.get("allow_is_causal_skip") and mask is not None
+        return None if may_skip and mask.is_cpu and not mask.any() else mask
     # It may be built later, and by then a static cache has moved its position in place.
     kept: dict[str, Any] = {
         name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()
@@ -90,9 +93,9 @@ def make(**arguments: Any) -> Tensor | None:
         return recipe.build()
     # NaN, so that anything which read the storage behind the mask's back would not go unnoticed.
     nothing = torch.full((), math.nan, dtype=kept.get("dtype", torch.float32), device=device)
-    mask = nothing.expand(kept["batch_size"], 1, queries, keys).as_subclass(LazyMask)
-    mask.recipe, mask.condition, mask.built = recipe, condition, None
-    return mask
+    lazy = nothing.expand(kept["batch_size"], 1, queries, keys).as_subclass(LazyMask)
+    lazy.recipe, lazy.condition, lazy.built = recipe, condition, None
+    return lazy
 
 
 def deferred(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Every private PyTorch API that attnfuse uses, so that an upgrade has one place to check."""
 
-import importlib
 import math
 import operator
 import re

@@ -46,6 +46,17 @@ def test_a_scans_carry_needs_a_gradient_from_its_second_turn():
     assert sites_if_equal(function, make, backend="attnfuse", fullgraph=True) >= 3
 
 
+def test_a_region_that_is_called_twice_passes_gradients_on():
+    @torch.compiler.nested_compile_region
+    def layer(q, k, v):
+        return (q @ k.transpose(-1, -2)).softmax(-1) @ v
+
+    def function(q, k, v):
+        return layer(layer(q, k, v), k, v) + q
+
+    assert sites_if_equal(function, lambda: qkv(grad=True), backend="attnfuse") == 2
+
+
 @pytest.mark.parametrize("step", [torch.mul, torch.div, lambda x, gain: x.square() * gain])
 def test_a_slice_is_not_differentiated_at_the_masked_scores_beside_it(step, kernel, device):
     def function(q, k, v, gain):

@@ -33,6 +33,18 @@ def test_keys_that_are_masked_after_exp_do_not_set_the_maximum(mask, grad):
     assert sites_if_equal(function, lambda: (*qkv(150, grad), (~hidden(150)).float())) >= 1
 
 
+@pytest.mark.parametrize("padding", [100.0, torch.nan])
+def test_padding_that_is_masked_after_exp_and_then_divided(padding):
+    def function(q, k, v, divisor):
+        weights = (q @ k.mT).exp().masked_fill(torch.arange(10) >= 7, 0) / divisor
+        return weights / weights.sum(-1, keepdim=True) @ v
+
+    q, k, v = qkv()
+    args = q, k.index_fill(2, torch.arange(7, 10), padding), v, torch.rand(10) + 1
+    found = torch.compile(function, backend="attnfuse_eager", options={"strict": True})(*args)
+    torch.testing.assert_close(found, function(*args))
+
+
 def lonely():
     """Node 2 has no edges."""
     return *qkv(), (~hidden()).float().index_fill(0, torch.tensor([2]), 0)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from attnfuse import serving
 from tests.probes import graphs_compiled, largest_allocation
@@ -287,3 +288,35 @@ def test_a_tangent_is_refused_and_never_dropped(caller, dual, compiled):
         with pytest.raises(NotImplementedError, match="tangent"):
             call(*inputs)
     assert not layer.kv_cache.any()
+
+
+def by_name(layer, q, k, v):
+    name, token = layer.layer_name, layer.cache_token
+    written = serving.unified_kv_cache_update(k, v, name, token)
+    return serving.unified_attention(q, k, v, name, written, token).flatten(1)
+
+
+@torch.compiler.nested_compile_region
+def in_a_region(layer, *inputs):
+    return layer(*inputs)
+
+
+def in_a_checkpoint(layer, *inputs):
+    return checkpoint(layer, *inputs, use_reentrant=False)
+
+
+@pytest.mark.parametrize("call", [by_name, in_a_region, in_a_checkpoint])
+def test_an_advanced_batch_reaches_a_layer_however_it_is_called(call):
+    layer, (q, k, v) = attention(), tokens(3)
+    lengths, slots = ints([0]), torch.tensor([-1])
+
+    @torch.compile(backend="attnfuse", fullgraph=True)
+    def step(*inputs):
+        lengths.add_(1), slots.add_(1)
+        return call(layer, *inputs)
+
+    batch = serving.AttentionMetadata(ints([0, 1]), lengths, ints([[0]]))
+    with serving.set_forward_context(batch, slots), torch.no_grad():
+        for n in (1, 2, 3):
+            out = step(*(x[n - 1 : n].clone() for x in (q, k, v)))
+            assert_close(out, expected(q[n - 1 : n], k[:n], v[:n]))

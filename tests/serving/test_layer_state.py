@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 from attnfuse import serving
@@ -144,7 +145,39 @@ class Int8(nn.Module):
         return x @ (self.weight * self.step).T
 
 
-@pytest.mark.parametrize("kind", [Adapted, Int8])
+class LowRank(nn.Linear):
+    """The adapter is two parameters, and an attribute switches it."""
+
+    def __init__(self):
+        super().__init__(16, 32, bias=False)
+        self.down, self.up = (nn.Parameter(torch.randn(s) / 4) for s in ((16, 2), (2, 32)))
+        self.is_on = True
+
+    def forward(self, x):
+        return super().forward(x) + x @ self.down @ self.up * self.is_on
+
+
+def pruned():
+    return prune.l1_unstructured(nn.Linear(16, 32, bias=False), "weight", 0.3)
+
+
+def test_mla_follows_an_adapters_switch_and_forgets_autocast():
+    layer = mla(projection=LowRank())
+    with prompt(), torch.autocast("cpu"):
+        layer(*mla_tokens())
+    check(layer)
+    layer.kv_b_proj.is_on = False
+    check(layer)
+
+
+def test_sinks_that_have_left_their_module_are_named():
+    block = Block()
+    parametrize.register_parametrization(block, "sinks", nn.Tanh())
+    with pytest.raises(ValueError, match="sinks is no longer"):
+        check(block.layer)
+
+
+@pytest.mark.parametrize("kind", [Adapted, Int8, LowRank, pruned])
 def test_mla_follows_a_projection_that_is_more_than_its_weight(kind):
     layer = mla(projection=kind())
     check(layer)
