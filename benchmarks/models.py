@@ -45,8 +45,8 @@ def static(machine: Machine) -> Iterator[Job]:
 def batching(machine: Machine) -> Iterator[Job]:
     """SmolLM2 in float32, on 12 prompts of 50 to 500 tokens with 48 new tokens each: 576 tokens in
     the time given. The peer is `generate_batch` with SDPA, and by name only attention differs from
-    it. The engine is `examples/engine.py`; on a CPU
-    it can also pack its weights, a gain that is not attention's."""
+    it. The engine is `examples/engine.py`; on a CPU it can also pack its weights, a gain that is
+    not attention's."""
     yield _generate_batch
     yield _engine
 

@@ -1,9 +1,11 @@
 """A real model writes one reply three ways: stock, with attnfuse by name, and after `enable`."""
 
 import argparse
+import os
 import statistics
 import sys
 import time
+import warnings
 from itertools import pairwise
 
 import torch
@@ -41,6 +43,7 @@ def main():
         parser.error("--tokens must be at least 2")
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
+    warnings.filterwarnings("error", "attnfuse")  # a fallback must not pass for the kernels
     enable = attnfuse.hf.enable  # loading `attnfuse.hf` also registers the name
     tokenizer, text = AutoTokenizer.from_pretrained(options.model), QUESTION
     if tokenizer.chat_template:
@@ -58,7 +61,7 @@ def main():
         ).to(device)
         start, watch = time.perf_counter(), Stopwatch()
         if way == "enable":
-            enable(model)
+            enable(model, options={"strict": True})
         tokens = model.generate(**inputs, **length, do_sample=False, streamer=watch)[0].tolist()
         results[way] = tokens, time.perf_counter() - start, 1 / statistics.median(watch.steps)
 
@@ -69,7 +72,9 @@ def main():
         print(f"{way:10}{wait:>12.1f} s{rate:>18.1f}{rate / stock_rate:>12.2f}x")
     if any(tokens != expected for tokens, _, _ in results.values()):
         sys.exit("The replies differ.")
-    print("\nAll three wrote the same tokens. A second run finds the compiled code on disk.")
+    kernels = os.environ.get("ATTNFUSE_KERNEL") or {"cpu": "C++", "cuda": "Triton"}[device]
+    print(f"\nBy name and after `enable`, attention ran on the {kernels} kernels.")
+    print("All three wrote the same tokens. A second run finds the compiled code on disk.")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnfuse import ops
-from attnfuse.hf import eager, masks, pages, programs
+from attnfuse.hf import eager, masks, pages, programs, recording
 from attnfuse.ir.limits import LIMITS
 from attnfuse.ir.program import FLOAT_DTYPES
 
@@ -55,7 +55,9 @@ def attend(
         raise NotImplementedError(
             "attnfuse: this model's block-sparse attention needs sdpa or eager"
         )
-    obstacle = eager.obstacle(module, kwargs) or _obstacle(query, key, value, kwargs)
+    obstacle = eager.obstacle(module, kwargs) or _obstacle(query, key, value)
+    if recording.wants_weights(module, kwargs):
+        obstacle = "its weights are asked for"
     if "attnfuse_step" in kwargs:
         # transformers makes no mask for a step, though it does for a manager's dry run.
         has_mask = attention_mask is not None and isinstance(kwargs["attnfuse_step"], pages.Step)
@@ -72,13 +74,14 @@ def attend(
     if not torch.compiler.is_dynamo_compiling():
         message = f"attnfuse: {type(module).__name__} runs its own eager attention, as {obstacle}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if attention_mask is not None and attention_mask.dtype == torch.bool:  # it would be added
+        lowest = torch.finfo(query.dtype).min
+        attention_mask = query.new_zeros(()).where(attention_mask, lowest)
     own = getattr(sys.modules[place[0]], place[1])
     return own(module, query, key, value, attention_mask, **kwargs)
 
 
-def _obstacle(query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> str | None:
-    if kwargs.get("output_attentions"):
-        return "its weights are asked for"
+def _obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     if any(x.dtype not in FLOAT_DTYPES for x in (query, key, value)):
         return f"the kernels do not take {query.dtype}"
     if any(x.ndim != 4 or x.shape[0] != query.shape[0] for x in (query, key, value)):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 
@@ -80,8 +81,9 @@ class _Sliding(_Appending, DynamicSlidingWindowLayer):
 
 
 _STAND_INS = {DynamicLayer: _Appending, DynamicSlidingWindowLayer: _Sliding}
-# By a layer's `keys`: its stand-in and its `values`. An entry dies with the view, and is taken out
-# by the step that appends, so that of two caches that share tensors only one writes past them.
+_OWN_ATTRIBUTES = {"start", "stop", "key_room", "value_room", "assigned_keys", "assigned_values"}
+# By a layer's `keys`: its stand-in. An entry dies with the view, and is taken out by the
+# step that appends, so that of two caches that share tensors only one writes past them.
 _newest = WeakIdKeyDictionary()
 
 
@@ -90,11 +92,13 @@ def stand_in(layer: Any, tokens: int) -> Any:
     kind = _STAND_INS.get(type(layer))
     if kind is None or torch.is_grad_enabled() or tokens < 1 or not _is_ordinary(layer):
         return layer
-    found: Any
-    found, values = _newest.pop(layer.keys, (None, None))
+    if _is_patched(layer):
+        return layer
+    found: Any = _newest.pop(layer.keys, None)
     if not (
         type(found) is kind
-        and values is layer.values
+        and _is_at(layer.keys, found.keys)
+        and _is_at(layer.values, found.values)
         and found.has_room(tokens)
         and found.key_room.is_inference() == torch.is_inference_mode_enabled()
     ):
@@ -106,15 +110,27 @@ def stand_in(layer: Any, tokens: int) -> Any:
 def settle(layer: Any, shown: Any) -> None:
     """Leave the layer as the block would have, had it been given the layer itself."""
     if shown is not layer:
-        for name in vars(layer):
-            setattr(layer, name, getattr(shown, name))
+        vars(layer).update({n: x for n, x in vars(shown).items() if n not in _OWN_ATTRIBUTES})
+        layer.keys, layer.values = shown.keys, shown.values
         if shown.is_in_rooms():
-            _newest[layer.keys] = shown, layer.values
+            # With versions of their own, or the next step would look to autograd like an edit.
+            layer.keys, layer.values = layer.keys.data, layer.values.data
+            _newest[layer.keys] = shown
     if type(layer) is DynamicSlidingWindowLayer and _is_ordinary(layer):
         keys = layer.keys
         window_bytes = keys.nbytes // keys.shape[2] * layer.sliding_window
         if keys.untyped_storage().nbytes() >= 2 * window_bytes:  # the tail of a long prompt
             layer.keys, layer.values = keys.clone(), layer.values.clone()
+
+
+def _is_patched(layer: Any) -> bool:
+    """Whether someone has put in an `update` of their own, which a stand-in would pass by."""
+    code = getattr(type(layer).update, "__code__", None)
+    return "update" in vars(layer) or code is None or code.co_filename != cache_utils.__file__
+
+
+def _is_at(held: Tensor, view: Tensor) -> bool:
+    return held.dtype == view.dtype and held.is_set_to(view)
 
 
 def _is_ordinary(layer: Any) -> bool:

@@ -85,7 +85,9 @@ class _Block(Hook):
         self.owner, self.cache_index = block.owner, block.cache_index
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        if pages.has_stock_cache(kwargs):
+        # A compiled block's weights would be a side result, with no gradient of their own.
+        is_studied = torch.is_grad_enabled() and recording.wants_weights(self.owner, kwargs)
+        if is_studied or pages.has_stock_cache(kwargs) or private.has_global_hooks():
             return self.original(*args, **kwargs)
         values = (*args, *kwargs.values())
         first = next((value for value in values if isinstance(value, Tensor)), None)

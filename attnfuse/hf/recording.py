@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers.modeling_utils  # noqa: F401  (it imports the module below, where there is one)
 
 _capturing = sys.modules.get("transformers.utils.output_capturing")
@@ -21,6 +22,15 @@ def begin(owner: Any) -> dict[str, Any] | None:
     # Empty lists, since Dynamo guards on their lengths. The hook for hidden states counts them.
     shared = _collector.get() or {}
     return {key: [] if _is_per_block(key, found) else found for key, found in shared.items()}
+
+
+def wants_weights(module: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the caller has asked for attention weights, which not every model passes down."""
+    if (asked := kwargs.get("output_attentions")) is not None:
+        return bool(asked)
+    if _collector is None or torch.compiler.is_dynamo_compiling():
+        return bool(getattr(getattr(module, "config", None), "output_attentions", False))
+    return any(key.endswith("attentions") for key in _collector.get() or ())
 
 
 def call(recorded: dict[str, Any], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -71,6 +71,12 @@ def graphs_of(function: Callable[..., Any]) -> int:
     return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__))
 
 
+def has_global_hooks() -> bool:
+    """Dynamo has no guard on the forward hooks that are registered for all modules."""
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+
+
 def keep_address(tensor: Tensor) -> None:
     """A CUDA graph may write only to inputs that are promised never to move."""
     if not hasattr(tensor, "_dynamo_static_input_type"):

@@ -155,3 +155,18 @@ def test_batching_on_an_unknown_release_says_what_it_needs(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "5.99.0")
     with pytest.raises(RuntimeError, match=r"batching needs transformers 5\.27, not 5\.99\.0"):
         model.generate_batch([[5, 6]], transformers.GenerationConfig(max_new_tokens=2))
+
+
+@torch.no_grad()
+def test_a_boolean_mask_is_not_added_after_enable():
+    ids, mask = torch.tensor(prompts(7)), torch.ones(1, 1, 7, 7, dtype=torch.bool).tril()
+    found = enabled(causal_lm("llama", "attnfuse"))(ids, attention_mask=mask).logits
+    torch.testing.assert_close(found, causal_lm("llama")(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_weights_are_returned_by_a_model_that_does_not_pass_the_request_down():
+    ids = torch.tensor(prompts(7))
+    with pytest.warns(RuntimeWarning, match="weights are asked for"):
+        found = causal_lm("gpt2", "attnfuse")(ids, output_attentions=True).attentions
+    torch.testing.assert_close(found, causal_lm("gpt2")(ids, output_attentions=True).attentions)

@@ -93,3 +93,36 @@ def test_assisted_decoding():
     model, helper, rows = causal_lm("llama", "sdpa"), causal_lm("qwen3", "sdpa"), prompts(9)
     found = generate(enabled(model), rows, assistant_model=enabled(helper))
     assert torch.equal(found, generate(model, rows))
+
+
+def halve_the_data(layer):
+    layer.values.data = layer.values.data / 2
+
+
+def round_new_keys(layer):
+    layer.update = lambda keys, *rest, stock=layer.update, **more: stock(
+        keys.round(), *rest, **more
+    )
+
+
+@pytest.mark.parametrize("change", [halve_the_data, round_new_keys])
+def test_a_layer_that_the_caller_has_changed(change):
+    def last_logits(model):
+        cache = DynamicCache(config=model.config)
+        feed(model, cache, 0, 9), feed(model, cache, 9, 10)
+        for layer in cache.layers:
+            change(layer)
+        return feed(model, cache, 10, 11), feed(model, cache, 11, 12)
+
+    model = causal_lm("llama", "sdpa")
+    assert_same(last_logits(enabled(model)), last_logits(model))
+
+
+def test_a_step_is_no_edit_of_keys_that_autograd_saved():
+    model, cache = enabled(causal_lm("llama", "sdpa")), DynamicCache()
+    feed(model, cache, 0, 9), feed(model, cache, 9, 10)
+    keys, probe = cache.layers[0].keys, torch.ones((), requires_grad=True)
+    with torch.enable_grad():
+        loss = (keys * probe).sum()
+    feed(model, cache, 10, 11)
+    assert_same(torch.autograd.grad(loss, probe)[0], keys.sum())

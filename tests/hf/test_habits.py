@@ -104,3 +104,26 @@ def test_pipeline():
     attnfuse.hf.enable(model, backend="attnfuse_eager")
     assert write("5 60 7", max_new_tokens=6, do_sample=False) == expected
     assert graphs_compiled() == 2
+
+
+def test_attention_weights_can_be_differentiated_by():
+    def attributions(model):
+        output = model(torch.tensor([[5, 6, 7]]), output_attentions=True, use_cache=False)
+        return torch.autograd.grad(output.logits[0, -1, 3], output.attentions)
+
+    model = causal_lm("llama")
+    found = attributions(attnfuse.hf.enable(copy.deepcopy(model)))
+    torch.testing.assert_close(found, attributions(model))
+
+
+@torch.no_grad()
+def test_a_hook_on_all_modules_that_comes_after_compiling():
+    model, ids = causal_lm("llama"), torch.tensor([[5, 6, 7]])
+    ours = enabled(model)
+    ours(ids)
+
+    def halve(module, inputs, output):
+        return output / 2 if isinstance(module, torch.nn.Linear) else None
+
+    with torch.nn.modules.module.register_module_forward_hook(halve):
+        torch.testing.assert_close(ours(ids).logits, model(ids).logits)
