@@ -74,11 +74,21 @@ def attend(
     if not torch.compiler.is_dynamo_compiling():
         message = f"attnfuse: {type(module).__name__} runs its own eager attention, as {obstacle}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    if attention_mask is not None and attention_mask.dtype == torch.bool:  # it would be added
+    if attention_mask is None and _is_causal(module, query, kwargs):
+        shape = 1, 1, query.shape[2], key.shape[2]
+        attention_mask = query.new_ones(shape, dtype=torch.bool).tril()
+    if attention_mask is not None and attention_mask.dtype == torch.bool:  # eager only adds masks
         lowest = torch.finfo(query.dtype).min
         attention_mask = query.new_zeros(()).where(attention_mask, lowest)
     own = getattr(sys.modules[place[0]], place[1])
     return own(module, query, key, value, attention_mask, **kwargs)
+
+
+def _is_causal(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> bool:
+    """For a call with no mask, as SDPA decides it."""
+    is_causal = kwargs.get("is_causal")
+    is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    return True if is_causal and query.shape[2] > 1 else False  # noqa: SIM210  (not a SymBool)
 
 
 def _obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
@@ -145,8 +155,6 @@ def _in_tensors(
             tensors[name] = tensors[name].expand(batch, heads, queries, keys)
     if dropout := float(kwargs.get("dropout") or 0.0):
         tensors["seed"] = torch.randint(2**62, (), device=query.device)
-    is_causal = kwargs.get("is_causal")
-    is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())
     program, summary_program = programs.batched(
         tuple((name, tensor.dtype) for name, tensor in tensors.items()),
@@ -155,7 +163,7 @@ def _in_tensors(
         kwargs.get("softcap"),
         dropout,
         visible,
-        True if mask is None and is_causal and queries > 1 else False,  # noqa: SIM210  (not a SymBool)
+        mask is None and _is_causal(module, query, kwargs),
         "mask" in tensors and tensors["mask"].stride(1) == 0,
         trains,
     )

@@ -9,7 +9,7 @@ layer gets that layer, and a graph of its own.
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import Cache, EncoderDecoderCache
+from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 from attnfuse.hf import growth
 
@@ -62,7 +62,8 @@ class Focus:
     def __enter__(self) -> None:
         cache, index = self.cache, self.index
         self.layers = layers = cache.layers
-        make = getattr(cache, "layer_class_to_replicate", None)
+        # A subclass may count its layers for ends of its own.
+        make = cache.layer_class_to_replicate if type(cache) is DynamicCache else None
         self.is_added = make is not None and index == len(layers)
         if make is not None and self.is_added:  # `update` would, but only after asking how many
             layers.append(make())

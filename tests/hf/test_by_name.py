@@ -170,3 +170,12 @@ def test_weights_are_returned_by_a_model_that_does_not_pass_the_request_down():
     with pytest.warns(RuntimeWarning, match="weights are asked for"):
         found = causal_lm("gpt2", "attnfuse")(ids, output_attentions=True).attentions
     torch.testing.assert_close(found, causal_lm("gpt2")(ids, output_attentions=True).attentions)
+
+
+@torch.no_grad()
+def test_no_mask_means_causal_after_enable_too():
+    ids, model = torch.tensor(prompts(7)), causal_lm("llama", "attnfuse")
+    hidden = model.model.embed_tokens(ids)
+    given = {"position_embeddings": model.model.rotary_emb(hidden, torch.arange(7)[None])}
+    found, expected = (m.model.layers[0](hidden, **given) for m in (enabled(model), model))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)

@@ -126,3 +126,12 @@ def test_a_step_is_no_edit_of_keys_that_autograd_saved():
         loss = (keys * probe).sum()
     feed(model, cache, 10, 11)
     assert_same(torch.autograd.grad(loss, probe)[0], keys.sum())
+
+
+def test_a_subclass_that_counts_its_layers():
+    class Counting(DynamicCache):
+        def update(self, keys, values, *rest, **more):
+            return super().update(keys * len(self), values, *rest, **more)
+
+    model = causal_lm("llama", "sdpa")
+    assert_same(feed(enabled(model), Counting(), 0, 9), feed(model, Counting(), 0, 9))
