@@ -70,7 +70,7 @@ def test_the_room_goes_with_the_keys():
     ours = enabled(causal_lm("llama", "sdpa"))
     for cache in (DynamicCache(), DynamicCache()):  # the compiler holds on to its examples
         feed(ours, cache, 0, 20), feed(ours, cache, 20, 21)
-    room = weakref.ref(cache.layers[0].keys._base)
+    room = weakref.ref(cache.layers[0].keys.untyped_storage())
     cache.batch_repeat_interleave(2)
     assert room() is None
 
