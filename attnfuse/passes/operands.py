@@ -70,7 +70,10 @@ class Operands:
     def kept(self, operand: Operand) -> Value:
         """The operand's tensor, or a copy if it could change before backward reads it."""
         value = self.values[operand]
-        at_risk = self.saved is not None and self.saved.is_at_risk(value)
+        if self.saved is None:  # reading may have passed through `no_grad` to a learnt tensor
+            is_recorded = self.at.grad_enabled and value.storage.requires_grad
+            return self.shared(Tensor.detach, value) if is_recorded else value
+        at_risk = self.saved.is_at_risk(value)
         return self.shared(torch.ops.attnfuse.snapshot, value) if at_risk else value
 
     def is_learnt(self, x: Expr) -> bool:

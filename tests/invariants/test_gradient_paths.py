@@ -22,6 +22,15 @@ def test_a_write_under_no_grad_passes_no_gradient_to_its_source():
     assert sites_if_equal(function, make) == 1
 
 
+def test_scores_made_under_no_grad_leave_the_result_without_a_gradient():
+    def function(q, k, v):
+        with torch.no_grad():
+            scores = q @ k.mT
+        return scores.softmax(-1) @ v
+
+    assert sites_if_equal(function, lambda: (learnt(2, 2, 10, 8), *qkv()[1:])) == 1
+
+
 def test_detach_in_place_cuts_the_tensor_and_not_its_earlier_views():
     def function(q, k, v):
         k = k / 2
