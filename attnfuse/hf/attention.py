@@ -16,8 +16,10 @@ from attnfuse import ops
 from attnfuse.hf import eager, masks, pages, programs, recording
 from attnfuse.ir.limits import LIMITS
 from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.torch_internals import blocks as private
 
 NAME = "attnfuse"
+_DTYPES = frozenset(FLOAT_DTYPES)
 
 _is_for_the_pass = ContextVar("is_for_the_pass", default=False)
 
@@ -92,13 +94,14 @@ def _is_causal(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> bool
 
 
 def _obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
-    if any(x.dtype not in FLOAT_DTYPES for x in (query, key, value)):
+    q, k, v = query.shape, key.shape, value.shape
+    if not {query.dtype, key.dtype, value.dtype} <= _DTYPES:
         return f"the kernels do not take {query.dtype}"
-    if any(x.ndim != 4 or x.shape[0] != query.shape[0] for x in (query, key, value)):
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0]):
         return "its tensors are not [batch, heads, tokens, head size]"
-    if key.shape[1] != value.shape[1] or query.shape[1] % key.shape[1]:
+    if k[1] != v[1] or q[1] % k[1]:
         return "its query heads are not whole groups of its key and value heads"
-    if max(key.shape[3], value.shape[3]) > LIMITS["head size"]:
+    if max(k[3], v[3]) > LIMITS["head size"]:
         return f"its head size is over {LIMITS['head size']}"
     return None
 
@@ -172,4 +175,6 @@ def _in_tensors(
         summary = ops.mask_summary(summary_program, [x.detach() for x in operands], ints, True)
     if trains:  # backward reads the op's own result, and the model may write to what it is given
         return ops.snapshot(ops.attention_with_stats(program, operands, ints, summary)[0])
-    return ops.attention(program, operands, ints, summary)
+    if torch.compiler.is_compiling() or not private.are_plain(operands):
+        return ops.attention(program, operands, ints, summary)
+    return ops.attention.direct(program, operands, ints, summary)  # a fifth of a short step's call

@@ -7,6 +7,7 @@ layer gets that layer, and a graph of its own.
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from transformers import Cache, DynamicCache, EncoderDecoderCache
@@ -111,12 +112,12 @@ class PairFocus:
             part.__exit__()
 
 
-def on(value: Any, index: int, tokens: int) -> Focus | PairFocus | None:
-    """None if the value is not a cache that keeps a list of layers."""
-    if isinstance(value, EncoderDecoderCache):
-        parts = (value.self_attention_cache, value.cross_attention_cache)
-        return PairFocus(value, index, tokens) if all(map(_has_layers, parts)) else None
-    return Focus(value, index, tokens) if isinstance(value, Cache) and _has_layers(value) else None
+def on(cache: Cache, index: int, tokens: int) -> AbstractContextManager[None]:
+    """It does nothing to a cache that keeps no list of layers."""
+    if isinstance(cache, EncoderDecoderCache):
+        parts = (cache.self_attention_cache, cache.cross_attention_cache)
+        return PairFocus(cache, index, tokens) if all(map(_has_layers, parts)) else nullcontext()
+    return Focus(cache, index, tokens) if _has_layers(cache) else nullcontext()
 
 
 def _has_layers(cache: Any) -> bool:

@@ -25,6 +25,7 @@ class _Appending(DynamicLayer):
         self.key_room, self.value_room = _with_room(keys, capacity), _with_room(values, capacity)
         self.assigned_keys: Tensor | None = None
         self.assigned_values: Tensor | None = None
+        self.handed_out: tuple[Any, ...] = ()  # where the layer's newest views lie
 
     @property
     def keys(self) -> Tensor:
@@ -82,6 +83,7 @@ class _Sliding(_Appending, DynamicSlidingWindowLayer):
 
 _STAND_INS = {DynamicLayer: _Appending, DynamicSlidingWindowLayer: _Sliding}
 _OWN_ATTRIBUTES = {"start", "stop", "key_room", "value_room", "assigned_keys", "assigned_values"}
+_OWN_ATTRIBUTES |= {"handed_out"}
 # By a layer's `keys`: its stand-in. An entry dies with the view, and is taken out by the
 # step that appends, so that of two caches that share tensors only one writes past them.
 _newest = WeakIdKeyDictionary()
@@ -97,8 +99,7 @@ def stand_in(layer: Any, tokens: int) -> Any:
     found: Any = _newest.pop(layer.keys, None)
     if not (
         type(found) is kind
-        and _is_at(layer.keys, found.keys)
-        and _is_at(layer.values, found.values)
+        and found.handed_out == (_place(layer.keys), _place(layer.values))
         and found.has_room(tokens)
         and found.key_room.is_inference() == torch.is_inference_mode_enabled()
     ):
@@ -115,6 +116,7 @@ def settle(layer: Any, shown: Any) -> None:
         if shown.is_in_rooms():
             # With versions of their own, or the next step would look to autograd like an edit.
             layer.keys, layer.values = layer.keys.data, layer.values.data
+            shown.handed_out = _place(layer.keys), _place(layer.values)
             _newest[layer.keys] = shown
     if type(layer) is DynamicSlidingWindowLayer and _is_ordinary(layer):
         keys = layer.keys
@@ -129,8 +131,8 @@ def _is_patched(layer: Any) -> bool:
     return "update" in vars(layer) or code is None or code.co_filename != cache_utils.__file__
 
 
-def _is_at(held: Tensor, view: Tensor) -> bool:
-    return held.dtype == view.dtype and held.is_set_to(view)
+def _place(view: Tensor) -> tuple[Any, ...]:
+    return view.data_ptr(), view.dtype, view.shape, view.stride()
 
 
 def _is_ordinary(layer: Any) -> bool:

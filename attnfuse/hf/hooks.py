@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import CompileConfig, EncoderDecoderCache, PreTrainedModel
+from transformers import Cache, CompileConfig, EncoderDecoderCache, PreTrainedModel
 
 from attnfuse.hf import blocks, focus, linears, pages, recording, returned_weights
 from attnfuse.hf.compiler import Compiler
@@ -96,8 +96,8 @@ class _Block(Hook):
             for value in values:
                 if isinstance(value, pages.Step):
                     stack.enter_context(focus.Focus(value, self.cache_index, 0, may_grow=False))
-                elif (focused := focus.on(value, self.cache_index, tokens)) is not None:
-                    stack.enter_context(focused)
+                elif isinstance(value, Cache):
+                    stack.enter_context(focus.on(value, self.cache_index, tokens))
             if (recorded := recording.begin(self.owner)) is not None:
                 stack.callback(recording.end, recorded)
             return self.compiler.run(type(self.module), self.original, args, kwargs, recorded)

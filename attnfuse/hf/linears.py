@@ -22,7 +22,6 @@ Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 _SMALL = 2**16  # in a weight with fewer elements, the call costs more than the product
 _MOST_TIMED_ROWS, _MOST_TIMED_PRODUCTS = 128, 2**28  # more would rank them the same
 _CLEARLY_FASTER = 0.85  # so that noise seldom decides
-_STREAMS = 4  # a core needs to read several places at once to use its share of the bandwidth
 
 _winners: dict[tuple[Any, ...], Linear] = {}
 
@@ -50,9 +49,8 @@ def call(layer: nn.Linear, x: Tensor) -> Tensor:
     """A layer that lies outside the compiled blocks."""
     weight, bias = layer.weight, layer.bias
     tensors = [x, weight] if bias is None else [x, weight, bias]
-    is_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
     is_special = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
-    if is_plain and not is_special and _suits(*tensors) and not private.is_transformed():
+    if not is_special and private.are_plain(tensors) and _suits(*tensors):
         return fastest(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -90,9 +88,7 @@ def _suits(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
 
 def _one_row(shape: torch.Size, inputs: int, x: Any, weight: Any, bias: Any) -> Any:
     row = private.computed_once(x.reshape(inputs), [1])
-    streams = _STREAMS if shape[-1] % _STREAMS == 0 else 1
-    parts = weight.view(streams, -1, inputs)
-    result = torch.cat([(parts[n] * row).sum(-1) for n in range(streams)]).view(*shape)
+    result = (weight * row).sum(-1).view(*shape)
     return result if bias is None else result + bias
 
 

@@ -14,6 +14,7 @@ from attnfuse.torch_internals import fake_execution
 from attnfuse.torch_internals.tensors import in_forward_mode
 
 GRAPH_LIMIT = 256  # for one function; Dynamo's own is 8
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _OnMiss:
@@ -116,10 +117,15 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
-def is_transformed() -> bool:
-    """Whether vmap, forward mode or a tracer is at work, which know only ATen's operators."""
-    return (
+def are_plain(tensors: Iterable[Tensor]) -> bool:
+    """Whether a kernel may read them directly. A subclass, vmap, forward mode and a tracer must
+    see an operator."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_neg():
+            return False
+    return not (
         torch._C._functorch.peek_interpreter_stack() is not None
         or in_forward_mode()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
     )
