@@ -10,18 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from attnfuse import kernels, ops, sharing
-from attnfuse import torch_internals as internals
+from attnfuse.compat import dispatch, dynamo, inductor
+from attnfuse.compat.autograd import in_forward_mode
+from attnfuse.compat.faults import (
+    dropped_tangents,
+    eager_graphs,
+    inference_mode,
+    moving_attributes,
+    redrawn_dropout,
+    shared_inputs,
+)
+from attnfuse.compat.faults.shared_inputs import Run
 from attnfuse.errors import UnfusedAttention
 from attnfuse.options import Options, parse
-from attnfuse.passes.rewrite import Outcome, rewrite
+from attnfuse.passes.rewrite.graph import Outcome, rewrite
 from attnfuse.report import describe, dump
-from attnfuse.sharing import Run
-from attnfuse.torch_internals import autograd, inductor
-from attnfuse.torch_internals.tensors import in_forward_mode
+from attnfuse.runtime import library, lowerings, ops
 
 # From a rewritten graph, its example inputs and those of them that overlap, to a function.
-_Finish = Callable[[fx.GraphModule, Sequence[Any], sharing.Groups, Outcome, Options], Run]
+_Finish = Callable[[fx.GraphModule, Sequence[Any], shared_inputs.Groups, Outcome, Options], Run]
 
 
 def inductor_backend(
@@ -50,8 +57,8 @@ def eager_backend(
 def _register_if_not_installed() -> None:
     """In a bare checkout there is no entry point, so importing the package has to do."""
     if "attnfuse" not in entry_points(group="torch_dynamo_backends").names:
-        internals.register_backend(inductor_backend, name="attnfuse")
-        internals.register_backend(eager_backend, name="attnfuse_eager")
+        dynamo.register_backend(inductor_backend, name="attnfuse")
+        dynamo.register_backend(eager_backend, name="attnfuse_eager")
 
 
 _register_if_not_installed()
@@ -61,7 +68,7 @@ def transform(module: fx.GraphModule, settings: Options) -> Outcome:
     """Rewrite the graph in place, and tell the user whatever the options ask for."""
     outcome = rewrite(module)
     if outcome.has_writes:  # a cache's position moves at each step
-        internals.free_moving_attributes()
+        moving_attributes.free_moving_attributes()
     if settings.dump is not None:
         dump.add(settings.dump, describe.graph(outcome, module))
     if outcome.errors:
@@ -76,7 +83,7 @@ def transform(module: fx.GraphModule, settings: Options) -> Outcome:
 def _compile(
     module: fx.GraphModule, examples: Sequence[Any], settings: Options, finish: _Finish
 ) -> Run:
-    autograd.guard_forward_mode()
+    dropped_tangents.guard_forward_mode()
     original = module.graph
     outcome = transform(module, settings)
     written = tuple(n for n, storage in outcome.inputs.items() if storage.writes)
@@ -85,7 +92,7 @@ def _compile(
     if original is module.graph:  # what comes next changes it in place
         original = copy.deepcopy(original)
 
-    def compile_again(merged: sharing.Groups) -> Run:
+    def compile_again(merged: shared_inputs.Groups) -> Run:
         """AOTAutograd can fail on merged inputs, which must not end a run that has begun."""
         fresh = fx.GraphModule(module, copy.deepcopy(original))
         return torch.compile(
@@ -93,44 +100,46 @@ def _compile(
             backend=partial(_compile, settings=settings, finish=_as_it_is if merged else finish),
         )
 
-    inputs = sharing.Inputs(tuple(outcome.inputs), written)
+    inputs = shared_inputs.Inputs(tuple(outcome.inputs), written)
     run = finish(module, examples, inputs.overlapping(examples), outcome, settings)
-    return sharing.for_each_overlap(run, compile_again, inputs, examples)
+    return shared_inputs.for_each_overlap(run, compile_again, inputs, examples)
 
 
 def _as_it_is(module: fx.GraphModule, *unused: Any) -> Run:
-    return internals.runnable(module)
+    return eager_graphs.runnable(module)
 
 
 def _with_inductor(
     module: fx.GraphModule,
     examples: Sequence[Any],
-    merged: sharing.Groups,
+    merged: shared_inputs.Groups,
     outcome: Outcome,
     settings: Options,
 ) -> Run:
     if in_forward_mode():  # Inductor's code would drop the inputs' tangents
-        return internals.runnable(module)
+        return eager_graphs.runnable(module)
     on_cpu = any(isinstance(x, Tensor) and x.device.type == "cpu" and x.ndim for x in examples)
     if on_cpu and not inductor.has_compiler():
         advice = "install g++ or clang++, or name a compiler in CXX"
-        kernels.warn_once("cpu", f"running unfused, because no C++ compiler works: {advice}")
-        return internals.runnable(module)
-    config = _inductor_config(module, outcome, settings, (merged, sharing.places(merged, examples)))
+        lowerings.warn_once("cpu", f"running unfused, because no C++ compiler works: {advice}")
+        return eager_graphs.runnable(module)
+    config = _inductor_config(
+        module, outcome, settings, (merged, shared_inputs.places(merged, examples))
+    )
     if not merged:
         return _compiled(module, examples, config)
     # AOTAutograd would remake such a view wrongly.
-    if internals.returns_a_view_of(module, [n for group in merged for n in group]):
-        return internals.runnable(module)
-    plain = internals.runnable(fx.GraphModule(module, copy.deepcopy(module.graph)))
-    return sharing.only_at_these_places(
+    if shared_inputs.returns_a_view_of(module, [n for group in merged for n in group]):
+        return eager_graphs.runnable(module)
+    plain = eager_graphs.runnable(fx.GraphModule(module, copy.deepcopy(module.graph)))
+    return shared_inputs.only_at_these_places(
         _compiled(module, examples, config), plain, merged, examples
     )
 
 
 def _compiled(module: fx.GraphModule, examples: Sequence[Any], config: dict[str, Any]) -> Run:
-    is_inference = autograd.replace_inference_mode(module)
-    with autograd.never_recomputing(ops.snapshot):
+    is_inference = inference_mode.replace_inference_mode(module)
+    with redrawn_dropout.never_recomputing(ops.snapshot):
         run = inductor.compile_graph(module, examples, config)
     return torch.inference_mode()(lambda *args: run(*args)) if is_inference else run
 
@@ -145,11 +154,11 @@ def _inductor_config(
         # It would move a read of the old contents past the write, which then needs a copy.
         config.setdefault("reorder_for_locality", False)
     marked = inductor.CACHE_KEY_EXTRAS
-    key = {"attnfuse": f"{ops.source_hash()} {places}"}  # it leaves out where merged inputs lie
+    key = {"attnfuse": f"{library.source_hash()} {places}"}  # it leaves out where merged inputs lie
     return config | {marked: config.get(marked, inductor.setting(marked)) | key}
 
 
 def _writes_a_cache(module: fx.GraphModule, outcome: Outcome) -> bool:
-    operators = [node.target for node in module.graph.nodes if internals.is_operator(node.target)]
+    operators = [node.target for node in module.graph.nodes if dispatch.is_operator(node.target)]
     ours = (target for target in operators if str(target).startswith("attnfuse."))
-    return outcome.has_writes or any(map(internals.mutates, ours))
+    return outcome.has_writes or any(map(dispatch.mutates, ours))

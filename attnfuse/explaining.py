@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from attnfuse import launch, ops, options
-from attnfuse import torch_internals as internals
+from attnfuse import options
 from attnfuse.backend import transform
+from attnfuse.compat import dispatch
+from attnfuse.compat.faults import eager_graphs
 from attnfuse.ir.program import Site
-from attnfuse.passes.reasons import SPLIT_AFTER, SPLIT_BEFORE
-from attnfuse.passes.rewrite import Outcome
+from attnfuse.passes.rewrite.graph import Outcome
+from attnfuse.passes.rewrite.left_alone import SPLIT_AFTER, SPLIT_BEFORE
 from attnfuse.report import describe, dump
 from attnfuse.report.records import FusedSite, Graph, Report
 from attnfuse.report.tiles import tile_map
 from attnfuse.report.uncompiled import Watcher
+from attnfuse.runtime import launch, ops
 
 
 def explain(
@@ -41,10 +43,10 @@ def explain(
             _name_the_break(report.graphs)
             _draw_tiles(outcome, report.graphs[-1].sites)
 
-            forward = internals.runnable(module)
+            forward = eager_graphs.runnable(module)
 
             def run(*values: Any) -> Any:
-                with internals.real_tensors():  # out of the watcher's sight
+                with dispatch.real_tensors():  # out of the watcher's sight
                     return forward(*values)
 
             return run

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from attnfuse.torch_internals.inductor import config_for, option_names
+from attnfuse.compat.inductor import config_for, option_names
 
 _OWN = ("strict", "dump")
 

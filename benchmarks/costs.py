@@ -13,9 +13,10 @@ from unittest import mock
 
 import torch
 
-from attnfuse import backend, launch, ops
+from attnfuse import backend
 from attnfuse.ir.program import Site
 from attnfuse.kernels.geometry import bind
+from attnfuse.runtime import launch, ops
 from benchmarks import decode, models, variants
 from benchmarks.machine import Machine
 from benchmarks.memory import peak_memory

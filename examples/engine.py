@@ -18,7 +18,6 @@ import transformers
 from torch import nn
 
 from attnfuse import serving
-from attnfuse.torch_internals import packed_linear
 
 _numbers = itertools.count()  # layer names are unique in a process
 _packed = weakref.WeakValueDictionary()
@@ -40,7 +39,7 @@ class Linear(nn.Module):
         super().__init__()
         weight = torch.cat([p.weight.detach() for p in projections])
         self.name, self.width = f"linear{next(_numbers)}", len(weight)
-        self.packed = packed_linear(weight) if pack else None
+        self.packed = serving.packed_linear(weight) if pack else None
         self.register_buffer("weight", None if self.packed else weight)
         if self.packed:
             _packed[self.name] = self.packed

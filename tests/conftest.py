@@ -34,9 +34,9 @@ def fresh_compiler():
 @pytest.fixture(autouse=True)
 def no_unasked_fallback(monkeypatch):
     """Running on the reference, or an internal error, fails any test that does not expect it."""
-    from attnfuse import kernels
+    from attnfuse.runtime import lowerings
 
-    monkeypatch.setattr(kernels, "_warned", set())  # or only the first test would be warned
+    monkeypatch.setattr(lowerings, "_warned", set())  # or only the first test would be warned
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "attnfuse: (running unfused|an internal error)")
         yield

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch._dynamo.utils import counters
 
-from attnfuse import launch
+from attnfuse.runtime import launch
 
 
 @contextmanager

@@ -14,9 +14,9 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 
 import attnfuse
-from attnfuse import ops
-from attnfuse.passes import rewrite
-from attnfuse.torch_internals import inductor
+from attnfuse.compat import inductor
+from attnfuse.passes.rewrite import graph
+from attnfuse.runtime import ops
 from tests.compare import assert_same, compare
 from tests.probes import fused, graphs_compiled, largest_allocation, ops_run, unfreed_bytes
 
@@ -113,7 +113,7 @@ def test_a_router_is_not_attention():
 
 @pytest.mark.parametrize("stage", ["capture", "make_plan", "Splicer"])
 def test_an_internal_error_leaves_the_graph_as_it_was(stage, monkeypatch):
-    monkeypatch.setattr(rewrite, stage, lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(graph, stage, lambda *args, **kwargs: 1 / 0)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as warned:
         assert compare(causal, *qkv()).sites == 0
     assert sum("attnfuse" in str(warning.message) for warning in warned) == 1
@@ -276,7 +276,7 @@ def test_the_passes_work_grows_linearly_with_the_layers():
             return x
 
         def backend(module, inputs):
-            assert len(profile.runcall(rewrite.rewrite, module).rewrites[0].plan.fusions) == layers
+            assert len(profile.runcall(graph.rewrite, module).rewrites[0].plan.fusions) == layers
             return lambda *args: args[:1]
 
         profile, args = cProfile.Profile(), (torch.ones(1, 2, 1, 8), torch.ones(layers, 1, 2, 9, 8))

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnfuse import ops
+from attnfuse.compat import dispatch
 from attnfuse.hf import eager, masks, pages, programs, recording
 from attnfuse.ir.limits import LIMITS
 from attnfuse.ir.program import FLOAT_DTYPES
-from attnfuse.torch_internals import blocks as private
+from attnfuse.runtime import ops
 
 NAME = "attnfuse"
 _DTYPES = frozenset(FLOAT_DTYPES)
@@ -109,7 +109,7 @@ def _obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
 def _terms(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Tensor]:
     sinks = kwargs.get("s_aux")
     sinks = getattr(module, "sinks", None) if sinks is None else sinks
-    found = {"sinks": sinks.flatten()} if isinstance(sinks, Tensor) else {}
+    found = {"s_aux": sinks.flatten()} if isinstance(sinks, Tensor) else {}
     if (bias := kwargs.get("position_bias")) is not None:
         found["bias"] = bias
     return found
@@ -123,7 +123,7 @@ def _scale(query: Tensor, kwargs: dict[str, Any]) -> float:
 def _in_pages(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]
 ) -> Tensor:
-    step, sinks = kwargs["attnfuse_step"], _terms(module, kwargs).get("sinks")
+    step, sinks = kwargs["attnfuse_step"], _terms(module, kwargs).get("s_aux")
     layer = kwargs["attnfuse_layer"] if "attnfuse_layer" in kwargs else step.sharer(module)
     return step.attend(
         layer, query, key, value, _scale(query, kwargs), kwargs.get("softcap"), sinks
@@ -175,6 +175,6 @@ def _in_tensors(
         summary = ops.mask_summary(summary_program, [x.detach() for x in operands], ints, True)
     if trains:  # backward reads the op's own result, and the model may write to what it is given
         return ops.snapshot(ops.attention_with_stats(program, operands, ints, summary)[0])
-    if torch.compiler.is_compiling() or not private.are_plain(operands):
+    if torch.compiler.is_compiling() or not dispatch.are_plain(operands):
         return ops.attention(program, operands, ints, summary)
     return ops.attention.direct(program, operands, ints, summary)  # a fifth of a short step's call

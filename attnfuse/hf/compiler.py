@@ -12,10 +12,10 @@ from typing import Any
 from torch import fx
 
 from attnfuse import backend, options
+from attnfuse.compat import blocks as private
+from attnfuse.compat import inductor
 from attnfuse.errors import UnfusedAttention
 from attnfuse.hf import attention, linears, masks, progress, recording, returned_weights
-from attnfuse.torch_internals import blocks as private
-from attnfuse.torch_internals import inductor
 
 _BACKENDS = {"attnfuse": backend.inductor_backend, "attnfuse_eager": backend.eager_backend}
 

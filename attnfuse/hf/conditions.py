@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.ir.build import FALSE, TRUE, ZERO, apply, axis, const, load, param
-from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand
-
-# The axes that a condition shares with its attention. Its own ints follow their three sizes.
-BATCH, QUERY, KEY = (axis(name, param(n)) for n, name in enumerate("bij"))
+from attnfuse.ir.build import checked, load, param
+from attnfuse.ir.expr import DTYPE_NAMES, FALSE, TRUE, ZERO, Expr, Operand, apply, const
+from attnfuse.ir.primitives import Op
+from attnfuse.programs.attention import KEY, QUERY, SEQUENCE
 
 
 @dataclass
@@ -33,7 +32,7 @@ class Condition:
         if isinstance(value, Tensor):
             return self.element(value, ())
         self.ints.append(operator.index(value))
-        return param(2 + len(self.ints))
+        return param(2 + len(self.ints))  # after the sizes of the three axes
 
     def element(self, tensor: Tensor, index: tuple[Expr, ...]) -> Expr:
         is_exact = tensor.dtype in DTYPE_NAMES and not tensor.is_floating_point()
@@ -41,7 +40,7 @@ class Condition:
             raise TypeError("only single elements of integer tensors can be read")
         name = f"mask{len(self.tensors)}"
         self.tensors[name] = tensor.clone()  # a static cache moves its position in place
-        inside = (apply("checked", i, self.number(size)) for i, size in zip(index, tensor.shape))
+        inside = (checked(i, self.number(size)) for i, size in zip(index, tensor.shape))
         return load(Operand(name, tensor.dtype), *inside)
 
 
@@ -52,7 +51,7 @@ def read(function: Callable[..., Any], queries: int | Tensor, first_key: int) ->
         query = found.element(queries, (QUERY,))
     else:
         query = QUERY + found.number(queries)
-    point = (BATCH, ZERO, query, KEY + found.number(first_key))
+    point = (SEQUENCE, ZERO, query, KEY + found.number(first_key))
     found.visible = function(*(_Symbol(found, index) for index in point)).expr
     if found.visible.kind != "bool":
         raise TypeError("a mask function must give a truth value")
@@ -105,7 +104,7 @@ class _Symbol:
         raise TypeError("a mask function may not branch on a position")
 
     def __abs__(self) -> "_Symbol":
-        return _Symbol(self.condition, apply("abs", self.expr))
+        return _Symbol(self.condition, apply(Op.ABS, self.expr))
 
     def __invert__(self) -> "_Symbol":
         return _Symbol(self.condition, ~self.expr)
@@ -118,5 +117,5 @@ class _Symbol:
     __floordiv__, __mod__ = _binary(operator.floordiv), _binary(operator.mod)
     __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
     __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
-    __eq__ = _binary(lambda x, y: apply("eq", x, y))
-    __ne__ = _binary(lambda x, y: ~apply("eq", x, y))
+    __eq__ = _binary(lambda x, y: apply(Op.EQ, x, y))
+    __ne__ = _binary(lambda x, y: ~apply(Op.EQ, x, y))

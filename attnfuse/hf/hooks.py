@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, CompileConfig, EncoderDecoderCache, PreTrainedModel
 
+from attnfuse.compat import blocks as private
+from attnfuse.compat import dynamo
 from attnfuse.hf import blocks, focus, linears, pages, recording, returned_weights
 from attnfuse.hf.compiler import Compiler
-from attnfuse.torch_internals import blocks as private
 
 
 class Hook:
@@ -134,7 +135,7 @@ def _keep_addresses(cache: Any) -> None:
             for held in vars(layer).values():
                 for tensor in held.values() if isinstance(held, dict) else [held]:
                     if isinstance(tensor, Tensor):
-                        private.keep_address(tensor)
+                        dynamo.keep_address(tensor)
 
 
 def install(given: Any, compiler: Compiler) -> None:

@@ -13,9 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from attnfuse import ops
-from attnfuse import torch_internals as internals
-from attnfuse.torch_internals import blocks as private
+from attnfuse.compat import dispatch, dynamo, inductor, onednn
+from attnfuse.runtime import library
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -38,7 +37,7 @@ def fastest(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return best(x.contiguous(), weight, bias)
 
 
-linear = ops.define(
+linear = library.define(
     "linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor",
     fastest,
     lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
@@ -50,7 +49,7 @@ def call(layer: nn.Linear, x: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
     tensors = [x, weight] if bias is None else [x, weight, bias]
     is_special = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
-    if not is_special and private.are_plain(tensors) and _suits(*tensors):
+    if not is_special and dispatch.are_plain(tensors) and _suits(*tensors):
         return fastest(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -58,18 +57,18 @@ def call(layer: nn.Linear, x: Tensor) -> Tensor:
 def rewrite(module: fx.GraphModule, for_inductor: bool) -> None:
     for node in module.graph.find_nodes(op="call_function", target=F.linear):
         x, weight, bias = (*node.args, None, None)[:3]
-        tensors = [private.example(arg) for arg in node.args if arg is not None]
-        result = private.example(node)
-        if node.kwargs or not all(map(internals.is_plain_fake, [*tensors, result])):
+        tensors = [dynamo.example(arg) for arg in node.args if arg is not None]
+        result = dynamo.example(node)
+        if node.kwargs or not all(map(dispatch.is_plain_fake, [*tensors, result])):
             continue
         if result.requires_grad or result.dtype != torch.float32 or not _suits(*tensors):
             continue
         is_one_row = all(isinstance(size, int) and size == 1 for size in result.shape[:-1])
         if for_inductor and is_one_row:
             spelled = functools.partial(_one_row, result.shape, tensors[1].shape[1])
-            private.replace_by(node, spelled, x, weight, bias)
+            dynamo.replace_by(node, spelled, x, weight, bias)
         else:
-            private.replace_by(node, linear, x, weight, bias)
+            dynamo.replace_by(node, linear, x, weight, bias)
     module.recompile()
 
 
@@ -87,7 +86,7 @@ def _suits(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
 
 
 def _one_row(shape: torch.Size, inputs: int, x: Any, weight: Any, bias: Any) -> Any:
-    row = private.computed_once(x.reshape(inputs), [1])
+    row = inductor.computed_once(x.reshape(inputs), [1])
     result = (weight * row).sum(-1).view(*shape)
     return result if bias is None else result + bias
 
@@ -103,6 +102,6 @@ def _race(rows: int, weight: Tensor) -> Linear:
         contender(x, weight, None)
         return time.perf_counter() - start
 
-    turns = [(seconds(F.linear), seconds(private.onednn_linear)) for _ in range(5)]
+    turns = [(seconds(F.linear), seconds(onednn.onednn_linear)) for _ in range(5)]
     stock, onednn = map(min, zip(*turns))
-    return private.onednn_linear if onednn < _CLEARLY_FASTER * stock else F.linear
+    return onednn.onednn_linear if onednn < _CLEARLY_FASTER * stock else F.linear

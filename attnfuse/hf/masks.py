@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from attnfuse import torch_internals as internals
+from attnfuse.compat import dispatch
 from attnfuse.hf import conditions
 
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point} | {
@@ -46,7 +46,7 @@ class LazyMask(Tensor):
             return super().__torch_function__(function, types, args, kwargs)
         if not kwargs and _changes_nothing(function, *args):
             return args[0]
-        args, kwargs = internals.tree_map_only(cls, cls.tensor, (args, kwargs or {}))
+        args, kwargs = dispatch.tree_map_only(cls, cls.tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 

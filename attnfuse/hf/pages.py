@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers.generation.continuous_batching import PagedAttentionCache
 
-from attnfuse import ops
 from attnfuse.hf import programs
+from attnfuse.runtime import ops
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Step(PagedAttentionCache):
         else:  # the model has changed them, as MLA does in expanding its latents
             tensors |= {"k": key[0].transpose(0, 1), "v": value[0].transpose(0, 1)}
         if sinks is not None:
-            tensors["sinks"] = sinks.flatten()
+            tensors["s_aux"] = sinks.flatten()
         program = programs.paged(
             tuple((name, tensor.dtype) for name, tensor in tensors.items()),
             programs.heads_of(query, key, value),

@@ -1,19 +1,20 @@
 """The programs of attention by name, and those that read and write continuous batching's pool."""
 
 import functools
-import math
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse.hf.conditions import BATCH, KEY, QUERY
 from attnfuse.ir import text
-from attnfuse.ir.build import ONE, TRUE, ZERO, apply, axis, dot, load, param, where
-from attnfuse.ir.expr import Expr, Operand
-from attnfuse.ir.program import Layout, Site, Store, Update
-from attnfuse.ir.visibility import visibility
+from attnfuse.ir.build import checked, load, param
+from attnfuse.ir.expr import ZERO, Expr, Operand, apply, where
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.program import Update
+from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.programs.attention import KEY, QUERY, SEQUENCE, TOKENS, Batch, Heads, capped
+from attnfuse.programs.writes import TOKEN, store
 
 
 def constants(*sizes: int) -> tuple[int, ...]:
@@ -56,47 +57,22 @@ def _batched(
 ) -> tuple[str, str | None]:
     """Attention of [batch, heads, tokens, size] tensors, and its mask's summary if it has one. The
     ints are the batch, the queries and the keys, and then those that `visible` reads."""
-    named = {name: Operand(name, dtype) for name, dtype in tensors}
-    query_heads, kv_heads, key_size, value_size = heads
-    b, i, j = BATCH, QUERY, KEY
-    h, g = axis("h", kv_heads), axis("g", query_heads // kv_heads)
-    d, e, head = axis("d", key_size), axis("e", value_size), h * g.size + g
-    product = dot(d, load(named["q"], b, head, i, d), load(named["k"], b, h, j, d))
-    score = _scaled(product, scale, soft_cap)
-    if "bias" in named:
-        score += load(named["bias"], b, head, i, j)
-    if visible is None:
-        visible = j <= i if is_causal else TRUE
-    if "mask" in named:
-        mask = load(named["mask"], b, ZERO if heads_share_mask else head, i, j)
-        score, visible = (score, mask) if mask.kind == "bool" else (score + mask, visible)
-    weight = ONE
-    if dropout:
-        noise = apply("random", load(named["seed"]), (b * query_heads + head) * i.size + i, j)
-        weight = where(noise < dropout, 0.0, 1 / (1 - dropout) if dropout < 1 else 0.0)
-    rows = Layout((b.size, i.size, h.size * g.size), (b, i, head))
-    site = Site(
-        tuple(named.values()),
-        batch=(b, h),
-        rows=(i, g),
-        key=j,
-        feature=e,
-        score=where(visible, score, -math.inf),
-        value=load(named["v"], b, h, j, e),
-        dtype=named["v"].dtype,
-        out=Layout((*rows.shape, e.size), (*rows.index, e)),
-        stats=rows if with_stats else None,
-        weight=weight,
-        sink=load(named["sinks"], head) if "sinks" in named else None,
-        empty_is_zero=True,
+    batch = Batch({name: Operand(name, dtype) for name, dtype in tensors}, Heads(*heads))
+    conditions = [visible] if visible is not None else [KEY <= QUERY] * is_causal
+    terms = [batch.at("bias", SEQUENCE, batch.head, QUERY, KEY)] if batch.has("bias") else []
+    if batch.has("mask"):
+        mask = batch.at("mask", SEQUENCE, ZERO if heads_share_mask else batch.head, QUERY, KEY)
+        (conditions if mask.kind == "bool" else terms).append(mask)
+    site = batch.site(
+        lambda which, feature: batch.at("kv"[which], SEQUENCE, batch.kv_head, KEY, feature),
+        lambda product: sum(terms, capped(product * scale, soft_cap)),
+        conditions,
+        batch.operands["v"].dtype,
+        with_stats,
+        weight=batch.dropout(dropout),
     )
     summary = visibility(site).summary
     return text.dumps(site), None if summary is None else text.dumps(summary)
-
-
-def _scaled(product: Expr, scale: float, soft_cap: float | None) -> Expr:
-    score = product * float(scale)
-    return score if soft_cap is None else apply("tanh", score / float(soft_cap)) * float(soft_cap)
 
 
 @functools.lru_cache(maxsize=256)
@@ -112,44 +88,24 @@ def _paged(
     then `k` and `v` hold the new tokens. The ints are the number of sequences, the most queries
     and keys in one, the number of queries and of keys, and the pool's rows."""
     named = {name: Operand(name, dtype) for name, dtype in tensors}
-    query_heads, kv_heads, key_size, value_size = heads
-    b, h, g = axis("b", param(0)), axis("h", kv_heads), axis("g", query_heads // kv_heads)
-    i, j = axis("i", param(1)), axis("j", param(2))
-    d, e = axis("d", key_size), axis("e", value_size)
-    first_query, first_key = load(named["cu_q"], b), load(named["cu_k"], b)
-    queries = load(named["cu_q"], b + 1) - first_query
-    keys = load(named["cu_k"], b + 1) - first_key
-    token, head = apply("checked", first_query + i, param(3)), h * g.size + g
-    place, past = apply("checked", first_key + j, param(4)), keys - queries
+    batch = Batch(named, Heads(*heads))
+    batch.pack("cu_q", batch.length("cu_k"))
+    place, head = checked(batch.at("cu_k", SEQUENCE) + KEY, param(4)), batch.kv_head
 
-    def element(which: int, feature: Expr) -> Expr:
-        if "pool" not in named:
-            return load(named["kv"[which]], place, h, feature)
-        slot = load(named["read_index"], place)
-        cached = _in_pool(named, pool, param(5), slot, which, h, feature)
-        if "k" not in named:
+    def address(which: int, feature: Expr) -> Expr:
+        if not batch.has("pool"):
+            return batch.at("kv"[which], place, head, feature)
+        cached = _in_pool(
+            named, pool, param(5), batch.at("read_index", place), which, head, feature
+        )
+        if not batch.has("k"):
             return cached
-        new = apply("checked", first_query + apply("max", j - past, 0), param(3))
-        return where(j < past, cached, load(named["kv"[which]], new, h, feature))
+        new = checked(batch.at("cu_q", SEQUENCE) + apply(Op.MAX, KEY - batch.past, 0), TOKENS)
+        return where(KEY < batch.past, cached, batch.at("kv"[which], new, head, feature))
 
-    score = _scaled(dot(d, load(named["q"], token, head, d), element(0, d)), scale, soft_cap)
-    visible = j <= i + past
-    if window is not None:
-        visible &= j > i + past - window
-    site = Site(
-        tuple(named.values()),
-        batch=(b, h),
-        rows=(i, g),
-        key=j,
-        feature=e,
-        score=where(visible, score, -math.inf),
-        value=element(1, e),
-        dtype=named["q"].dtype,
-        out=Layout((param(3), h.size * g.size, e.size), (token, head, e)),
-        sink=load(named["sinks"], head) if "sinks" in named else None,
-        empty_is_zero=True,
-        query_count=queries,
-        key_count=keys,
+    visible = batch.window(-1 if window is None else window - 1, 0)
+    site = batch.site(
+        address, lambda x: capped(x * scale, soft_cap), visible, named["q"].dtype, False
     )
     return text.dumps(site)
 
@@ -165,11 +121,8 @@ def _update(
         zip(("pool", "k", "v", "starts", "write_index"), (*dtypes[:3], torch.int64, dtypes[3]))
     )
     named = {name: Operand(name, dtype) for name, dtype in kinds.items()}
-    stores = []
-    for which, (name, (heads, size)) in enumerate(zip("kv", shapes)):
-        t, h, d = axis(f"{name}_t", param(0)), axis(f"{name}_h", heads), axis(f"{name}_d", size)
-        target = _in_pool(named, pool, param(1), load(named["write_index"], t), which, h, d)
-        stores.append(Store((t, h, d), target, load(named[name], t, h, d)))
+    address = functools.partial(_in_pool, named, pool, param(1), load(named["write_index"], TOKEN))
+    stores = (store(named["kv"[n]], shapes[n], functools.partial(address, n)) for n in (0, 1))
     return text.dumps(Update(tuple(named.values()), tuple(stores)))
 
 
@@ -185,7 +138,7 @@ def _in_pool(
     width, slot_rows = pool
     head_rows = feature.size // width
     first = slot * slot_rows + load(named["starts"], which)
-    row = apply("checked", first, rows - (head.size * head_rows - 1)) + head * head_rows
+    row = checked(first, rows - (head.size * head_rows - 1)) + head * head_rows
     if head_rows.is_const(1):
         return load(named["pool"], row, feature)
     return load(named["pool"], row + feature // width, feature % width)

@@ -22,7 +22,7 @@ thread = _Thread()
 
 class Progress:
     def __init__(self) -> None:
-        self.has_told = False
+        self.has_reported = False
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -37,15 +37,15 @@ class Progress:
     def starting(self) -> None:
         """On a terminal, begin the line that the report will overwrite."""
         thread.compiles += 1
-        is_first = not self.has_told and not thread.seconds
+        is_first = not self.has_reported and not thread.seconds
         if is_first and logger.isEnabledFor(logging.WARNING) and sys.stderr and sys.stderr.isatty():
             print(_WAITING, end="\r", file=sys.stderr, flush=True)
 
     def waited(self, seconds: float) -> None:
         thread.seconds += seconds
         if thread.depth == 0 and thread.seconds:
-            level = logging.INFO if self.has_told else logging.WARNING
+            level = logging.INFO if self.has_reported else logging.WARNING
             logger.log(
                 level, "attnfuse: compiling took %.1f s; later calls reuse it", thread.seconds
             )
-            self.has_told, thread.seconds = True, 0.0
+            self.has_reported, thread.seconds = True, 0.0

@@ -11,8 +11,7 @@ from contextlib import contextmanager
 
 from torch import fx
 
-from attnfuse import torch_internals as internals
-from attnfuse.torch_internals import blocks as private
+from attnfuse.compat import dynamo
 
 _KEEP_WEIGHTS = {"to", "type", "type_as", "float", "dropout", "view", "reshape", "contiguous"}
 
@@ -46,7 +45,7 @@ def a_block_has_run() -> None:
 
 
 def check(module: fx.GraphModule) -> None:
-    is_whole_block = internals.graph_break(module) is None
+    is_whole_block = dynamo.graph_break(module) is None
     results = module.graph.output_node().all_input_nodes
     if _thread.may_restart and is_whole_block and any(map(_is_weights, results)):
         raise _Restart
@@ -57,4 +56,4 @@ def _is_weights(node: fx.Node) -> bool:
     name = getattr(node.target, "__name__", node.target)
     if name in _KEEP_WEIGHTS and node.op != "placeholder" and node.all_input_nodes:
         return _is_weights(node.all_input_nodes[0])
-    return name == "softmax" and private.example(node).ndim > 2  # a router's has two dimensions
+    return name == "softmax" and dynamo.example(node).ndim > 2  # a router's has two dimensions

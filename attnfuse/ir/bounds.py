@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from attnfuse.errors import ProgramError
 from attnfuse.ir import limits
 from attnfuse.ir.integers import intervals, value_of
-from attnfuse.ir.program import Program, Site, index_error
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.program import Program, Site
+from attnfuse.ir.text import show
+from attnfuse.ir.transforms.checks import index_error
 
 
 def check_bounds(program: Program, sizes: Sequence[Sequence[int]], ints: Sequence[int]) -> None:
@@ -29,9 +32,8 @@ def check_bounds(program: Program, sizes: Sequence[Sequence[int]], ints: Sequenc
         if empty and any(entry.axes & empty for entry in index):
             continue
         for dim, (entry, size) in enumerate(zip(index, shape)):
-            if entry.op == "checked" and size == 0:
+            if entry.op == Op.CHECKED and size == 0:
                 raise index_error(entry, ints)
             if known[entry][0] < 0 or known[entry][1] >= size:
-                raise ProgramError(
-                    f"attnfuse: index {entry} may leave dimension {dim} of {name}, of size {size}"
-                )
+                place = f"dimension {dim} of {name}, of size {size}"
+                raise ProgramError(f"attnfuse: index {show(entry)} may leave {place}")

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from attnfuse.ir.build import COMPUTE_DTYPES
-from attnfuse.ir.expr import Expr, Operand, walk
+from attnfuse.ir.expr import COMPUTE_DTYPES, Expr, Operand
 from attnfuse.ir.integers import value_of
-from attnfuse.ir.primitives import PRIMITIVES
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.traversal import walk
 
 
 class Evaluator:
@@ -28,7 +28,7 @@ class Evaluator:
 
     def __call__(self, root: Expr) -> Tensor:
         def is_leaf(node: Expr) -> bool:
-            return node in self.known or node.op in ("axis", "load", "dot")
+            return node in self.known or node.op in (Op.AXIS, Op.LOAD, Op.DOT)
 
         for node in walk(root, stop=is_leaf):
             if node not in self.known:
@@ -41,8 +41,8 @@ class Evaluator:
     def element(self, node: Expr) -> Tensor:
         """A load, in the tensor's own dtype."""
         tensor = self.tensors[node.value]
-        free = [index for index in node.args if index.op == "axis"]
-        if len(set(free)) == len(free) == sum(bool(i.ops - {"const"}) for i in node.args):
+        free = [index for index in node.args if index.op == Op.AXIS]
+        if len(set(free)) == len(free) == sum(bool(i.ops - {Op.CONST}) for i in node.args):
             return self._view(tensor, node.args, free)
         if tensor.dtype.itemsize == 1 and tensor.is_floating_point():  # fp8 cannot be indexed
             return tensor.view(torch.uint8)[tuple(map(self, node.args))].view(tensor.dtype)
@@ -59,7 +59,7 @@ class Evaluator:
 
     def _view(self, tensor: Tensor, index: tuple[Expr, ...], free: list[Expr]) -> Tensor:
         for dim, entry in reversed(list(enumerate(index))):
-            if entry.op == "axis":
+            if entry.op == Op.AXIS:
                 tensor = tensor.narrow(dim, *self.windows[entry])
             else:
                 tensor = tensor.select(dim, entry.value)
@@ -68,15 +68,15 @@ class Evaluator:
 
     def _compute(self, node: Expr) -> Tensor:
         dtype = COMPUTE_DTYPES[node.kind]
-        if node.op in ("const", "param"):
+        if node.op in (Op.CONST, Op.PARAM):
             return torch.full(
                 self.shape([]), value_of(node, self.ints), dtype=dtype, device=self.device
             )
-        if node.op == "axis":
+        if node.op == Op.AXIS:
             start, length = self.windows[node]
             return torch.arange(start, start + length, device=self.device).view(self.shape([node]))
-        if node.op == "load":
+        if node.op == Op.LOAD:
             return self.element(node).to(dtype)
-        if node.op == "dot":
+        if node.op == Op.DOT:
             return self.contract(node.args[0], self(node.args[1]), self(node.args[2]))
-        return PRIMITIVES[node.op].reference(*(self.known[arg] for arg in node.args))
+        return node.op.reference(*(self.known[arg] for arg in node.args))

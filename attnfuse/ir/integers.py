@@ -5,8 +5,9 @@ import operator
 from collections.abc import Sequence
 from functools import lru_cache
 
-from attnfuse.ir.build import ZERO
-from attnfuse.ir.expr import Expr, walk
+from attnfuse.ir.expr import ZERO, Expr
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.traversal import walk
 
 Interval = tuple[float, float]
 _ANYTHING = (-math.inf, math.inf)
@@ -19,16 +20,16 @@ def split_linear(x: Expr, along: Expr) -> tuple[int, Expr] | None:
         return 0, x
     if x is along:
         return 1, ZERO
-    if x.kind != "int" or x.op not in ("add", "sub", "neg", "mul"):
+    if x.kind != "int" or x.op not in (Op.ADD, Op.SUB, Op.NEG, Op.MUL):
         return None
     parts = [part for arg in x.args if (part := split_linear(arg, along)) is not None]
     if len(parts) != len(x.args):
         return None
-    if x.op == "neg":
+    if x.op == Op.NEG:
         return -parts[0][0], -parts[0][1]
     (slope, rest), (other_slope, other) = parts
-    if x.op != "mul":
-        combine = getattr(operator, x.op)
+    if x.op != Op.MUL:
+        combine = _ARITHMETIC[x.op]
         return combine(slope, other_slope), combine(rest, other)
     if other_slope == 0 and other.is_const():
         return slope * other.value, rest * other
@@ -40,19 +41,19 @@ def split_linear(x: Expr, along: Expr) -> tuple[int, Expr] | None:
 def as_sum(index: Expr, ints: Sequence[int]) -> dict[Expr | None, int] | None:
     """The coefficient of each digit, with the constant under None. A digit is an axis, or its
     quotient or remainder by a size."""
-    if index.op == "axis":
+    if index.op == Op.AXIS:
         return {index: 1}
     if is_size(index):
         return {None: value_of(index, ints)}
-    if index.op in ("floordiv", "mod") and index.args[0].op == "axis":
+    if index.op in (Op.FLOORDIV, Op.MOD) and index.args[0].op == Op.AXIS:
         return {index: 1} if is_size(index.args[1]) and value_of(index.args[1], ints) > 0 else None
-    if index.op not in ("add", "sub", "mul"):
+    if index.op not in (Op.ADD, Op.SUB, Op.MUL):
         return None
     left, right = (as_sum(arg, ints) for arg in index.args)
     if left is None or right is None:
         return None
-    if index.op != "mul":
-        sign = 1 if index.op == "add" else -1
+    if index.op != Op.MUL:
+        sign = 1 if index.op == Op.ADD else -1
         return {digit: left.get(digit, 0) + sign * right.get(digit, 0) for digit in left | right}
     for factor, terms in ((left, right), (right, left)):
         if set(factor) == {None}:
@@ -75,17 +76,17 @@ def is_size(x: Expr) -> bool:
 
 def value_of(x: Expr, ints: Sequence[int]) -> int:
     """The value of an expression of constants and parameters, such as an axis's size."""
-    if x.op == "const":
+    if x.op == Op.CONST:
         return x.value
-    if x.op == "param":
+    if x.op == Op.PARAM:
         return ints[x.value]
     return _ARITHMETIC[x.op](*(value_of(arg, ints) for arg in x.args))
 
 
 _ARITHMETIC = {
-    name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")
+    op: getattr(operator, str(op)) for op in (Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.MOD, Op.NEG)
 }
-_SIZE_OPS = frozenset(_ARITHMETIC) | {"const", "param"}
+_SIZE_OPS = frozenset(_ARITHMETIC) | {Op.CONST, Op.PARAM}
 
 
 def intervals(roots: Sequence[Expr], ints: Sequence[int] | None = None) -> dict[Expr, Interval]:
@@ -93,12 +94,12 @@ def intervals(roots: Sequence[Expr], ints: Sequence[int] | None = None) -> dict[
     known: dict[Expr, Interval] = {}
     for node in _in_order(*roots):
         low, high = _ANYTHING
-        if node.op == "param" and ints is not None:
+        if node.op == Op.PARAM and ints is not None:
             low = high = ints[node.value]
         elif node.kind == "int":
             low, high = _interval(node, [known[arg] for arg in node.args])
         # Past 64 bits a kernel wraps round, so nothing is known.
-        wraps = node.op in ("add", "sub", "mul", "neg", "abs") and max(-low, high) >= _INT64
+        wraps = node.op in (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.ABS) and max(-low, high) >= _INT64
         known[node] = _ANYTHING if wraps else (low, high)
     return known
 
@@ -111,28 +112,28 @@ def _in_order(*roots: Expr) -> tuple[Expr, ...]:
 
 def _interval(node: Expr, args: list[Interval]) -> Interval:
     match node.op, args:
-        case "const", _:
+        case Op.CONST, _:
             return node.value, node.value
-        case ("axis", [(_, size)]) | ("checked", [_, (_, size)]):
+        case (Op.AXIS, [(_, size)]) | (Op.CHECKED, [_, (_, size)]):
             return 0, max(size - 1, 0)
-        case "add", [(a, b), (c, d)]:
+        case Op.ADD, [(a, b), (c, d)]:
             return a + c, b + d
-        case "sub", [(a, b), (c, d)]:
+        case Op.SUB, [(a, b), (c, d)]:
             return a - d, b - c
-        case "neg", [(a, b)]:
+        case Op.NEG, [(a, b)]:
             return -b, -a
-        case "abs", [(a, b)]:
+        case Op.ABS, [(a, b)]:
             return max(a, -b, 0), max(-a, b)
-        case "min", [(a, b), (c, d)]:
+        case Op.MIN, [(a, b), (c, d)]:
             return min(a, c), min(b, d)
-        case "max", [(a, b), (c, d)]:
+        case Op.MAX, [(a, b), (c, d)]:
             return max(a, c), max(b, d)
-        case "where", [_, (a, b), (c, d)]:
+        case Op.WHERE, [_, (a, b), (c, d)]:
             return min(a, c), max(b, d)
-        case "mod", [(a, b), (c, d)] if c > 0:
+        case Op.MOD, [(a, b), (c, d)] if c > 0:
             return 0, min(b, d - 1) if a >= 0 else d - 1
-        case ("mul" | "floordiv") as op, [(a, b), (c, d)] if math.isfinite(a + b + c + d):
-            if op == "mul" or c > 0:
+        case (Op.MUL | Op.FLOORDIV) as op, [(a, b), (c, d)] if math.isfinite(a + b + c + d):
+            if op == Op.MUL or c > 0:
                 corners = [_ARITHMETIC[op](x, y) for x in (a, b) for y in (c, d)]
                 return min(corners), max(corners)
     return _ANYTHING

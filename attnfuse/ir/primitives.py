@@ -1,22 +1,15 @@
-"""The pointwise primitives that every lowering implements, each defined by its PyTorch meaning.
+"""What a node of an expression can do. A *primitive* is pointwise, and every lowering has it.
 
-Richer operators (sigmoid, clamp, softplus, ...) are spelled with these when they are recognised,
+Richer operators (sigmoid, clamp, softplus, ...) are spelled in primitives when they are recognised,
 so they cost the kernels nothing.
 """
 
+import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Primitive:
-    # One letter an argument, then the result: b bool, i int, f float, n int or float, a any.
-    # Every n or a in one signature is the same kind.
-    signature: str
-    reference: Callable[..., Tensor]
 
 
 def _nonzero(divisor: Tensor) -> Tensor:
@@ -41,41 +34,84 @@ def _random(seed: Tensor, row: Tensor, column: Tensor) -> Tensor:
     return (_mix(_mix((first + column) & low) ^ second) >> 8).float() * 2.0**-24
 
 
-ROUNDINGS = ("round_bf16", "round_f16")
+class Op(enum.Enum):
+    """A primitive has a signature, and the PyTorch function that defines it.
 
-PRIMITIVES = {
-    "add": Primitive("nn>n", torch.add),
-    "sub": Primitive("nn>n", torch.sub),
-    "mul": Primitive("nn>n", torch.mul),
-    "div": Primitive("ff>f", torch.div),
+    A signature has a letter for each argument and then for the result: b bool, i int, f float,
+    n int or float, a any. Every n or a in one signature is the same kind.
+    """
+
+    ADD = "nn>n", torch.add
+    SUB = "nn>n", torch.sub
+    MUL = "nn>n", torch.mul
+    DIV = "ff>f", torch.div
     # Both round towards minus infinity, as Python's do. A divisor of zero counts as one.
-    "floordiv": Primitive("ii>i", lambda x, y: torch.div(x, _nonzero(y), rounding_mode="floor")),
-    "mod": Primitive("ii>i", lambda x, y: torch.remainder(x, _nonzero(y))),
-    "neg": Primitive("n>n", torch.neg),
-    "abs": Primitive("n>n", torch.abs),
+    FLOORDIV = "ii>i", lambda x, y: torch.div(x, _nonzero(y), rounding_mode="floor")
+    MOD = "ii>i", lambda x, y: torch.remainder(x, _nonzero(y))
+    NEG = "n>n", torch.neg
+    ABS = "n>n", torch.abs
     # Both pass a NaN on.
-    "min": Primitive("nn>n", torch.minimum),
-    "max": Primitive("nn>n", torch.maximum),
-    "exp": Primitive("f>f", torch.exp),
-    "log": Primitive("f>f", torch.log),
-    "tanh": Primitive("f>f", torch.tanh),
-    "sqrt": Primitive("f>f", torch.sqrt),
-    "floor": Primitive("f>f", torch.floor),
-    "lt": Primitive("nn>b", torch.lt),
-    "le": Primitive("nn>b", torch.le),
-    "eq": Primitive("aa>b", torch.eq),
-    "and": Primitive("bb>b", torch.logical_and),
-    "or": Primitive("bb>b", torch.logical_or),
-    "not": Primitive("b>b", torch.logical_not),
-    "where": Primitive("baa>a", torch.where),
-    "to_float": Primitive("i>f", Tensor.float),
-    "to_int": Primitive("f>i", Tensor.long),
-    "round_bf16": Primitive("f>f", lambda x: x.bfloat16().float()),
-    "round_f16": Primitive("f>f", lambda x: x.half().float()),
-    "detach": Primitive("f>f", Tensor.detach),
+    MIN = "nn>n", torch.minimum
+    MAX = "nn>n", torch.maximum
+    EXP = "f>f", torch.exp
+    LOG = "f>f", torch.log
+    TANH = "f>f", torch.tanh
+    SQRT = "f>f", torch.sqrt
+    FLOOR = "f>f", torch.floor
+    LT = "nn>b", torch.lt
+    LE = "nn>b", torch.le
+    EQ = "aa>b", torch.eq
+    AND = "bb>b", torch.logical_and
+    OR = "bb>b", torch.logical_or
+    NOT = "b>b", torch.logical_not
+    WHERE = "baa>a", torch.where
+    TO_FLOAT = "i>f", Tensor.float
+    TO_INT = "f>i", Tensor.long
+    ROUND_BF16 = "f>f", lambda x: x.bfloat16().float()
+    ROUND_F16 = "f>f", lambda x: x.half().float()
+    DETACH = "f>f", Tensor.detach
     # checked(index, size) clamps into [0, size), so no access can stray. A launch first
-    # verifies that the clamp changes nothing: see `Program.checks`.
-    "checked": Primitive("ii>i", _checked),
+    # verifies that the clamp changes nothing: see `transforms/checks.py`.
+    CHECKED = "ii>i", _checked
     # random(seed, row, column) is uniform on [0, 1), and the same in every lowering.
-    "random": Primitive("iii>f", _random),
-}
+    RANDOM = "iii>f", _random
+
+    CONST = ()  # the node's `value` is a Python number
+    PARAM = ()  # `value` is a position in the call's list of ints
+    AXIS = ()  # `value` is a name; it runs over [0, args[0])
+    LOAD = ()  # `value` is an Operand, and `args` holds an index for each dimension
+    DOT = ()  # the sum over the axis args[0] of args[1] * args[2]
+    GIVEN = ()  # `value` names a float that the kernel supplies, such as a cotangent
+
+    # Only while a site is recognised: see `passes/recognise/weights.py`.
+    SOFTMAX = ()  # of a score and perhaps a sink; `value` is True if an empty row gives zero
+    REDUCE = ()  # over the axis args[0]; `value` is a Reduction
+    NAN_TO_ZERO = ()
+    RESULT = ()  # this and the next two come from the kernel that `value` describes
+    ROW_MAX = ()
+    ROW_SUM = ()
+
+    # Only on the way to C++: see `kernels/cpu/addresses.py`.
+    FETCH = ()  # `value` is an Operand, and args[0] an offset in elements
+    STRIDE = ()  # `value` is (operand, dimension)
+    LITERAL = ()  # an integer that is written into the source
+    LOCAL = ()  # a vector that the template supplies; `value` is its C++ name
+
+    def __new__(cls, *definition: Any) -> "Op":
+        member = object.__new__(cls)
+        member._value_ = len(cls.__members__)  # or equal definitions would be one member
+        return member
+
+    def __init__(self, signature: str = "", reference: Callable[..., Tensor] | None = None) -> None:
+        self.signature = signature
+        self.reference: Any = reference
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+    __hash__ = object.__hash__  # Enum's own runs in Python, and expressions hash ops all the time
+
+
+PRIMITIVES = {str(op): op for op in Op if op.signature}
+ROUNDING_TO = {torch.bfloat16: Op.ROUND_BF16, torch.float16: Op.ROUND_F16}
+ROUNDINGS = tuple(ROUNDING_TO.values())

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from attnfuse.errors import IndexOutOfRange, ProgramError
+from attnfuse.errors import ProgramError
 from attnfuse.ir import limits
-from attnfuse.ir.build import ONE, TRUE, ZERO
-from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, find, walk
-from attnfuse.ir.integers import intervals, is_size, value_of
-from attnfuse.ir.primitives import PRIMITIVES
+from attnfuse.ir.expr import DTYPE_NAMES, ONE, TRUE, ZERO, Expr, Operand
+from attnfuse.ir.integers import is_size, value_of
+from attnfuse.ir.primitives import PRIMITIVES, Op
+from attnfuse.ir.traversal import find, walk
 
 P = TypeVar("P", bound="Program")
 
@@ -27,7 +27,7 @@ SUMMARY_ROWS = 1024  # beyond this, neighbouring rows share an entry, so a summa
 SOME_VISIBLE, SOME_MASKED = 1, 2  # the bits of an entry
 
 _NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
-_KERNEL_OPS = frozenset(PRIMITIVES) | {"const", "param", "axis", "load", "dot"}
+_KERNEL_OPS = frozenset(PRIMITIVES.values()) | {Op.CONST, Op.PARAM, Op.AXIS, Op.LOAD, Op.DOT}
 
 
 @dataclass(frozen=True)
@@ -42,26 +42,15 @@ class Program:
 
     @cached_property
     def axes(self) -> tuple[Expr, ...]:
-        return tuple(find("axis", *self.expressions))
+        return tuple(find(Op.AXIS, *self.expressions))
 
     @cached_property
     def loads(self) -> tuple[Expr, ...]:
-        return tuple(find("load", *self.expressions))
+        return tuple(find(Op.LOAD, *self.expressions))
 
     @cached_property
     def int_count(self) -> int:
-        return 1 + max((node.value for node in find("param", *self.expressions)), default=-1)
-
-    @cached_property
-    def checks(self) -> tuple[Expr, ...]:
-        """The `checked` nodes that a launch verifies over all their axes, before any write."""
-        found = find("checked", *self.expressions)
-        known = intervals(found)
-        return tuple(
-            node
-            for node in found
-            if known[node.args[0]][0] < 0 or known[node.args[0]][1] >= known[node.args[1]][0]
-        )
+        return 1 + max((node.value for node in find(Op.PARAM, *self.expressions)), default=-1)
 
     def map(self: P, change: Callable[[Expr], Expr]) -> P:
         """The same program with every expression changed."""
@@ -70,7 +59,7 @@ class Program:
     def validate(self) -> None:
         """Raise a ProgramError unless every lowering can take this program."""
         nodes = list(walk(*self.expressions))
-        axes = [node for node in nodes if node.op == "axis"]
+        axes = [node for node in nodes if node.op == Op.AXIS]
         limits.check("operands", len(self.operands))
         limits.check("program nodes", len(nodes))
         limits.check("axes", len(axes))
@@ -135,7 +124,7 @@ class Site(Program):
 
     @cached_property
     def products(self) -> tuple[Expr, ...]:
-        return tuple(find("dot", self.score))
+        return tuple(find(Op.DOT, self.score))
 
     def validate(self) -> None:
         super().validate()
@@ -163,8 +152,8 @@ class Site(Program):
                 for size, index in zip(layout.shape, layout.index):
                     _require(is_size(size), "a shape is not plain")
                     _scoped("a result's index", index, "int", *axes)
-        for node in find("load", *self.expressions):
-            _require("dot" not in node.ops, "an index depends on a score")
+        for node in find(Op.LOAD, *self.expressions):
+            _require(Op.DOT not in node.ops, "an index depends on a score")
 
 
 @dataclass(frozen=True)
@@ -172,7 +161,7 @@ class Summary(Program):
     """A uint8 tensor [batch entries, row blocks, key tiles] that says how each tile is masked.
 
     `batch` and `rows` are flattened, and row r falls in block r // ceil(rows / SUMMARY_ROWS).
-    An entry has SOME_VISIBLE if `visible` holds anywhere in it, and SOME_MASKED unless `open`
+    An entry has SOME_VISIBLE if `visible` holds anywhere in it, and SOME_MASKED unless `unmasked`
     holds everywhere in it. Blocks past the last row hold zero.
     """
 
@@ -180,7 +169,7 @@ class Summary(Program):
     rows: tuple[Expr, ...]
     key: Expr
     visible: Expr
-    open: Expr
+    unmasked: Expr
 
     def shape(self, ints: Sequence[int]) -> list[int]:
         batch, rows = (
@@ -192,7 +181,7 @@ class Summary(Program):
     def validate(self) -> None:
         super().validate()
         _distinct_axes(*self.batch, *self.rows, self.key)
-        for condition in (self.visible, self.open):
+        for condition in (self.visible, self.unmasked):
             _scoped("a mask", condition, "bool", *self.batch, *self.rows, self.key)
 
 
@@ -222,25 +211,14 @@ class Update(Program):
         _require(bool(self.stores), "an update needs a store")
         for store in self.stores:
             _distinct_axes(*store.axes)
-            _require(store.target.op == "load", "a store's target must be a tensor element")
+            _require(store.target.op == Op.LOAD, "a store's target must be a tensor element")
             _scoped("a target", store.target, "float", *store.axes)
             _scoped("a stored value", store.value, "float", *store.axes)
             _scoped("a store's condition", store.when, "bool", *store.axes)
         _require(self.operands[: len(self.targets)] == self.targets, "targets must come first")
         for store in self.stores:
-            read = {n.value for n in find("load", store.value, store.when, *store.target.args)}
+            read = {n.value for n in find(Op.LOAD, store.value, store.when, *store.target.args)}
             _require(not read & set(self.targets), "an update reads a tensor that it writes")
-
-
-def index_error(check: Expr, ints: Sequence[int], index: int | None = None) -> IndexOutOfRange:
-    """The error for a failed entry of `Program.checks`, naming the tensors that hold the index."""
-    outermost = walk(check.args[0], stop=lambda node: node.op == "load")
-    names = dict.fromkeys(node.value.name for node in outermost if node.op == "load")
-    source = f" in {' or '.join(names)}" if names else ""
-    size = check.args[1]
-    bound = f" for size {value_of(size, ints)}" if is_size(size) else ""
-    shown = "an index" if index is None else f"index {index}"
-    return IndexOutOfRange(f"attnfuse: {shown}{source} is out of range{bound}")
 
 
 def flat_index(axes: Sequence[Expr]) -> Expr:
@@ -257,14 +235,14 @@ def _require(condition: bool, message: str) -> None:
 
 
 def _distinct_axes(*axes: Expr) -> None:
-    _require(all(one.op == "axis" for one in axes), "expected an axis")
+    _require(all(one.op == Op.AXIS for one in axes), "expected an axis")
     _require(len(set(axes)) == len(axes), "an axis has two roles")
 
 
 def _scoped(what: str, x: Expr | None, kind: str, *axes: Expr, dots: bool = False) -> None:
     if x is not None:
         _require(x.kind == kind, f"{what} must be {kind}, not {x.kind}")
-        _require(dots or "dot" not in x.ops, f"{what} cannot hold a dot product")
+        _require(dots or Op.DOT not in x.ops, f"{what} cannot hold a dot product")
         stray = sorted(one.value for one in x.axes - set(axes))
         _require(not stray, f"{what} cannot depend on {', '.join(stray)}")
 

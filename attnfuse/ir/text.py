@@ -19,32 +19,33 @@ import numpy
 import torch
 
 from attnfuse.errors import ProgramError
-from attnfuse.ir import build, limits
-from attnfuse.ir.expr import DTYPE_NAMES, DTYPES, Expr, Operand, walk
-from attnfuse.ir.primitives import PRIMITIVES
+from attnfuse.ir import build, expr, limits
+from attnfuse.ir.expr import DTYPE_NAMES, DTYPES, Expr, Operand
+from attnfuse.ir.primitives import PRIMITIVES, Op
 from attnfuse.ir.program import Layout, Program, Site, Store, Summary, Update
+from attnfuse.ir.traversal import walk
 
 # op: (symbol, precedence, syntax node)
-_INFIX: dict[str, tuple[str, int, type]] = {
-    "lt": ("<", 1, ast.Lt),
-    "le": ("<=", 1, ast.LtE),
-    "eq": ("==", 1, ast.Eq),
-    "or": ("|", 2, ast.BitOr),
-    "and": ("&", 3, ast.BitAnd),
-    "add": ("+", 4, ast.Add),
-    "sub": ("-", 4, ast.Sub),
-    "mul": ("*", 5, ast.Mult),
-    "div": ("/", 5, ast.Div),
-    "floordiv": ("//", 5, ast.FloorDiv),
-    "mod": ("%", 5, ast.Mod),
+_INFIX: dict[Op, tuple[str, int, type]] = {
+    Op.LT: ("<", 1, ast.Lt),
+    Op.LE: ("<=", 1, ast.LtE),
+    Op.EQ: ("==", 1, ast.Eq),
+    Op.OR: ("|", 2, ast.BitOr),
+    Op.AND: ("&", 3, ast.BitAnd),
+    Op.ADD: ("+", 4, ast.Add),
+    Op.SUB: ("-", 4, ast.Sub),
+    Op.MUL: ("*", 5, ast.Mult),
+    Op.DIV: ("/", 5, ast.Div),
+    Op.FLOORDIV: ("//", 5, ast.FloorDiv),
+    Op.MOD: ("%", 5, ast.Mod),
 }
-_PREFIX = {"neg": "-", "not": "~"}
+_PREFIX = {Op.NEG: "-", Op.NOT: "~"}
 _BY_SYNTAX = {node: op for op, (_, _, node) in _INFIX.items()} | {
-    ast.USub: "neg",
-    ast.Invert: "not",
+    ast.USub: Op.NEG,
+    ast.Invert: Op.NOT,
 }
 _RECORDS = {record.__name__: record for record in (Site, Summary, Update, Store, Layout)}
-_WORDS: dict[str, Any] = {"inf": build.const(math.inf), "nan": build.const(math.nan), **DTYPES}
+_WORDS: dict[str, Any] = {"inf": expr.const(math.inf), "nan": expr.const(math.nan), **DTYPES}
 _PARAM, _TEMPORARY = re.compile(r"n\d{1,3}"), re.compile(r"x\d+")
 _DEEPEST = 12  # deeper expressions are cut into temporaries
 
@@ -53,11 +54,11 @@ def show(x: Expr, names: dict[Expr, str] | None = None, above: int = 0) -> str:
     """One expression on one line, with `names` standing for the nodes that have one."""
     if names and x in names:
         return names[x]
-    if x.op == "const":
+    if x.op == Op.CONST:
         return str(numpy.float32(x.value) if x.kind == "float" else x.value)
-    if x.op == "param":
+    if x.op == Op.PARAM:
         return f"n{x.value}"
-    if x.op in ("axis", "given"):
+    if x.op in (Op.AXIS, Op.GIVEN):
         return x.value
     if x.op in _PREFIX:
         return _PREFIX[x.op] + show(x.args[0], names, 6)
@@ -67,19 +68,19 @@ def show(x: Expr, names: dict[Expr, str] | None = None, above: int = 0) -> str:
         text = f"{left} {symbol} {show(x.args[1], names, level + 1)}"
         return f"({text})" if level < above else text
     args = ", ".join(show(arg, names) for arg in x.args)
-    return f"{x.value.name}[{args or '()'}]" if x.op == "load" else f"{x.op}({args})"
+    return f"{x.value.name}[{args or '()'}]" if x.op == Op.LOAD else f"{x.op}({args})"
 
 
 def dumps(program: Program) -> str:
     program.validate()
     lines = [f"{o.name} = tensor({DTYPE_NAMES[o.dtype]})" for o in program.operands]
     nodes = list(walk(*program.expressions))
-    lines += [f"{node.value} = axis({show(node.size)})" for node in nodes if node.op == "axis"]
+    lines += [f"{node.value} = axis({show(node.size)})" for node in nodes if node.op == Op.AXIS]
     uses = Counter([*program.expressions, *(arg for node in nodes for arg in node.args)])
     names: dict[Expr, str] = {}
     depth: dict[Expr, int] = {}
     for node in nodes:
-        atom = not node.args or node.op == "axis"
+        atom = not node.args or node.op == Op.AXIS
         depth[node] = 0 if atom else 1 + max(depth[arg] for arg in node.args)
         if (uses[node] > 1 and depth[node] > 1) or depth[node] > _DEEPEST:
             lines.append(f"x{len(names)} = {show(node, names)}")
@@ -185,23 +186,23 @@ class _Parser:
         read = self.expression
         match node:
             case ast.Constant(bool() | int() | float() as number):
-                return build.const(number)
+                return expr.const(number)
             case ast.UnaryOp(ast.USub(), ast.Constant(int(number))) if number > 1:
-                return build.const(-number)  # the lowest int64 has no positive twin
+                return expr.const(-number)  # the lowest int64 has no positive twin
             case ast.Name(name) if _PARAM.fullmatch(name):
                 return build.param(int(name[1:]))
             case ast.Name(name) if isinstance(self.scope.get(name), Expr):
                 return self.scope[name]
             case ast.UnaryOp(op, operand) if type(op) in _BY_SYNTAX:
-                return build.apply(_BY_SYNTAX[type(op)], read(operand))
+                return expr.apply(_BY_SYNTAX[type(op)], read(operand))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 if type(op) in _BY_SYNTAX:
-                    return build.apply(_BY_SYNTAX[type(op)], read(left), read(right))
+                    return expr.apply(_BY_SYNTAX[type(op)], read(left), read(right))
             case ast.Subscript(ast.Name(name), index) if isinstance(self.scope.get(name), Operand):
                 indices = index.elts if isinstance(index, ast.Tuple) else [index]
                 return build.load(self.scope[name], *map(read, indices))
             case ast.Call(ast.Name("dot"), [feature, query, key], []):
                 return build.dot(read(feature), read(query), read(key))
             case ast.Call(ast.Name(name), args, []) if name in PRIMITIVES:
-                return build.apply(name, *map(read, args))
+                return expr.apply(PRIMITIVES[name], *map(read, args))
         raise ProgramError(f"line {node.lineno}: cannot read {ast.unparse(node)[:60]!r}")

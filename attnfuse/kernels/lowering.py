@@ -1,7 +1,8 @@
 """What a lowering provides: for a program and a geometry, a function that runs it.
 
-Preparing may be slow and is cached. The function is the hot path, and may be called from several
-threads. It verifies `program.checks` before it writes anything. Any size may be zero.
+A site arrives with its scales moved (`ir/transforms/scales.py`). Preparing may be slow and is
+cached. The function is the hot path, and may be called from several threads. It verifies the
+program's checks before it writes anything. Any size may be zero.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from attnfuse.kernels.geometry import Geometry
 Tensors = Sequence[Tensor]
 
 # (operands, summary, out, stats). The results are contiguous, and `stats` is None unless the
-# site has them. Without the summary that `visibility(site)` describes, no tile counts as open.
+# site has them. Without the summary that `visibility(site)` describes, no tile counts as full.
 AttentionKernel = Callable[[Tensors, Tensor | None, Tensor, Tensor | None], None]
 # (operands, result)
 SummaryKernel = Callable[[Tensors, Tensor], None]
@@ -29,6 +30,7 @@ UpdateKernel = Callable[[Tensors], None]
 # is that key's own term, so the two cancel in eager but would leave rounding noise here. Its
 # gradient is p * -delta[1], which is what remains without both. A key dominates if the row's sum
 # is exactly one, its p is over a half, and its weight is not below DOMINANT_WEIGHT in size.
+# A kernel whose sums have no set order says so by an attribute `uses_atomics`.
 DOMINANT_WEIGHT = 2.0**-10
 GradientKernel = Callable[[Tensors, Tensor | None, Tensor, Tensor, Tensor, Tensors], None]
 

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from attnfuse.ir.build import TRUE, all_of, apply
+from attnfuse.compat.autograd import autograd_inside_an_op
+from attnfuse.compat.dispatch import assert_on_device, writing_to
 from attnfuse.ir.evaluate import Evaluator
-from attnfuse.ir.expr import Expr, Operand, find
+from attnfuse.ir.expr import TRUE, Expr, Operand, apply
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import (
     KEY_TILE,
     SOME_MASKED,
@@ -21,8 +23,9 @@ from attnfuse.ir.program import (
     Summary,
     Update,
     flat_index,
-    index_error,
 )
+from attnfuse.ir.transforms.checks import checks, index_error
+from attnfuse.ir.traversal import find
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import (
     DOMINANT_WEIGHT,
@@ -32,7 +35,6 @@ from attnfuse.kernels.lowering import (
     Tensors,
     UpdateKernel,
 )
-from attnfuse.torch_internals import assert_on_device, autograd_inside_an_op, writing_to
 
 _SCORES_AT_ONCE = 2**22
 
@@ -97,12 +99,15 @@ def summary(program: Summary, geometry: Geometry) -> SummaryKernel:
         axes = (*program.batch, *program.rows, program.key)
         operands = dict(zip(program.operands, tensors))
         rows = math.prod(map(geometry.size, program.rows))
-        block = apply("floordiv", flat_index(program.rows), -(-rows // SUMMARY_ROWS))
+        block = apply(Op.FLOORDIV, flat_index(program.rows), -(-rows // SUMMARY_ROWS))
         index = (flat_index(program.batch), block, program.key // KEY_TILE)
         for window in _row_windows(program.rows, axes, geometry):
             at = Evaluator(axes, operands, geometry.ints, geometry.device, window)
             places = torch.broadcast_tensors(*map(at, index))
-            for bit, condition in ((SOME_VISIBLE, program.visible), (SOME_MASKED, ~program.open)):
+            for bit, condition in (
+                (SOME_VISIBLE, program.visible),
+                (SOME_MASKED, ~program.unmasked),
+            ):
                 holds = at(condition).expand(at.shape(axes))
                 result[tuple(place[holds] for place in places)] |= bit
 
@@ -116,7 +121,7 @@ def update(program: Update, geometry: Geometry) -> UpdateKernel:
         for store in program.stores:
             at = Evaluator(store.axes, operands, geometry.ints, geometry.device)
             target = operands[store.target.value]
-            value = at.element(store.value) if store.value.op == "load" else at(store.value)
+            value = at.element(store.value) if store.value.op == Op.LOAD else at(store.value)
             value = value.to(target.dtype)
             if target.dtype.itemsize == 1:  # fp8 cannot be indexed
                 target, value = target.view(torch.uint8), value.view(torch.uint8)
@@ -135,19 +140,14 @@ def source(program: Site | Summary | Update, geometry: Geometry) -> str:
 
 def _check(program: Program, geometry: Geometry, tensors: Tensors) -> None:
     operands = dict(zip(program.operands, tensors))
-    for check in program.checks:
-        index, size = check.args
-        counted = []
-        if isinstance(program, Site):
-            counts = zip((program.key, *program.rows[:1]), (program.key_count, program.query_count))
-            counted = [a < count for a, count in counts if count is not None and a in check.axes]
-        outside = all_of(counted) & ((index < 0) | (index >= size))
-        at = Evaluator(find("axis", outside, index), operands, geometry.ints, geometry.device)
+    for check in checks(program):
+        fails, ints = check.fails, geometry.ints
+        at = Evaluator(find(Op.AXIS, fails, check.index), operands, ints, geometry.device)
         if geometry.device.type != "cpu":
-            assert_on_device(~at(outside).any(), str(index_error(check, geometry.ints)))
-        elif at(outside).any():
-            culprits, chosen = torch.broadcast_tensors(at(index), at(outside))
-            raise index_error(check, geometry.ints, int(culprits[chosen][0]))
+            assert_on_device(~at(fails).any(), str(index_error(check.node, ints)))
+        elif at(fails).any():
+            culprits, chosen = torch.broadcast_tensors(at(check.index), at(fails))
+            raise index_error(check.node, ints, int(culprits[chosen][0]))
 
 
 def _row_windows(

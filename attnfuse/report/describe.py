@@ -5,19 +5,19 @@ import math
 
 from torch import fx
 
-from attnfuse import kernels, launch
-from attnfuse import torch_internals as internals
+from attnfuse.compat import dispatch, dynamo
 from attnfuse.ir import text
 from attnfuse.ir.program import Site, Summary
-from attnfuse.ir.visibility import visibility
+from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.passes.operands import Call
-from attnfuse.passes.recognise import Fusion
-from attnfuse.passes.rewrite import Outcome, Rewrite
-from attnfuse.passes.sizes import Sizes
-from attnfuse.passes.trace import Op
+from attnfuse.passes.capture.trace import AtenOp
+from attnfuse.passes.indexing.sizes import Sizes
+from attnfuse.passes.recognise.operands import Call
+from attnfuse.passes.recognise.sites import Fusion
+from attnfuse.passes.rewrite.graph import Outcome, Rewrite
 from attnfuse.report import code, words
 from attnfuse.report.records import CacheWrite, FusedSite, Graph, GraphBreak, LeftAlone, Location
+from attnfuse.runtime import launch, lowerings
 
 _EXTENSIONS = {"cpu": "cpp", "triton": "py"}
 
@@ -51,7 +51,7 @@ def left_alone(outcome: Outcome) -> list[LeftAlone]:
 
 
 def _graph_break(module: fx.GraphModule) -> GraphBreak | None:
-    found = internals.graph_break(module)
+    found = dynamo.graph_break(module)
     if found is None:
         return None
     reason, frames = found
@@ -84,7 +84,7 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
     )
 
 
-def _replaced(done: Rewrite, root: Op) -> list[Op]:
+def _replaced(done: Rewrite, root: AtenOp) -> list[AtenOp]:
     """The ops that led to the root and no longer run."""
     assert done.live is not None
     found, pending = {root}, [root]
@@ -107,10 +107,11 @@ def _kernel(call: Call, sizes: Sizes, sources: dict[str, str]) -> str:
     )
     program = text.loads(call.text)
     summary: Summary | None = visibility(program).summary if isinstance(program, Site) else None
-    with internals.real_tensors():
-        name = launch.prepare(program, geometry, kernels.forced()).lowering
-        for part in filter(None, (program, summary)) if name in _EXTENSIONS else ():
-            source = kernels.lowering(name).source(part, geometry)  # type: ignore[arg-type]
+    with dispatch.real_tensors():
+        prepared = launch.prepare(program, geometry, lowerings.forced())
+        name = prepared.lowering
+        for part in filter(None, (prepared.program, summary)) if name in _EXTENSIONS else ():
+            source = lowerings.lowering(name).source(part, geometry)  # type: ignore[arg-type]
             digest = hashlib.sha256(source.encode()).hexdigest()[:8]
             sources[f"{type(part).__name__.lower()}_{digest}.{_EXTENSIONS[name]}"] = source
     return name

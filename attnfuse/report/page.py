@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attnfuse.report.records import Report
-from attnfuse.report.tiles import OPEN, PARTIAL, SKIPPED
+from attnfuse.report.tiles import FULL, PARTIAL, SKIPPED
 
 _MOST_CELLS = 128  # along one side of a drawing
 
@@ -29,7 +29,7 @@ def _drawing(tiles: Tensor) -> dict[str, object]:
     if max(tiles.shape) > _MOST_CELLS:
         size = [min(length, _MOST_CELLS) for length in tiles.shape]
         tiles = F.adaptive_max_pool2d(tiles[None].float(), size)[0].long()
-    names, runs = {SKIPPED: "skipped", OPEN: "open", PARTIAL: "partial"}, []
+    names, runs = {SKIPPED: "skipped", FULL: "full", PARTIAL: "partial"}, []
     for row, kinds in enumerate(tiles.tolist()):
         column = 0
         for kind, run in itertools.groupby(kinds):

@@ -28,7 +28,7 @@ class FusedSite:
     saved_bytes: int  # of the intermediate tensors that are no longer made
     before: str = field(repr=False)
     after: str = field(repr=False)
-    # From `explain`: [row block, key tile] of the first head; 0 skipped, 1 open, 2 partly masked.
+    # From `explain`: [row block, key tile] of the first head; 0 skipped, 1 full, 2 partly masked.
     tiles: Tensor | None = field(default=None, repr=False)
 
     @property

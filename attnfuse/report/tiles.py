@@ -5,25 +5,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnfuse import launch
 from attnfuse.ir import text
-from attnfuse.ir.build import ZERO
-from attnfuse.ir.expr import substitute
+from attnfuse.ir.expr import ZERO
 from attnfuse.ir.integers import value_of
 from attnfuse.ir.program import KEY_TILE, SOME_MASKED, SOME_VISIBLE, SUMMARY_ROWS, Site, Summary
-from attnfuse.ir.visibility import visibility
+from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.ir.traversal import substitute
+from attnfuse.runtime import launch
 
-SKIPPED, OPEN, PARTIAL = range(3)
+SKIPPED, FULL, PARTIAL = range(3)
 
 
 def tile_map(site: Site, tensors: Sequence[Tensor], ints: Sequence[int]) -> Tensor:
     """[row block, key tile], for the first head of the first batch entry."""
     seen, rows = visibility(site), site.rows[:1]
-    visible = open_ = (seen.first <= site.key) & (site.key < seen.stop)
+    visible = unmasked = (seen.first <= site.key) & (site.key < seen.stop)
     if seen.summary is not None:
-        visible, open_ = visible & seen.summary.visible, open_ & seen.summary.open
+        visible, unmasked = visible & seen.summary.visible, unmasked & seen.summary.unmasked
     first = dict.fromkeys((*site.batch, *site.rows[1:]), ZERO)
-    conditions = (substitute(condition, first) for condition in (visible, open_))
+    conditions = (substitute(condition, first) for condition in (visible, unmasked))
     summary = Summary(site.operands, (), rows, site.key, *conditions)
     entries = launch.summarize(text.dumps(summary), tensors, ints, "reference")[0].cpu()
     count = value_of(rows[0].size, ints) if rows else 1
@@ -33,4 +33,4 @@ def tile_map(site: Site, tensors: Sequence[Tensor], ints: Sequence[int]) -> Tens
         torch.stack([(block & bit).bool().any(0) for block in blocks])
         for bit in (SOME_VISIBLE, SOME_MASKED)
     )
-    return torch.where(visible_in, torch.where(masked_in, PARTIAL, OPEN), SKIPPED)
+    return torch.where(visible_in, torch.where(masked_in, PARTIAL, FULL), SKIPPED)

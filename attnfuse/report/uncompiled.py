@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from attnfuse import torch_internals as internals
-from attnfuse.passes.trace import PRODUCTS, SOFTMAXES
+from attnfuse.compat import dispatch
+from attnfuse.passes.capture.trace import PRODUCTS, SOFTMAXES
 from attnfuse.report.code import is_users
 from attnfuse.report.records import LeftAlone, Location
 
@@ -18,7 +18,7 @@ _ADVICE = (
 )
 
 
-class Watcher(internals.DispatchMode):
+class Watcher(dispatch.DispatchMode):
     """Follows each softmax's result until it meets a product."""
 
     def __init__(self) -> None:
@@ -32,8 +32,8 @@ class Watcher(internals.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        name = internals.op_name(func)
-        sources = [self._weights[t] for t in internals.tensors_in(args) if t in self._weights]
+        name = dispatch.op_name(func)
+        sources = [self._weights[t] for t in dispatch.tensors_in(args) if t in self._weights]
         if name.lstrip("_").startswith(tuple(prefix.lstrip("_") for prefix in _WHOLE)):
             self._note(_caller())
         elif name in PRODUCTS or name in ("matmul", "einsum"):
@@ -42,7 +42,7 @@ class Watcher(internals.DispatchMode):
         elif name in SOFTMAXES or name == "softmax":
             self._weights[result] = _caller()
         elif sources and name != "topk":
-            for tensor in internals.tensors_in(result):
+            for tensor in dispatch.tensors_in(result):
                 self._weights[tensor] = sources[0]
         return result
 

@@ -1,11 +1,12 @@
 """A site's program, put into words."""
 
 from attnfuse.ir import text
-from attnfuse.ir.build import ONE, ZERO
-from attnfuse.ir.expr import Expr, find, walk
+from attnfuse.ir.expr import ONE, ZERO, Expr
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
-from attnfuse.ir.visibility import visibility
-from attnfuse.passes.operands import Call
+from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.ir.traversal import find, walk
+from attnfuse.passes.recognise.operands import Call
 
 _LONGEST = 400  # characters; shared subexpressions can make a printed tree very long
 
@@ -35,13 +36,13 @@ def mask(site: Site) -> str:
 def cache(call: Call) -> str:
     site = call.program
     stored = [site.value, *(product.args[2] for product in site.products)]
-    outermost = walk(*stored, stop=lambda node: node.op == "load")
-    loads = [n for n in outermost if n.op == "load" and n.kind == "float" and site.key in n.axes]
+    outermost = walk(*stored, stop=lambda node: node.op == Op.LOAD)
+    loads = [n for n in outermost if n.op == Op.LOAD and n.kind == "float" and site.key in n.axes]
     values = [call.values[site.operands.index(node.value)] for node in loads]
     parts = []
     if tables := _names(*(index for node in loads for index in node.args)):
         parts.append(f"paged through {tables}")
-    if any(n.op == "where" and site.key in n.args[0].axes for n in walk(*stored)):
+    if any(n.op == Op.WHERE and site.key in n.args[0].axes for n in walk(*stored)):
         parts.append("read in segments where they lie")
     if any(value.dtype.itemsize == 1 for value in values):
         parts.append("fp8, converted in the kernel")
@@ -51,7 +52,7 @@ def cache(call: Call) -> str:
 
 
 def _names(*roots: Expr) -> str:
-    return ", ".join(dict.fromkeys(node.value.name for node in find("load", *roots)))
+    return ", ".join(dict.fromkeys(node.value.name for node in find(Op.LOAD, *roots)))
 
 
 def _shown(x: Expr) -> str:

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from attnfuse.compat.autograd import in_forward_mode
+from attnfuse.compat.dispatch import assert_on_device
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.ir.program import FLOAT_DTYPES
-from attnfuse.ops import define
-from attnfuse.torch_internals import assert_on_device
-from attnfuse.torch_internals.tensors import in_forward_mode
 
 FLOATS = FLOAT_DTYPES
 INDICES = (torch.int32, torch.int64)
@@ -62,17 +61,3 @@ def require(holds: Tensor, name: str, problem: str) -> None:
         assert_on_device(holds.all(), f"attnfuse: {name} {problem}")
     elif not holds.all():
         raise IndexOutOfRange(f"attnfuse: {name} {problem}")
-
-
-def _within(index: Tensor, size: int, name: str) -> Tensor:
-    clamped = index.clamp(0, size - 1).contiguous()
-    require(clamped == index, name, f"holds an index that is out of range for size {size}")
-    return clamped
-
-
-# An op, because Inductor would check an index in the middle of a write, and wrap a negative one.
-within = define(
-    "within(Tensor index, SymInt size, str name) -> Tensor",
-    _within,
-    lambda index, size, name: index.new_empty(index.shape),
-)

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from attnfuse.ir.evaluate import Evaluator
-from attnfuse.passes import views
-from attnfuse.passes.indices import Grid, Space, Split
-from attnfuse.passes.record import Recorder
-from attnfuse.passes.sizes import Sizes
-from attnfuse.passes.trace import Trace
+from attnfuse.passes.capture.record import Recorder
+from attnfuse.passes.capture.trace import Trace
+from attnfuse.passes.indexing import views
+from attnfuse.passes.indexing.indices import Grid, Space, Split
+from attnfuse.passes.indexing.sizes import Sizes
 from tests.generated.budget import examples
 
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import assume, given
 from torch._inductor.exc import InductorError
 
-from attnfuse import launch
+from attnfuse.runtime import launch
 from tests.compare import agree, gradients
 from tests.generated.budget import batches, examples
 from tests.generated.sources import sources

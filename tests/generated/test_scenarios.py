@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import given
 
-from attnfuse import launch
+from attnfuse.runtime import launch
 from tests.generated import outcomes
 from tests.generated.budget import batches, examples
 from tests.generated.scenarios import scenarios

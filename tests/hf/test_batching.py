@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import attnfuse
-from attnfuse import launch
 from attnfuse.hf import releases
+from attnfuse.runtime import launch
 from tests.hf.models import causal_lm, enabled, gemma3_with_vision, prompts
 from tests.probes import graphs_compiled
 

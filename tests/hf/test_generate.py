@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import attnfuse
+from attnfuse.compat import blocks as private
 from attnfuse.hf import progress
-from attnfuse.torch_internals import blocks as private
 from tests.hf.models import (
     CACHE,
     causal_lm,

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from attnfuse.compat import onednn
 from attnfuse.hf import linears
-from attnfuse.torch_internals import blocks as private
 from tests.hf.models import causal_lm, enabled, generate, prompts
 from tests.probes import ops_run
 
@@ -12,7 +12,7 @@ WIDE |= {"num_hidden_layers": 1, "tie_word_embeddings": True, "initializer_range
 
 
 @pytest.mark.parametrize("shape", [(0, 300), (1, 1, 300), (2, 7, 300), (200, 300)])
-@pytest.mark.parametrize("winner", [F.linear, private.onednn_linear])
+@pytest.mark.parametrize("winner", [F.linear, onednn.onednn_linear])
 def test_either_winner_gives_the_product(shape, winner, monkeypatch):
     monkeypatch.setattr(linears, "_winners", {})
     monkeypatch.setattr(linears, "_race", lambda rows, weight: winner)

@@ -10,7 +10,7 @@ import torch
 
 import attnfuse
 from attnfuse.ir.integers import value_of
-from attnfuse.passes import plan, rewrite, splice
+from attnfuse.passes.rewrite import graph, plan, splice
 from tests.invariants.calls import attend, qkv, sites_if_equal
 from tests.probes import watch_launches
 
@@ -61,7 +61,7 @@ def smoothed_scores(scores, steps):
 )
 def test_twice_the_steps_do_not_square_the_passes_work(change, monkeypatch):
     def calls(steps):
-        profile, real = cProfile.Profile(), rewrite.rewrite
+        profile, real = cProfile.Profile(), graph.rewrite
         monkeypatch.setattr(attnfuse.backend, "rewrite", lambda graph: profile.runcall(real, graph))
         torch.compiler.reset()
         sites = sites_if_equal(lambda q, k, v: change(q @ k.mT, steps).softmax(-1) @ v, make)

@@ -2,10 +2,12 @@
 
 import torch
 
-from attnfuse import ops
 from attnfuse.ir import text
-from attnfuse.ir.build import apply, axis, param
+from attnfuse.ir.build import axis, param
+from attnfuse.ir.expr import apply
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Store, Update
+from attnfuse.runtime import ops
 from tests.kernels import programs
 from tests.kernels.programs import BF16, Shape, b, h, operands, reader
 
@@ -60,7 +62,7 @@ class DecodeStep:
     def _update(self):
         tensors = self._pools | self._new | {"slots": self.slots}
         at, x = reader(tensors), axis("x", SIZE)
-        slot = apply("checked", at("slots", b), param(5) * PAGE)
+        slot = apply(Op.CHECKED, at("slots", b), param(5) * PAGE)
         stores = tuple(
             Store((b, h, x), at(name, slot // PAGE, slot % PAGE, h, x), at(f"new_{name}", b, h, x))
             for name in "kv"

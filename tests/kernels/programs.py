@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from attnfuse import ops
 from attnfuse.ir import text
-from attnfuse.ir.build import apply, axis, convert, dot, load, param, where
-from attnfuse.ir.expr import Operand
+from attnfuse.ir.build import axis, convert, dot, load, param
+from attnfuse.ir.expr import Operand, apply, where
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Layout, Site
-from attnfuse.ir.visibility import visibility
+from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.runtime import ops
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -196,7 +197,7 @@ def alibi(n):
 def soft_cap(n, cap=2.0):
     return attention(
         n,
-        lambda s, at: where(j <= position, apply("tanh", s / cap) * cap, -math.inf),
+        lambda s, at: where(j <= position, apply(Op.TANH, s / cap) * cap, -math.inf),
         lambda s, **_: softmax(((s / cap).tanh() * cap).masked_fill(n.distance < 0, -math.inf)),
     )
 
@@ -209,16 +210,16 @@ def documents(n):
         return softmax(s.masked_fill(~same | (n.distance < 0), -math.inf))
 
     def score(s, at):
-        last = apply("checked", position, S)
+        last = apply(Op.CHECKED, position, S)
         return where(
-            apply("eq", at("ids", b, last), at("ids", b, j)) & (j <= position), s, -math.inf
+            apply(Op.EQ, at("ids", b, last), at("ids", b, j)) & (j <= position), s, -math.inf
         )
 
     return attention(n, score, weights, {"ids": ids})
 
 
 def blocky_mask(n, empty_rows=False):
-    """[batch, queries, keys], with an open tile, a hidden one and ragged ones."""
+    """[batch, queries, keys], with a full tile, a hidden one and ragged ones."""
     mask = n.chance(0.7, n.batch, n.queries, n.keys)
     mask[..., :64], mask[..., 64:128] = True, False
     if empty_rows:
@@ -263,7 +264,7 @@ def bias(n):
 
 
 def relative_table(n, reach=20):
-    bucket = apply("min", apply("max", position - j, -reach), reach) + reach
+    bucket = apply(Op.MIN, apply(Op.MAX, position - j, -reach), reach) + reach
     return attention(
         n,
         lambda s, at: s + at("table", bucket, head),
@@ -315,7 +316,7 @@ def dropout(n, rate=0.25, seed=-0x1234_5678_9ABC_DEF0):
     draws = torch.tensor([[uniform(seed, row, key) for key in range(n.keys)] for row in rows])
 
     def fields(at):
-        draw = apply("random", at("seed"), (b * (H * G) + head) * L + i, j)
+        draw = apply(Op.RANDOM, at("seed"), (b * (H * G) + head) * L + i, j)
         return {"weight": where(draw < rate, 0.0, 1 / (1 - rate))}
 
     return attention(
@@ -366,7 +367,7 @@ def paged(n, page=16):
     stored = {name: n.randn(pages, page, n.heads, n.size) for name in "kv"} | {"table": table}
 
     def address(at, name, x):
-        return at(name, apply("checked", at("table", b, j // page), param(5)), j % page, h, x)
+        return at(name, apply(Op.CHECKED, at("table", b, j // page), param(5)), j % page, h, x)
 
     def gather(name, table, **pools):
         return pools[name][table.long()].flatten(1, 2)[:, : n.keys].transpose(1, 2)
@@ -385,8 +386,8 @@ def segments(n, old=100):
     }
 
     def address(at, name, x):
-        past = at(name + "_past", b, h, apply("min", j, old - 1), x)
-        return where(j < old, past, at(name + "_new", b, h, apply("max", j - old, 0), x))
+        past = at(name + "_past", b, h, apply(Op.MIN, j, old - 1), x)
+        return where(j < old, past, at(name + "_new", b, h, apply(Op.MAX, j - old, 0), x))
 
     def gather(name, **parts):
         return torch.cat([parts[name + "_past"], parts[name + "_new"]], 2)
@@ -453,8 +454,8 @@ def ragged(lengths, dtype=F32, invariant=False, page=16, group=2, size=16, spare
 
     at, d, e = reader(tensors), axis("d", size), axis("e", size)
     count, filled = at("starts", b + 1) - at("starts", b), at("filled", b)
-    token = apply("checked", at("starts", b) + i, param(5))
-    slot = apply("checked", at("table", b, j // page), param(6)), j % page
+    token = apply(Op.CHECKED, at("starts", b) + i, param(5))
+    slot = apply(Op.CHECKED, at("table", b, j // page), param(6)), j % page
     product = dot(d, at("q", token, g, d), at("k", *slot, d))
     site = Site(
         tuple(operands(tensors).values()),

@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 
-from attnfuse import ops
 from attnfuse.errors import IndexOutOfRange
-from attnfuse.ir.build import apply, convert, where
+from attnfuse.ir.build import convert
+from attnfuse.ir.expr import apply, where
+from attnfuse.ir.primitives import Op
+from attnfuse.runtime import ops
 from tests.kernels import programs
 from tests.kernels.programs import BF16, E4M3, E5M2, F16, F32, MINIMUM, Shape, b, i, j
 
@@ -198,10 +200,10 @@ def test_every_primitive_in_a_score(device):
 
     def score(s, at):
         x, gap = at("x", j), i - j
-        steps = gap // 3 + gap % -5 + apply("abs", gap) // at("divisor", i) - convert(x * 3, "int")
-        smooth = apply("log", apply("exp", -x) + 1) + apply("sqrt", apply("abs", x)) / 3
-        rough = apply("floor", x) + apply("round_bf16", x) - apply("round_f16", x * 2)
-        clipped = apply("max", apply("min", apply("detach", s), 1.5), -1.0)
+        steps = gap // 3 + gap % -5 + apply(Op.ABS, gap) // at("divisor", i) - convert(x * 3, "int")
+        smooth = apply(Op.LOG, apply(Op.EXP, -x) + 1) + apply(Op.SQRT, apply(Op.ABS, x)) / 3
+        rough = apply(Op.FLOOR, x) + apply(Op.ROUND_BF16, x) - apply(Op.ROUND_F16, x * 2)
+        clipped = apply(Op.MAX, apply(Op.MIN, apply(Op.DETACH, s), 1.5), -1.0)
         extra = where((x < 0) | ~(gap <= -9), smooth, rough)
         return clipped + extra + convert(steps, "float") / 16
 

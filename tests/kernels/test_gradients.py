@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from attnfuse import ops
+from attnfuse.runtime import ops
 from tests.kernels import programs
 from tests.kernels.programs import BF16, F16, F32, MINIMUM, Shape, assert_accurate
 

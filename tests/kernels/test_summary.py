@@ -3,21 +3,22 @@
 import pytest
 import torch
 
-from attnfuse import ops
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.ir import text
-from attnfuse.ir.build import apply
+from attnfuse.ir.expr import apply
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import KEY_TILE, SOME_MASKED, SOME_VISIBLE, SUMMARY_ROWS, Summary
+from attnfuse.runtime import ops
 from tests.kernels.programs import MINIMUM, Shape, b, blocky_mask, g, i, j, operands, reader
 
 
-def arguments(device, n, tensors, batch, rows, visible, is_open):
-    program = Summary(tuple(operands(tensors).values()), batch, rows, j, visible, is_open)
+def arguments(device, n, tensors, batch, rows, visible, unmasked):
+    program = Summary(tuple(operands(tensors).values()), batch, rows, j, visible, unmasked)
     ints = [n.batch, n.heads, n.group, n.queries, n.keys]
     return text.dumps(program), [tensor.to(device) for tensor in tensors.values()], ints
 
 
-def expected(visible, is_open):
+def expected(visible, unmasked):
     """From masks of shape [batch, rows, keys]."""
     batch, rows, keys = visible.shape
     result = torch.zeros(batch, min(rows, SUMMARY_ROWS), -(-keys // KEY_TILE), dtype=torch.uint8)
@@ -26,7 +27,7 @@ def expected(visible, is_open):
         for tile, key in enumerate(range(0, keys, KEY_TILE)):
             part = slice(None), slice(row, row + step), slice(key, key + KEY_TILE)
             result[:, block, tile] = (
-                visible[part].any((1, 2)) * SOME_VISIBLE + ~is_open[part].all((1, 2)) * SOME_MASKED
+                visible[part].any((1, 2)) * SOME_VISIBLE + ~unmasked[part].all((1, 2)) * SOME_MASKED
             )
     return result
 
@@ -47,7 +48,7 @@ def test_a_bias_is_visible_but_not_open(device):
     mask = torch.zeros(3, 9, 200)
     mask[1, :, 64:128], mask[2, 4, 199], mask[0, 2, 0] = MINIMUM, 0.5, torch.nan
     term = reader({"mask": mask})("mask", g, i, j)
-    conditions = ~(term <= -3e38), apply("eq", term, 0.0)
+    conditions = ~(term <= -3e38), apply(Op.EQ, term, 0.0)
     result = ops.mask_summary(*arguments(device, n, {"mask": mask}, (), (i, g), *conditions))
     flat = mask.transpose(0, 1).reshape(1, 27, 200)
     assert torch.equal(result.cpu(), expected(flat != MINIMUM, flat == 0))
@@ -67,6 +68,6 @@ def test_an_index_out_of_range_raises(device):
         pytest.skip("a device-side assertion ends the process's use of the GPU")
     tensors = {"mask": torch.ones(70, dtype=torch.bool), "order": torch.arange(70) + 1}
     at = reader(tensors)
-    held = at("mask", apply("checked", at("order", j), 70))
+    held = at("mask", apply(Op.CHECKED, at("order", j), 70))
     with pytest.raises(IndexOutOfRange, match="index 70 in order"):
         ops.mask_summary(*arguments(device, Shape(keys=70), tensors, (), (), held, held))

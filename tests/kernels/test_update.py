@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 
-from attnfuse import ops
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.ir import text
-from attnfuse.ir.build import TRUE, apply, axis, param, where
+from attnfuse.ir.build import axis, param
+from attnfuse.ir.expr import TRUE, apply, where
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Store, Update
+from attnfuse.runtime import ops
 from tests.kernels.programs import BF16, E4M3, E5M2, F16, F32, Shape, move, operands, reader
 
 SLOTS, HEADS = 200, 3
@@ -35,7 +37,7 @@ def scatter(tensors, device, skip_negative=False):
     """The arguments of the op that writes K and V at their slots."""
     at, stores = reader(tensors), []
     when = at("slots", t) >= 0 if skip_negative else TRUE
-    slot = apply("checked", where(when, at("slots", t), 0), SLOTS)
+    slot = apply(Op.CHECKED, where(when, at("slots", t), 0), SLOTS)
     for name in "kv":
         x = axis(f"{name}_feature", tensors[name].shape[-1])
         stores.append(Store((t, h, x), at(f"{name}_cache", slot, h, x), at(name, t, h, x), when))

@@ -11,9 +11,10 @@ These nodes exist only on the way to C++:
 from collections.abc import Iterator, Mapping
 from functools import reduce
 
-from attnfuse.ir.build import ZERO, const
-from attnfuse.ir.expr import Expr, walk
+from attnfuse.ir.expr import ZERO, Expr, const
 from attnfuse.ir.integers import is_size
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.traversal import walk
 from attnfuse.kernels.cpu.arguments import Arguments
 
 # How deep in the loops an axis changes.
@@ -21,14 +22,14 @@ ENTRY, ROW, LANE, FEATURE = range(4)
 
 
 def literal(number: int) -> Expr:
-    return Expr("literal", "int", value=number)
+    return Expr(Op.LITERAL, "int", value=number)
 
 
 def local(name: str) -> Expr:
-    return Expr("local", "float", value=name)
+    return Expr(Op.LOCAL, "float", value=name)
 
 
-def integer(op: str, *args: Expr) -> Expr:
+def integer(op: Op, *args: Expr) -> Expr:
     """Arithmetic that is not folded, so that a size of one gives the same source as any other."""
     return Expr(op, "int", args)
 
@@ -40,9 +41,9 @@ class Addresses:
         self._arguments, self._depths, self._done = arguments, depths, dict(supplied)
 
     def __call__(self, root: Expr) -> Expr:
-        for node in walk(root, stop=lambda n: n in self._done or n.op == "axis"):
+        for node in walk(root, stop=lambda n: n in self._done or n.op == Op.AXIS):
             if node not in self._done:
-                self._done[node] = node if node.op == "axis" else self._lower(node)
+                self._done[node] = node if node.op == Op.AXIS else self._lower(node)
         return self._done[root]
 
     def _depth(self, x: Expr) -> int:
@@ -50,16 +51,16 @@ class Addresses:
 
     def _lower(self, node: Expr) -> Expr:
         args = tuple(self._done[arg] for arg in node.args)
-        if node.op == "load":
-            return Expr("fetch", node.kind, (self._offset(node, args),), node.value)
-        if node.op == "detach":
+        if node.op == Op.LOAD:
+            return Expr(Op.FETCH, node.kind, (self._offset(node, args),), node.value)
+        if node.op == Op.DETACH:
             return args[0]
-        if node.op == "given":
+        if node.op == Op.GIVEN:
             return local(node.value)
-        if node.op in ("floordiv", "mod") and self._depth(node) == FEATURE and is_size(args[1]):
+        if node.op in (Op.FLOORDIV, Op.MOD) and self._depth(node) == FEATURE and is_size(args[1]):
             return integer(node.op, args[0], literal(self._arguments.assume_of(args[1], int)))
-        if node.op == "div" and "local" in args[0].ops and _invertible(args[1]):
-            return Expr("mul", "float", (args[0], const(1 / args[1].value)))
+        if node.op == Op.DIV and Op.LOCAL in args[0].ops and _invertible(args[1]):
+            return Expr(Op.MUL, "float", (args[0], const(1 / args[1].value)))
         return Expr(node.op, node.kind, args, node.value)
 
     def _offset(self, load: Expr, index: tuple[Expr, ...]) -> Expr:
@@ -68,14 +69,14 @@ class Addresses:
         for dim, entry in enumerate(index):
             along_lanes = self._depth(entry) == innermost
             unit = along_lanes and self._arguments.has_unit_stride(load.value, dim)
-            stride = Expr("stride", "int", value=(load.value, dim))
-            terms += [part if unit else integer("mul", part, stride) for part in _summands(entry)]
+            stride = Expr(Op.STRIDE, "int", value=(load.value, dim))
+            terms += [part if unit else integer(Op.MUL, part, stride) for part in _summands(entry)]
         terms.sort(key=self._depth)
-        return reduce(lambda total, term: integer("add", total, term), terms) if terms else ZERO
+        return reduce(lambda total, term: integer(Op.ADD, total, term), terms) if terms else ZERO
 
 
 def _summands(x: Expr) -> Iterator[Expr]:
-    if x.op == "add" and x.args[0].axes != x.args[1].axes:
+    if x.op == Op.ADD and x.args[0].axes != x.args[1].axes:
         for arg in x.args:
             yield from _summands(arg)
     elif x is not ZERO:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from attnfuse.ir.expr import Expr, Operand
 from attnfuse.ir.integers import value_of
+from attnfuse.ir.primitives import Op
 from attnfuse.kernels.geometry import Geometry
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class Arguments:
         return answer
 
     def assume_of(self, size: Expr, fact: Callable[[int], T]) -> T:
-        if "param" not in size.ops:
+        if Op.PARAM not in size.ops:
             return fact(value_of(size, ()))
         return self.assume(lambda geometry: fact(value_of(size, geometry.ints)))
 
@@ -44,10 +45,10 @@ class Arguments:
 
     def slot(self, leaf: Expr) -> int:
         """A new slot each time: which numbers happen to be equal must not show in the source."""
-        if leaf.op == "stride":
+        if leaf.op == Op.STRIDE:
             operand, dim = leaf.value
             self._slots.append((_STRIDES + self.positions[operand], dim))
-        elif leaf.op == "param":
+        elif leaf.op == Op.PARAM:
             self._slots.append((_INTS, leaf.value))
         else:
             self._slots.append((_CONSTANTS, len(self._constants)))

@@ -6,18 +6,17 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from attnfuse.ir.build import ZERO, axis, const, load
-from attnfuse.ir.derivative import Term, derivative
-from attnfuse.ir.expr import Expr, Operand
+from attnfuse.ir.build import axis, load
+from attnfuse.ir.expr import ZERO, Expr, Operand, const
 from attnfuse.ir.integers import split_linear
 from attnfuse.ir.program import Site
+from attnfuse.ir.transforms.derivative import Term, derivative
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.isa import InstructionSet
 from attnfuse.kernels.cpu.kernel import specialize
 from attnfuse.kernels.cpu.partition import Partition, partition
 from attnfuse.kernels.cpu.printer import Body, Struct
 from attnfuse.kernels.cpu.runtime import addresses, thread_count
-from attnfuse.kernels.cpu.scales import unscaled
 from attnfuse.kernels.cpu.sites import DOTS, STATS, SiteStruct, result_shapes
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import DOMINANT_WEIGHT, GradientKernel, Tensors
@@ -32,7 +31,6 @@ class Gradients:
     """Where a site's cotangents go."""
 
     def __init__(self, site: Site, wanted: tuple[Operand, ...]) -> None:
-        site = unscaled(site)  # as forward does, or the scores would round differently
         self.site, self.terms = site, derivative(site, frozenset(wanted))
         sides = zip((*site.products, *site.products), (*self.terms.queries, *self.terms.keys))
         along = [(term, product.args[0]) for product, terms in sides for term in terms]
@@ -62,7 +60,7 @@ class Gradients:
         struct.returns("dominant_delta", load(DELTA, 1, *site.stats.index), struct.row)
         struct.returns("dominant_weight", const(DOMINANT_WEIGHT))
 
-        for name, d_dots in (("d_dots", terms.d_dots), ("open_d_dots", terms.open_d_dots)):
+        for name, d_dots in (("d_dots", terms.d_dots), ("unmasked_d_dots", terms.unmasked_d_dots)):
             given = f"{DOTS}, vf d_score, vf* result"
             body = struct.function(f"void {name}", struct.row, site.key, after=given)
             for n, d_dot in enumerate(body.take(*d_dots)):

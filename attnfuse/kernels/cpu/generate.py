@@ -1,7 +1,10 @@
 """A program as one C++ file: its structs, and an entry point that hands them to a template."""
 
-from attnfuse.ir.build import TRUE, axis
+from attnfuse.ir.build import axis
+from attnfuse.ir.expr import TRUE
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import SUMMARY_ROWS, Program, Store, Summary, Update
+from attnfuse.ir.transforms.checks import checks
 from attnfuse.kernels.cpu.addresses import ENTRY, LANE, ROW
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.checks import check_struct
@@ -37,14 +40,14 @@ def source_file(
     arguments: Arguments,
     isa: InstructionSet,
 ) -> str:
-    checks = [
+    verifiers = [
         check_struct(f"Check{n}", check, program, arguments, isa.lanes)
-        for n, check in enumerate(program.checks)
+        for n, check in enumerate(checks(program))
     ]
     return _FILE.format(
         template=template,
-        structs="\n\n".join(struct.text() for struct in structs + checks),
-        checks=", ".join(check.name for check in checks),
+        structs="\n\n".join(struct.text() for struct in structs + verifiers),
+        checks=", ".join(struct.name for struct in verifiers),
         names=", ".join(struct.name for struct in structs),
     )
 
@@ -60,7 +63,7 @@ def summary_struct(summary: Summary, arguments: Arguments, isa: InstructionSet) 
     struct.returns("rows", product(one.size for one in summary.rows))
     struct.returns("keys", summary.key.size)
     struct.returns("visible", summary.visible, row, summary.key)
-    struct.returns("open", summary.open, row, summary.key)
+    struct.returns("unmasked", summary.unmasked, row, summary.key)
     struct.function("u8* result").add(f"return tensor<u8>({arguments.positions[SUMMARY]});")
     return struct
 
@@ -81,7 +84,7 @@ def _store(name: str, store: Store, arguments: Arguments, isa: InstructionSet) -
     uniform = body.lanes.is_scalar(when)
     if uniform and when is not TRUE:
         body.add(f"if (!{body.value(when)}) return;")
-    if store.value.op == "load" and value.value.dtype == target.value.dtype:
+    if store.value.op == Op.LOAD and value.value.dtype == target.value.dtype:
         raw = body.raw(value)
     else:
         raw = f"narrow<{element_type(target.value)}>({body.vector(value)})"

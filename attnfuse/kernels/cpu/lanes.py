@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from attnfuse.ir.build import ZERO, apply, const
-from attnfuse.ir.expr import Expr, walk
+from attnfuse.ir.expr import ZERO, Expr, apply, const
 from attnfuse.ir.integers import is_size
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.traversal import walk
 from attnfuse.kernels.cpu.arguments import Arguments
 
 UNIT = const(1)
@@ -44,30 +45,30 @@ class Lanes:
         return self[x] == Pattern(self.width, UNIT)
 
     def _moves(self, x: Expr) -> bool:
-        return self.axis in x.axes or "local" in x.ops
+        return self.axis in x.axes or Op.LOCAL in x.ops
 
     def _find(self, node: Expr) -> Pattern:
         if not self._moves(node):
             return Pattern(self.width)
-        if node.op in ("axis", "local"):
-            return Pattern(self.width, UNIT) if node.op == "axis" else VARYING
+        if node.op in (Op.AXIS, Op.LOCAL):
+            return Pattern(self.width, UNIT) if node.op == Op.AXIS else VARYING
         parts = [self._known[arg] for arg in node.args]
         run, slopes = min(part.run for part in parts), [part.slope for part in parts]
         if run == 1 or all(slope is ZERO for slope in slopes):
             return Pattern(run)
-        if node.op in ("add", "sub", "neg"):
+        if node.op in (Op.ADD, Op.SUB, Op.NEG):
             return Pattern(run, apply(node.op, *slopes))
-        if node.op == "mul" and not all(map(self._moves, node.args)):
+        if node.op == Op.MUL and not all(map(self._moves, node.args)):
             moving = int(self._moves(node.args[1]))
             return Pattern(run, slopes[moving] * node.args[1 - moving])
-        if node.op in ("floordiv", "mod"):
+        if node.op in (Op.FLOORDIV, Op.MOD):
             run = self._run_of_quotient(*node.args)
-            return Pattern(run, UNIT if node.op == "mod" and run > 1 else ZERO)
+            return Pattern(run, UNIT if node.op == Op.MOD and run > 1 else ZERO)
         return VARYING
 
     def _run_of_quotient(self, x: Expr, divisor: Expr) -> int:
         """(axis + shift) // divisor changes only at multiples of their common factor."""
-        terms = list(x.args) if x.op == "add" else [x]
+        terms = list(x.args) if x.op == Op.ADD else [x]
         if terms.count(self.axis) != 1:  # type: ignore[arg-type]
             return 1
         shifts = [self._factor(term, 0) for term in terms if term is not self.axis]
@@ -80,9 +81,9 @@ class Lanes:
         def factor(number: int) -> int:
             return math.gcd(number, width) if number >= least else 1
 
-        if x.op == "literal":
+        if x.op == Op.LITERAL:
             return factor(x.value)
-        if x.op == "mul" and least == 0 and not self._moves(x):
+        if x.op == Op.MUL and least == 0 and not self._moves(x):
             return max(self._factor(arg, 0) for arg in x.args)
         # A shift that is a parameter may be a length, and must not shape the source.
         known = is_size(x) and (least == 1 or x.is_const())

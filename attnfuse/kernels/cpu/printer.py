@@ -12,32 +12,33 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
-from attnfuse.ir.build import ZERO
-from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand, walk
+from attnfuse.ir.expr import DTYPE_NAMES, ZERO, Expr, Operand
 from attnfuse.ir.integers import is_size
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.traversal import walk
 from attnfuse.kernels.cpu.addresses import Addresses, integer, literal
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.lanes import UNIT, Lanes
 
 _SCALARS = {"bool": "bool", "int": "i64", "float": "float"}
 _VECTORS = {"bool": "vi", "int": "vl", "float": "vf"}
-_LEAVES = ("const", "param", "stride", "literal", "local")
+_LEAVES = (Op.CONST, Op.PARAM, Op.STRIDE, Op.LITERAL, Op.LOCAL)
 # Any other primitive is a function of its own name, in integers.h or floats.h.
 _OPERATORS = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "neg": "-{}",
-    "lt": "{} < {}",
-    "le": "{} <= {}",
-    "eq": "{} == {}",
-    "and": "{} & {}",
-    "or": "{} | {}",
-    "not": "negate({})",
+    Op.ADD: "{} + {}",
+    Op.SUB: "{} - {}",
+    Op.MUL: "{} * {}",
+    Op.DIV: "{} / {}",
+    Op.NEG: "-{}",
+    Op.LT: "{} < {}",
+    Op.LE: "{} <= {}",
+    Op.EQ: "{} == {}",
+    Op.AND: "{} & {}",
+    Op.OR: "{} | {}",
+    Op.NOT: "negate({})",
 }
 # The arguments that have faster forms as scalars.
-_UNSPLATTED = {"floordiv": (1,), "mod": (1,), "random": (0, 1, 2), "where": (0,)}
+_UNSPLATTED = {Op.FLOORDIV: (1,), Op.MOD: (1,), Op.RANDOM: (0, 1, 2), Op.WHERE: (0,)}
 
 
 def element_type(operand: Operand) -> str:
@@ -46,7 +47,7 @@ def element_type(operand: Operand) -> str:
 
 
 def product(sizes: Iterable[Expr]) -> Expr:
-    return reduce(lambda total, size: integer("mul", total, size), sizes, literal(1))
+    return reduce(lambda total, size: integer(Op.MUL, total, size), sizes, literal(1))
 
 
 class Struct:
@@ -134,7 +135,7 @@ class Stage:
             self._body.bind(axis, f"peel(at, {self._body.value(axis.size)})" if peeled else "at")
 
     def holds(self, x: Expr) -> bool:
-        return x.axes <= self.axes and "local" not in x.ops
+        return x.axes <= self.axes and Op.LOCAL not in x.ops
 
     def field(self, x: Expr) -> str:
         if self.outer is not None and self.outer.holds(x):
@@ -233,9 +234,9 @@ class Body:
         return f"{self.value(x)}, {slope.value if unit else self.value(slope)}"
 
     def _leaf(self, node: Expr) -> str:
-        if node.op == "local":
+        if node.op == Op.LOCAL:
             return node.value
-        if node.op == "literal" or node is ZERO:
+        if node.op == Op.LITERAL or node is ZERO:
             return f"i64({node.value})"
         if node.kind == "bool":
             return str(node.value).lower()
@@ -253,23 +254,23 @@ class Body:
         return self.lanes.is_scalar(x) and not self.lanes.is_uniform(x)
 
     def _is_in_runs(self, x: Expr) -> bool:
-        pattern = self.lanes[x.args[0]] if x.op == "fetch" else None
+        pattern = self.lanes[x.args[0]] if x.op == Op.FETCH else None
         return pattern is not None and pattern.slope is UNIT and pattern.run < self.lanes.width
 
     def _is_branch(self, x: Expr) -> bool:
         """A choice between floats that are read from memory, such as the parts of a `cat`."""
-        if x.op != "where" or x.kind != "float" or self.lanes.is_scalar(x):
+        if x.op != Op.WHERE or x.kind != "float" or self.lanes.is_scalar(x):
             return False
-        return any("fetch" in side.ops and "local" not in side.ops for side in x.args[1:])
+        return any(Op.FETCH in side.ops and Op.LOCAL not in side.ops for side in x.args[1:])
 
     def _emit(self, node: Expr) -> None:
         if self._is_branch(node):
             self._branch(node)
-        elif node.op == "fetch" and self.lanes.is_scalar(node):
+        elif node.op == Op.FETCH and self.lanes.is_scalar(node):
             self.bind(node, f"element({self.pointer(node)} + {self.value(node.args[0])})")
-        elif node.op == "fetch":
+        elif node.op == Op.FETCH:
             self.bind(node, f"widen({self.raw(node)})")
-        elif node.op == "to_float" and self._is_ramp(node.args[0]):
+        elif node.op == Op.TO_FLOAT and self._is_ramp(node.args[0]):
             self.bind(node, f"float_ramp({self._start_and_slope(node.args[0])})")
         else:
             args = [self._argument(node, position) for position in range(len(node.args))]

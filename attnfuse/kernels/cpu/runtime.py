@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from attnfuse.ir.program import Program, index_error
+from attnfuse.ir.program import Program
+from attnfuse.ir.transforms.checks import checks, index_error
 
 Entry = Callable[[bytes, bytes], "Status"]
 
@@ -47,7 +48,7 @@ def caller(
         if status.code:
             if status.code == _OUT_OF_MEMORY:
                 raise MemoryError("attnfuse: there is no memory for a kernel's scratch space")
-            raise index_error(program.checks[status.code - 1], ints, status.index)
+            raise index_error(checks(program)[status.code - 1].node, ints, status.index)
 
     return call
 

@@ -6,16 +6,17 @@ from functools import reduce
 
 import torch
 
-from attnfuse.ir.build import ONE, ZERO, const, exact_in, load
-from attnfuse.ir.expr import Expr, Operand, walk
+from attnfuse.ir.build import exact_in, load
+from attnfuse.ir.expr import ONE, ZERO, Expr, Operand, const
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import SUMMARY_ROWS, Site, Summary
-from attnfuse.ir.visibility import visibility
+from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.ir.traversal import walk
 from attnfuse.kernels.cpu.addresses import ENTRY, FEATURE, LANE, ROW, integer, literal, local
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.isa import InstructionSet
 from attnfuse.kernels.cpu.lanes import UNIT, Lanes
 from attnfuse.kernels.cpu.printer import Body, Struct, element_type, product
-from attnfuse.kernels.cpu.scales import unscaled
 from attnfuse.kernels.geometry import Geometry
 
 # The tensors of a call that are not the program's own. No program can have these names.
@@ -125,7 +126,7 @@ class SiteStruct(Struct):
     def _element_at(self, n: int, feature: Expr, key: Expr) -> int:
         """For a stored key whose features are not all adjacent. Returns how many are, or zero."""
         key = self.lower(key)
-        if key.op != "fetch" or key.value.dtype not in _STORED or not _separates(key, feature):
+        if key.op != Op.FETCH or key.value.dtype not in _STORED or not _separates(key, feature):
             return 0
         head = f"const {element_type(key.value)}* element_at"
         body = self.function(head, self.key, feature, before=f"Nth<{n}>")
@@ -137,7 +138,7 @@ class SiteStruct(Struct):
         """Returns the bytes to a feature, if they lie side by side and are used as they are."""
         key = self.lower(key)
         parts = _parts(key, feature)
-        if not all(x.op == "fetch" and _is_plain(x, feature) for x in parts):
+        if not all(x.op == Op.FETCH and _is_plain(x, feature) for x in parts):
             return 0
         dtype, *others = {x.value.dtype for x in parts}
         if others or dtype not in _STORED:
@@ -158,8 +159,8 @@ class SiteStruct(Struct):
         sizes = []
 
         def pointer(part: Expr) -> str:
-            for x in walk(part, stop=lambda x: x.op == "fetch"):
-                if x.op == "fetch" and self.site.key in x.axes and lanes.is_consecutive(x.args[0]):
+            for x in walk(part, stop=lambda x: x.op == Op.FETCH):
+                if x.op == Op.FETCH and self.site.key in x.axes and lanes.is_consecutive(x.args[0]):
                     sizes.append(x.value.dtype.itemsize)
                     start = body.value(_at_zero(x.args[0], feature))
                     return f"(const void*)({body.pointer(x)} + {start})"
@@ -174,7 +175,7 @@ class SiteStruct(Struct):
         self.returns("stop", seen.stop, self.row)
         self.returns("ceiling", const(seen.ceiling))
         self._score("score", site.score)
-        self._score("open_score", seen.open_score)
+        self._score("unmasked_score", seen.unmasked_score)
         self.returns("weight", site.weight, self.row, site.key)
         self.returns("sink", const(-math.inf) if site.sink is None else site.sink, self.row)
         self.constant("bool", "WEIGHTED", site.weight is not ONE)
@@ -190,9 +191,9 @@ class SiteStruct(Struct):
         (score,) = body.take(score)
         result = body.vector(score)
         # A dense bias is read in short pieces of many rows, which no hardware prefetcher follows.
-        for node in walk(score, stop=lambda x: x.op == "fetch"):
+        for node in walk(score, stop=lambda x: x.op == Op.FETCH):
             if (
-                node.op == "fetch"
+                node.op == Op.FETCH
                 and not node.axes.isdisjoint(self.site.rows)
                 and body.lanes.is_consecutive(node.args[0])
             ):
@@ -201,7 +202,6 @@ class SiteStruct(Struct):
 
 
 def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Struct:
-    site = unscaled(site)
     struct = SiteStruct(site, arguments, isa)
     struct.constant("bool", "HAS_STATS", site.stats is not None)
     struct.constant("bool", "EMPTY_IS_ZERO", site.empty_is_zero)
@@ -220,7 +220,7 @@ def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Str
 
 def _is_choice(x: Expr, feature: Expr) -> bool:
     """Between whole keys, as in a `cat` of the past and the new tokens."""
-    return x.op == "where" and feature not in x.args[0].axes
+    return x.op == Op.WHERE and feature not in x.args[0].axes
 
 
 def _parts(x: Expr, feature: Expr) -> list[Expr]:
@@ -238,15 +238,15 @@ def _chosen(body: Body, x: Expr, feature: Expr, text: Callable[[Expr], str]) -> 
 
 def _is_plain(fetch: Expr, feature: Expr) -> bool:
     (offset,) = fetch.args
-    return offset.op == "add" and offset.args[1] is feature and feature not in offset.args[0].axes
+    return offset.op == Op.ADD and offset.args[1] is feature and feature not in offset.args[0].axes
 
 
 def _separates(fetch: Expr, feature: Expr) -> bool:
     """Whether each feature lies equally far from the first in every key."""
     (offset,) = fetch.args
-    while offset.op == "add" and offset.args[1].axes == {feature}:
+    while offset.op == Op.ADD and offset.args[1].axes == {feature}:
         offset, term = offset.args
-        if "fetch" in term.ops:
+        if Op.FETCH in term.ops:
             return False
     return feature not in offset.axes
 
@@ -257,7 +257,7 @@ def _at_zero(x: Expr, feature: Expr) -> Expr:
         return x
     if x is feature:
         return ZERO
-    if x.op == "add" and x.args[1] is feature:
+    if x.op == Op.ADD and x.args[1] is feature:
         return _at_zero(x.args[0], feature)
     return Expr(x.op, x.kind, tuple(_at_zero(arg, feature) for arg in x.args), x.value)
 
@@ -265,19 +265,19 @@ def _at_zero(x: Expr, feature: Expr) -> Expr:
 def _counted(axis: Expr, count: Expr | None) -> Expr:
     if count is None:
         return axis.size
-    return integer("max", integer("min", count, axis.size), literal(0))
+    return integer(Op.MAX, integer(Op.MIN, count, axis.size), literal(0))
 
 
 def _summary_line(summary: Summary) -> Expr:
     """The row's place among the summary's batch entries and row blocks."""
 
     def flat(axes: tuple[Expr, ...]) -> Expr:
-        return reduce(lambda x, a: integer("add", integer("mul", x, a.size), a), axes, literal(0))
+        return reduce(lambda x, a: integer(Op.ADD, integer(Op.MUL, x, a.size), a), axes, literal(0))
 
     rows = product(axis.size for axis in summary.rows)
-    padded = integer("add", rows, literal(SUMMARY_ROWS - 1))
+    padded = integer(Op.ADD, rows, literal(SUMMARY_ROWS - 1))
     block = integer(
-        "floordiv", flat(summary.rows), integer("floordiv", padded, literal(SUMMARY_ROWS))
+        Op.FLOORDIV, flat(summary.rows), integer(Op.FLOORDIV, padded, literal(SUMMARY_ROWS))
     )
-    blocks = integer("min", rows, literal(SUMMARY_ROWS))
-    return integer("add", integer("mul", flat(summary.batch), blocks), block)
+    blocks = integer(Op.MIN, rows, literal(SUMMARY_ROWS))
+    return integer(Op.ADD, integer(Op.MUL, flat(summary.batch), blocks), block)

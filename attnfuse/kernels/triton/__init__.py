@@ -2,17 +2,17 @@
 
 from attnfuse.ir.expr import Operand
 from attnfuse.ir.program import Site, Summary, Update
-from attnfuse.ir.visibility import visibility
+from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import AttentionKernel, GradientKernel, SummaryKernel, UpdateKernel
-from attnfuse.kernels.triton.backward import Gradients
-from attnfuse.kernels.triton.forward import Attention, Forward
+from attnfuse.kernels.triton.backward import GradientLauncher
+from attnfuse.kernels.triton.forward import AttentionLauncher, Forward
 from attnfuse.kernels.triton.pointwise import Summaries, Writes
 from attnfuse.kernels.triton.target import target_for
 
 
 def attention(site: Site, geometry: Geometry) -> AttentionKernel:
-    return Attention(site, geometry, target_for(site, geometry.device))
+    return AttentionLauncher(site, geometry, target_for(site, geometry.device))
 
 
 def summary(summary: Summary, geometry: Geometry) -> SummaryKernel:
@@ -24,7 +24,7 @@ def update(update: Update, geometry: Geometry) -> UpdateKernel:
 
 
 def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> GradientKernel:
-    return Gradients(site, geometry, target_for(site, geometry.device), wanted)
+    return GradientLauncher(site, geometry, target_for(site, geometry.device), wanted)
 
 
 def source(program: Site | Summary | Update, geometry: Geometry) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from attnfuse.ir.expr import Expr
 from attnfuse.ir.integers import Interval, as_sum, intervals
+from attnfuse.ir.primitives import Op
 from attnfuse.kernels.geometry import Geometry
 
 
@@ -17,7 +18,7 @@ def is_one_to_one(element: Expr, axes: Sequence[Expr], geometry: Geometry) -> bo
         if _is_positional(digits, known):
             recovered.update(digits)
     for digit in list(recovered):
-        if digit.op == "floordiv" and digit.args[0] % digit.args[1] in recovered:
+        if digit.op == Op.FLOORDIV and digit.args[0] % digit.args[1] in recovered:
             recovered.add(digit.args[0])
     return all(one in recovered or geometry.size(one) <= 1 for one in axes)
 

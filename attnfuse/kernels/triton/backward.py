@@ -8,21 +8,21 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from attnfuse.ir import derivative as d
 from attnfuse.ir.build import given, load
-from attnfuse.ir.derivative import Term
 from attnfuse.ir.expr import Expr, Operand
 from attnfuse.ir.integers import are_disjoint
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
-from attnfuse.ir.visibility import visibility
-from attnfuse.kernels import reference
+from attnfuse.ir.transforms import derivative as d
+from attnfuse.ir.transforms.derivative import Term
+from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import DOMINANT_WEIGHT, Tensors
 from attnfuse.kernels.triton import runtime, tuning
 from attnfuse.kernels.triton.aliasing import is_one_to_one
 from attnfuse.kernels.triton.device import backward
 from attnfuse.kernels.triton.printer import Function, Point, supplied
-from attnfuse.kernels.triton.runtime import Arguments, Launch, Static
+from attnfuse.kernels.triton.runtime import Launch, SlotFiller, Static
 from attnfuse.kernels.triton.site_code import Product, SiteCode, run_first_that_fits, value_dtype
 from attnfuse.kernels.triton.target import Target, fp32_precision
 from attnfuse.kernels.triton.tuning import Tiles, padded
@@ -31,15 +31,14 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 _LONG_SUM = 256  # addends to an element, from which their rounding in float32 would show
 
 
-class Gradients:
+class GradientLauncher:
     """The forward pass has verified the indices, and they are clamped here all the same."""
 
     def __init__(
         self, site: Site, geometry: Geometry, target: Target, wanted: tuple[Operand, ...]
     ) -> None:
         self.variant = cache(partial(Backward, site, geometry, target, wanted))
-        self._in_order = reference.gradients(site, geometry, wanted)
-        self.variant(visibility(site).summary is not None)
+        self.uses_atomics = self.variant(visibility(site).summary is not None).uses_atomics
 
     def __call__(
         self,
@@ -51,14 +50,11 @@ class Gradients:
         results: Tensors,
     ) -> None:
         variant = self.variant(summary is not None)
-        if variant.uses_atomics and torch.are_deterministic_algorithms_enabled():
-            self._in_order(tensors, summary, stats, d_out, delta, results)
-        else:
-            sums = [result.to(dtype) for result, dtype in zip(results, variant.sum_dtypes)]
-            variant.run([*tensors, summary, stats, d_out, delta, *sums])
-            for result, total in zip(results, sums):
-                if total is not result:
-                    result.copy_(total)
+        sums = [result.to(dtype) for result, dtype in zip(results, variant.sum_dtypes)]
+        variant.run([*tensors, summary, stats, d_out, delta, *sums])
+        for result, total in zip(results, sums):
+            if total is not result:
+                result.copy_(total)
 
 
 class Backward(SiteCode):
@@ -88,7 +84,7 @@ class Backward(SiteCode):
         }
         self._define_cotangents()
         self.source = self.module.source()
-        self._code, self._arguments = runtime.load(self.source), Arguments(self.module)
+        self._code, self._arguments = runtime.load(self.source), SlotFiller(self.module)
         self._static = cache(self._make_static)
 
         tiles = self.choose("backward", [self._gradient_dtype(p) for p in self.products])
@@ -159,15 +155,13 @@ class Backward(SiteCode):
         function = module.function("stats", self.b, self.r)
         numbers = [load(buffer, half, *index) for buffer in (stats, delta) for half in (0, 1)]
         function.returns([f"primitives.spread({function(x)}, r[0])" for x in numbers])
-        for product in site.products:
-            self.define_product(Product.of(product, site.dtype))
-        self.define_product(Product(site.feature, d_out, site.value, value_dtype(site, site.value)))
-        self.define_scores(site.products, {})
+        self.define_scores()
+        self.define_product(Product(site.feature, d_out, site.value, value_dtype(site)))
 
     def _define_cotangents(self) -> None:
         found, b, r, k = self._derivative, self.b, self.r, self.k
         seeds = supplied(*self.site.products, given("d_weights"), d.D_SCORE, d.D_WEIGHT)
-        for name, d_dots in (("d_dots", found.d_dots), ("open_d_dots", found.open_d_dots)):
+        for name, d_dots in (("d_dots", found.d_dots), ("unmasked_d_dots", found.unmasked_d_dots)):
             function = self.module.function(name, b, r, k, seeds)
             function.returns([function.tile(x, torch.float32) for x in d_dots])
         self._define_terms("add_score_terms", found.score, r, k, seeds)
@@ -195,7 +189,7 @@ class Backward(SiteCode):
                 amount = function.let(f"tl.sum({amount}, {dim}, keep_dims=True)")
                 mask = function.let(f"tl.max({mask}.to(tl.int32), {dim}, keep_dims=True) != 0")
         address = f"primitives.spread({function.address(place)}, {mask})"
-        axes = [x for point in (self.b, *dimensions) for x in point.nodes if x.op == "axis"]
+        axes = [x for point in (self.b, *dimensions) for x in point.nodes if x.op == Op.AXIS]
         if self._is_alone(term.load, axes):
             function.do(f"tl.store({address}, {amount}, {mask})")
         else:

@@ -8,21 +8,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from attnfuse.ir.build import ONE, TRUE, dot, exact_in, given, load
-from attnfuse.ir.expr import Expr
-from attnfuse.ir.factors import factorings
+from attnfuse.ir.build import given, load
+from attnfuse.ir.expr import ONE, TRUE
 from attnfuse.ir.program import Site
-from attnfuse.ir.visibility import visibility
+from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Tensors
 from attnfuse.kernels.triton import autotune, runtime, tuning
 from attnfuse.kernels.triton.device import forward
 from attnfuse.kernels.triton.pointwise import Checks
 from attnfuse.kernels.triton.printer import Point, supplied
-from attnfuse.kernels.triton.runtime import Arguments, Launch, Static
+from attnfuse.kernels.triton.runtime import Launch, SlotFiller, Static
 from attnfuse.kernels.triton.site_code import (
-    HALVES,
-    Product,
     SiteCode,
     run_first_that_fits,
     value_dtype,
@@ -34,7 +31,7 @@ _DECODE_ROWS = 32  # up to here, tiles of few rows and a long reach suit better
 _KEYS_PER_SPLIT, _MOST_SPLITS = 256, 64
 
 
-class Attention:
+class AttentionLauncher:
     def __init__(self, site: Site, geometry: Geometry, target: Target) -> None:
         self._target, self._checks = target, Checks(site, geometry, target)
         self.variant = cache(lambda summarised: Forward(site, geometry, target, summarised))
@@ -53,15 +50,18 @@ class Forward(SiteCode):
 
     def __init__(self, site: Site, geometry: Geometry, target: Target, summarised: bool) -> None:
         super().__init__(site, geometry, target, summarised)
-        value, value_scale = _unscaled(site.value, site.key)
-        dtype = value_dtype(site, value)
-        self._define_products()
-        self.define_tile("value_tile", self.stored, site.feature, value, dtype)
-        self.module.define("value_scale", [self.b, Point("f", (site.feature,))], value_scale)
+        dtype = value_dtype(site)
+        self.define_scores()
+        self.define_tile("value_tile", self.stored, site.feature, site.value, dtype)
+        # A weight that is the same for every key, such as a cache's scale, waits for the result.
+        self._weighs_keys = site.key in site.weight.axes
+        self.module.define(
+            "row_weight", [self.b, self.r], ONE if self._weighs_keys else site.weight
+        )
         self.module.define("keeps_nan", [self.b, self.r, self.k], site.keeps_nan)
         self._define_results()
         self.source = self.module.source()
-        self._code, self._arguments = runtime.load(self.source), Arguments(self.module)
+        self._code, self._arguments = runtime.load(self.source), SlotFiller(self.module)
         self._static = cache(self._make_static)
 
         decode = self.rows <= _DECODE_ROWS or site.invariant
@@ -117,7 +117,7 @@ class Forward(SiteCode):
             HAS_STATS=site.stats is not None,
             EMPTY_IS_ZERO=site.empty_is_zero,
             CLEARS_NAN=site.keeps_nan is not TRUE,
-            **self.flags(),
+            **self.flags() | {"WEIGHTED": self._weighs_keys},
         )
 
     def _tune(self, tensors: Sequence[Tensor | None]) -> None:
@@ -133,21 +133,6 @@ class Forward(SiteCode):
         self.candidates.insert(0, autotune.fastest(problem, tuning.neighbours(first), time))
         self._tuned = True
 
-    def _define_products(self) -> None:
-        """dot(q * s, k * t) = dot(q, k) * s * t, which keeps scaled fp8 on the tensor cores."""
-        rewritten, dots = {}, {}
-        for original in self.site.products:
-            feature, *sides = original.args
-            (query, query_scale), (key, key_scale) = (_unscaled(x, feature) for x in sides)
-            plain = dot(feature, query, key)
-            if Product.of(plain, self.site.dtype).dtype == torch.float32:
-                plain, query_scale, key_scale = original, ONE, ONE
-            rewritten[original] = plain * query_scale * key_scale
-            dots[plain] = Product.of(plain, self.site.dtype)
-        for product in dots.values():
-            self.define_product(product)
-        self.define_scores(list(dots), rewritten)
-
     def _define_results(self) -> None:
         site, module, ints = self.site, self.module, self.geometry.ints
         out, result = module.buffer("out", site.dtype, site.out.sizes(ints)), given("result")
@@ -159,11 +144,3 @@ class Forward(SiteCode):
             function = module.function("store_stats", self.b, self.r, supplied(*halves))
             for n, half in enumerate(halves):
                 function.store(load(stats, n, *site.stats.index), half)
-
-
-def _unscaled(x: Expr, along: Expr) -> tuple[Expr, Expr]:
-    """`x` as a half-precision number times a factor that is constant along an axis."""
-    for core, factor in factorings(x, along):
-        if any(exact_in(core, half) for half in HALVES):
-            return core, factor
-    return x, ONE

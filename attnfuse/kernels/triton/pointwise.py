@@ -9,15 +9,17 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from attnfuse.ir.build import all_of, const
-from attnfuse.ir.expr import Expr, find
-from attnfuse.ir.program import Program, Site, Store, Summary, Update, index_error
+from attnfuse.ir.expr import Expr, const
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.program import Program, Store, Summary, Update
+from attnfuse.ir.transforms.checks import Check, checks, index_error
+from attnfuse.ir.traversal import find
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Tensors
 from attnfuse.kernels.triton import runtime
 from attnfuse.kernels.triton.device import pointwise
 from attnfuse.kernels.triton.printer import NARROW, Function, Module, Point
-from attnfuse.kernels.triton.runtime import Arguments, Launch, Static
+from attnfuse.kernels.triton.runtime import Launch, SlotFiller, Static
 from attnfuse.kernels.triton.target import Target
 
 _BLOCK = 1024  # elements to a program: eight for each thread, a vector load of halves
@@ -56,7 +58,7 @@ class _Jobs:
         self._elements = max(self._elements, height * width)
         return True
 
-    def finish(self, **constants: Any) -> tuple[Arguments, Static]:
+    def finish(self, **constants: Any) -> tuple[SlotFiller, Static]:
         code = runtime.load(self.module.source())
         names = ("counts", "outer", "inner", "run")
         jobs = tuple(
@@ -67,30 +69,28 @@ class _Jobs:
         static = Static(
             jobs=jobs, JOBS=len(jobs), INDEX_DTYPE=tl.int64 if wide else tl.int32, **constants
         )
-        return Arguments(self.module), static
+        return SlotFiller(self.module), static
 
 
 class Checks:
-    """Verifies `program.checks`: by an assertion on a GPU, and by raising in the interpreter."""
+    """Verifies a program's checks: by an assertion on a GPU, and by raising in the interpreter."""
 
     def __init__(self, program: Program, geometry: Geometry, target: Target) -> None:
         self._geometry, self._asserts = geometry, not target.interpreted
         self._jobs = jobs = _Jobs(program, geometry, target)
         self._checks = []
-        for check in program.checks:
-            outside = _outside(program, check)
-            axes = find("axis", outside, check.args[0])
-            body = partial(self._print, outside, check.args[0])
+        for check in checks(program):
+            axes, body = find(Op.AXIS, check.fails, check.index), partial(self._print, check)
             # The message is part of the binary, so it holds no name and no size.
             message = "attnfuse: an index is out of range"
-            if not jobs.module.is_redundant(check) and jobs.add(axes, body, MESSAGE=message):
-                self._checks.append(check)
+            if not jobs.module.is_redundant(check.node) and jobs.add(axes, body, MESSAGE=message):
+                self._checks.append(check.node)
         if self._checks:
             self._arguments, self._static = jobs.finish(ASSERTS=self._asserts)
 
     @staticmethod
-    def _print(outside: Expr, index: Expr, function: Function) -> None:
-        function.returns([function(outside), function(index)])
+    def _print(check: Check, function: Function) -> None:
+        function.returns([function(check.fails), function(check.index)])
 
     def launches(self, tensors: Tensors, report: Tensor | None = None) -> list[Launch]:
         if not self._checks:
@@ -109,16 +109,6 @@ class Checks:
             for check, (failed, index) in zip(self._checks, report.tolist()):
                 if failed:
                     raise index_error(check, self._geometry.ints, index)
-
-
-def _outside(program: Program, check: Expr) -> Expr:
-    """Where a check fails. What lies past a ragged batch's counts is exempt."""
-    index, size = check.args
-    counted = []
-    if isinstance(program, Site):
-        counts = zip((program.key, *program.rows[:1]), (program.key_count, program.query_count))
-        counted = [one < count for one, count in counts if count is not None and one in check.axes]
-    return all_of(counted) & ((index < 0) | (index >= size))
 
 
 class Writes:
@@ -153,9 +143,9 @@ class Summaries:
         module.define("counts", [], [_extent(summary.rows), summary.key.size])
         b, r = Point("b", summary.batch, masked=False), Point("r", summary.rows)
         module.define(
-            "conditions", [b, r, Point("k", (summary.key,))], [summary.visible, ~summary.open]
+            "conditions", [b, r, Point("k", (summary.key,))], [summary.visible, ~summary.unmasked]
         )
-        self.source, self._arguments = module.source(), Arguments(module)
+        self.source, self._arguments = module.source(), SlotFiller(module)
         self._blocks = 1 if self._rows == 1 else _SUMMARY_BLOCKS
         self._static = Static(runtime.load(self.source), BLOCKS=self._blocks)
 

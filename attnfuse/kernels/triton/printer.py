@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from attnfuse.ir.build import TRUE
-from attnfuse.ir.expr import Expr, Operand, walk
+from attnfuse.ir.expr import TRUE, Expr, Operand
 from attnfuse.ir.integers import Interval, intervals, is_size
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.traversal import walk
 from attnfuse.kernels.geometry import Geometry, contiguous
 from attnfuse.kernels.triton.target import Target
 
@@ -37,35 +38,35 @@ import triton.language as tl
 from attnfuse.kernels.triton.device import primitives
 """
 _SPELLINGS = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "tl.div_rn({}, {})",
-    "floordiv": "primitives.floor_divide({}, {})",
-    "mod": "primitives.remainder({}, {})",
-    "neg": "{} * -1",
-    "abs": "tl.abs({})",
-    "min": "tl.minimum({}, {})",
-    "max": "tl.maximum({}, {})",
-    "exp": "primitives.exp({})",
-    "log": "tl.log({})",
-    "tanh": "primitives.tanh({})",
-    "sqrt": "tl.sqrt_rn({})",
-    "floor": "tl.floor({})",
-    "lt": "{} < {}",
-    "le": "{} <= {}",
-    "eq": "{} == {}",
-    "and": "{} & {}",
-    "or": "{} | {}",
-    "not": "~{}",
-    "where": "tl.where({}, {}, {})",
-    "to_float": "{}.to(tl.float32)",
-    "to_int": "{}.to(tl.int64)",
-    "round_bf16": "{}.to(tl.bfloat16).to(tl.float32)",
-    "round_f16": "{}.to(tl.float16).to(tl.float32)",
-    "detach": "{}",
-    "checked": "tl.maximum(tl.minimum({}, {} - 1), 0)",
-    "random": "primitives.random({}, {}, {})",
+    Op.ADD: "{} + {}",
+    Op.SUB: "{} - {}",
+    Op.MUL: "{} * {}",
+    Op.DIV: "tl.div_rn({}, {})",
+    Op.FLOORDIV: "primitives.floor_divide({}, {})",
+    Op.MOD: "primitives.remainder({}, {})",
+    Op.NEG: "{} * -1",
+    Op.ABS: "tl.abs({})",
+    Op.MIN: "tl.minimum({}, {})",
+    Op.MAX: "tl.maximum({}, {})",
+    Op.EXP: "primitives.exp({})",
+    Op.LOG: "tl.log({})",
+    Op.TANH: "primitives.tanh({})",
+    Op.SQRT: "tl.sqrt_rn({})",
+    Op.FLOOR: "tl.floor({})",
+    Op.LT: "{} < {}",
+    Op.LE: "{} <= {}",
+    Op.EQ: "{} == {}",
+    Op.AND: "{} & {}",
+    Op.OR: "{} | {}",
+    Op.NOT: "~{}",
+    Op.WHERE: "tl.where({}, {}, {})",
+    Op.TO_FLOAT: "{}.to(tl.float32)",
+    Op.TO_INT: "{}.to(tl.int64)",
+    Op.ROUND_BF16: "{}.to(tl.bfloat16).to(tl.float32)",
+    Op.ROUND_F16: "{}.to(tl.float16).to(tl.float32)",
+    Op.DETACH: "{}",
+    Op.CHECKED: "tl.maximum(tl.minimum({}, {} - 1), 0)",
+    Op.RANDOM: "primitives.random({}, {}, {})",
 }
 
 
@@ -124,7 +125,7 @@ class Module:
         return index[0] >= 0 and index[1] < size[0]
 
     def int_type(self, node: Expr) -> str:
-        if node.op == "load":
+        if node.op == Op.LOAD:
             return _I64 if node.value.dtype == torch.int64 else _I32
         low, high = self.interval(node)
         return _I32 if max(-low, high) < NARROW else _I64
@@ -229,7 +230,7 @@ class Function:
     def tile(self, node: Expr, dtype: torch.dtype) -> str:
         """A side of a matrix product: as large as the points, and zero where they do not exist."""
         spans = all(not node.axes.isdisjoint(p.nodes) for p in self.points if p.masked)
-        if node.op == "load" and spans:
+        if node.op == Op.LOAD and spans:
             return f"{self._number(node)}.to({TYPES[dtype]})"
         return f"tl.where({self.exists()}, {self(node)}, 0.0).to({TYPES[dtype]})"
 
@@ -238,7 +239,7 @@ class Function:
         dtype, mask = element.value.dtype, self.exists()
         if when is not TRUE:
             mask = self.let(f"{mask} & {self(when)}")
-        if value.op == "load" and value.value.dtype == dtype:
+        if value.op == Op.LOAD and value.value.dtype == dtype:
             stored = self.element(value)
         elif dtype in FP8:
             stored = f"primitives.to_fp8(primitives.spread({self(value)}, {mask}), {_fp8(dtype)})"
@@ -247,7 +248,7 @@ class Function:
         self.do(f"tl.store(primitives.spread({self.address(element)}, {mask}), {stored}, {mask})")
 
     def _is_constant(self, node: Expr) -> bool:
-        return node.op == "const" or self.module.known(node) is not None
+        return node.op == Op.CONST or self.module.known(node) is not None
 
     def _number(self, node: Expr) -> str:
         element, dtype = self.element(node), node.value.dtype
@@ -268,19 +269,19 @@ class Function:
         kind = {"bool": "tl.int1", "float": "tl.float32"}.get(node.kind)
         kind = kind or self.module.int_type(node)
         if self._is_constant(node):
-            value: Any = node.value if node.op == "const" else self.module.known(node)
-            if node.op == "const" and repr(value) in ("False", "True", "0", "1", "0.0", "1.0"):
+            value: Any = node.value if node.op == Op.CONST else self.module.known(node)
+            if node.op == Op.CONST and repr(value) in ("False", "True", "0", "1", "0.0", "1.0"):
                 return f"tl.full((), {int(value)}, {kind})"
             if value == -math.inf:
                 return 'tl.full((), float("-inf"), tl.float32)'
             return f"tl.cast({self.module.slot(node, value)}, {kind})"
-        if node.op == "load":
+        if node.op == Op.LOAD:
             return f"{self._number(node)}.to({kind})"
-        if node.op == "checked" and self.module.is_redundant(node):
+        if node.op == Op.CHECKED and self.module.is_redundant(node):
             return self._as(node.args[0], kind)  # a clamp would hide that lanes are contiguous
 
         ints = [part for part in (node, *node.args) if part.kind == "int"]
-        wide = node.op == "random" or any(self.module.int_type(part) == _I64 for part in ints)
+        wide = node.op == Op.RANDOM or any(self.module.int_type(part) == _I64 for part in ints)
         args = [self._argument(node, arg, _I64 if wide else _I32) for arg in node.args]
         text = self._spelling(node).format(*args)
         return f"({text}).to({_I32})" if wide and kind == _I32 else text
@@ -288,23 +289,23 @@ class Function:
     def _argument(self, node: Expr, arg: Expr, int_type: str) -> str:
         if arg.kind != "int":
             return self(arg)
-        if node.op == "mul" and arg.is_const() and 0 < arg.value <= 256:
+        if node.op == Op.MUL and arg.is_const() and 0 < arg.value <= 256:
             return str(arg.value)  # such as a head size, which tells Triton about alignment
         if self._divides_plainly(node) and arg is not node.args[0] and int_type == _I32:
             return self.divisor(arg)
         return self._as(arg, int_type)
 
     def _divides_plainly(self, node: Expr) -> bool:
-        if node.op not in ("floordiv", "mod"):
+        if node.op not in (Op.FLOORDIV, Op.MOD):
             return False
         return self.module.interval(node.args[0])[0] >= 0 < (self.module.known(node.args[1]) or 0)
 
     def _spelling(self, node: Expr) -> str:
         if self._divides_plainly(node):
-            return "{} // {}" if node.op == "floordiv" else "{} % {}"
-        if node.op == "div" and node.ops & {"dot", "given"}:
+            return "{} // {}" if node.op == Op.FLOORDIV else "{} % {}"
+        if node.op == Op.DIV and node.ops & {Op.DOT, Op.GIVEN}:
             return "{} / {}"  # two ulps; elsewhere a quotient may decide a bucket or a stored bit
-        if node.op in ("min", "max") and node.kind == "float":
+        if node.op in (Op.MIN, Op.MAX) and node.kind == "float":
             return _SPELLINGS[node.op][:-1] + ", tl.PropagateNan.ALL)"
         return _SPELLINGS[node.op]
 

@@ -13,9 +13,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from attnfuse.compat.faults import triton_interpreter
 from attnfuse.ir.expr import Operand
 from attnfuse.kernels import cache as disk
-from attnfuse.kernels.triton import interpreter
 from attnfuse.kernels.triton.device import primitives
 from attnfuse.kernels.triton.printer import FP8, Module
 
@@ -64,7 +64,7 @@ def _describe(member: Any) -> str:
     return f"{member.fn.__module__}.{member.fn.__name__}" if hasattr(member, "fn") else repr(member)
 
 
-class Arguments:
+class SlotFiller:
     """Fills a module's tuple `a` from the operands and then the buffers, in their order."""
 
     def __init__(self, module: Module) -> None:
@@ -102,5 +102,7 @@ class Launch:
 
 def run(launches: Sequence[Launch], device: torch.device) -> None:
     for launch in launches:
-        with interpreter.mended() if interpreter.ACTIVE else torch.cuda.device(device):
+        with (
+            triton_interpreter.mended() if triton_interpreter.ACTIVE else torch.cuda.device(device)
+        ):
             launch.kernel[launch.grid](*launch.arguments, **launch.options)

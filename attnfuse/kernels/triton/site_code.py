@@ -1,7 +1,7 @@
 """The generated functions and constants that a site's forward and backward kernels share."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from triton.runtime.errors import OutOfResources
 
-from attnfuse.ir.build import ONE, ZERO, apply, const, exact_in, load
-from attnfuse.ir.expr import Expr, find, substitute, walk
+from attnfuse.ir.build import exact_in, load
+from attnfuse.ir.expr import ONE, ZERO, Expr, apply, const
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import KEY_TILE, SUMMARY_ROWS, Site, flat_index
-from attnfuse.ir.visibility import MARGIN, visibility
+from attnfuse.ir.transforms.visibility import MARGIN, visibility
+from attnfuse.ir.traversal import find, walk
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Unavailable
 from attnfuse.kernels.triton import runtime, tuning
@@ -41,13 +43,17 @@ class Product:
         return Product(feature, query, key, dtype)
 
 
-def value_dtype(site: Site, value: Expr) -> torch.dtype:
-    """Probabilities are rounded to half precision only for a result that is, too."""
-    return site.dtype if site.dtype in HALVES and exact_in(value, site.dtype) else torch.float32
+def value_dtype(site: Site) -> torch.dtype:
+    """Probabilities are rounded to half precision only for a result that is, too. Times a scale
+    for each key, they could leave float16's range."""
+    loads = find(Op.LOAD, site.weight) if site.dtype == torch.float16 else ()
+    is_scaled = any(node.kind == "float" and site.key in node.axes for node in loads)
+    is_half = site.dtype in HALVES and exact_in(site.value, site.dtype) and not is_scaled
+    return site.dtype if is_half else torch.float32
 
 
 def clamped(x: Expr, size: Expr) -> Expr:
-    return x if x is size or x is ZERO else apply("max", apply("min", x, size), 0)
+    return x if x is size or x is ZERO else apply(Op.MAX, apply(Op.MIN, x, size), 0)
 
 
 class SiteCode:
@@ -80,10 +86,15 @@ class SiteCode:
         module.define("weight", [b, r, k], site.weight)
         self._define_summary()
 
-    def define_scores(self, dots: Sequence[Expr], rewritten: Mapping[Expr, Expr]) -> None:
-        points = [self.b, self.r, self.k, supplied(*dots)]
-        for name, score in (("score", self.site.score), ("open_score", self.seen.open_score)):
-            self.module.define(name, points, substitute(score, rewritten))
+    def define_scores(self) -> None:
+        for product in self.site.products:
+            self.define_product(Product.of(product, self.site.dtype))
+        points = [self.b, self.r, self.k, supplied(*self.site.products)]
+        for name, score in (
+            ("score", self.site.score),
+            ("unmasked_score", self.seen.unmasked_score),
+        ):
+            self.module.define(name, points, score)
 
     def define_tile(
         self, name: str, point: Point, feature: Expr, x: Expr, dtype: torch.dtype
@@ -100,12 +111,12 @@ class SiteCode:
     def choose(self, work: tuning.Work, dtypes: Sequence[torch.dtype]) -> Tiles:
         site, size = self.site, self.geometry.size
         widths = [sum(padded(size(dot.args[0])) for dot in site.products), size(site.feature)]
-        pointwise = walk(site.score, site.weight, stop=lambda node: node.op in ("dot", "load"))
-        crowded = len(site.products) > 1 or any(
-            node.op in ("load", "random") and site.key in node.axes for node in pointwise
+        pointwise = walk(site.score, site.weight, stop=lambda node: node.op in (Op.DOT, Op.LOAD))
+        extra_tiles = len(site.products) > 1 or any(
+            node.op in (Op.LOAD, Op.RANDOM) and site.key in node.axes for node in pointwise
         )
         half = torch.float32 not in dtypes
-        return tuning.choose(self.module.target.architecture, work, max(widths), half, crowded)
+        return tuning.choose(self.module.target.architecture, work, max(widths), half, extra_tiles)
 
     def product(self, code: ModuleType, n: int, own: str, tiles: Tiles, **more: Any) -> Static:
         """What the device code knows of a product, in a kernel that keeps the side `own`."""
@@ -126,7 +137,8 @@ class SiteCode:
             "PRODUCTS": len(self.products),
             "SUMMARISED": self.summarised,
             # With one loop body, a row's bits cannot depend on the rows that share its tile.
-            "OPENS": (self.summarised or self.seen.summary is None) and not self.site.invariant,
+            "HAS_FULL_TILES": (self.summarised or self.seen.summary is None)
+            and not self.site.invariant,
             "GOES_BACK": self.seen.ceiling > -math.inf,
             "WEIGHTED": self.site.weight is not ONE,
         }
@@ -167,7 +179,7 @@ def _counts(site: Site) -> list[Expr]:
 def _lookups(site: Site) -> list[Expr]:
     """The integers, such as page ids, that are loaded for each key to find its K and V."""
     sides = [site.value, *(dot.args[2] for dot in site.products)]
-    indices = [index for node in find("load", *sides) for index in node.args]
-    outermost = walk(*indices, stop=lambda node: node.op == "load")
-    loads = [node for node in outermost if node.op == "load" and node.kind == "int"]
+    indices = [index for node in find(Op.LOAD, *sides) for index in node.args]
+    outermost = walk(*indices, stop=lambda node: node.op == Op.LOAD)
+    loads = [node for node in outermost if node.op == Op.LOAD and node.kind == "int"]
     return [node for node in loads if node.axes - set(site.batch) == {site.key}]

@@ -5,9 +5,10 @@ from functools import cache
 
 import torch
 
+from attnfuse.compat.faults import triton_interpreter
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Program, Site
 from attnfuse.kernels.lowering import Unavailable
-from attnfuse.kernels.triton import interpreter
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Target:
 
 
 def target_for(program: Program, device: torch.device) -> Target:
-    if interpreter.ACTIVE:
-        if _uses_bf16(program) and not interpreter.computes_bf16():
+    if triton_interpreter.ACTIVE:
+        if _uses_bf16(program) and not triton_interpreter.computes_bf16():
             raise Unavailable("Triton's interpreter computes wrongly in bfloat16")
         return Target("interpreter", processors=4)
     if device.type != "cuda":
@@ -53,4 +54,4 @@ def fp32_precision(target: Target) -> str:
 def _uses_bf16(program: Program) -> bool:
     dtypes = [node.value.dtype for node in program.loads]
     dtypes += [program.dtype] if isinstance(program, Site) else []
-    return torch.bfloat16 in dtypes or any("round_bf16" in x.ops for x in program.expressions)
+    return torch.bfloat16 in dtypes or any(Op.ROUND_BF16 in x.ops for x in program.expressions)

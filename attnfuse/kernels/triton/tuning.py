@@ -72,11 +72,11 @@ def padded(size: int) -> int:
     return max(SMALLEST, 1 << (size - 1).bit_length())
 
 
-def choose(architecture: str, work: Work, head_size: int, half: bool, crowded: bool) -> Tiles:
-    """`crowded` programs keep more tiles alive than scores: a bias, dropout, a second product."""
+def choose(architecture: str, work: Work, head_size: int, half: bool, extra_tiles: bool) -> Tiles:
+    """With `extra_tiles`, more than scores is alive: a bias, dropout, a second product."""
     column = sum(head_size > limit for limit in (64, 128, 256)) if half else 4
     tiles = TABLES[architecture][work][column]
-    return replace(tiles, other=min(tiles.other, 32)) if crowded else tiles
+    return replace(tiles, other=min(tiles.other, 32)) if extra_tiles else tiles
 
 
 def fallbacks(tiles: Tiles) -> list[Tiles]:

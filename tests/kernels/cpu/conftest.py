@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from attnfuse import launch
 from attnfuse.kernels import cache
 from attnfuse.kernels.cpu import compiler, kernel
+from attnfuse.runtime import launch
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from attnfuse.ir.build import rounded, where
+from attnfuse.ir.build import rounded
+from attnfuse.ir.expr import where
 from tests.kernels import programs
 from tests.kernels.cpu.workloads import CPU
 from tests.kernels.programs import BF16, E4M3, E5M2, F32, Shape, b, h, j

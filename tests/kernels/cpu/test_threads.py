@@ -10,10 +10,10 @@ from tests.kernels import programs, test_gradients
 from tests.kernels.cpu.workloads import CPU, MIXED
 from tests.kernels.programs import Shape
 
-TEAMS = [1, 2, 3, 7]
+THREAD_COUNTS = [1, 2, 3, 7]
 
 
-@pytest.mark.parametrize("threads", TEAMS)
+@pytest.mark.parametrize("threads", THREAD_COUNTS)
 @pytest.mark.parametrize(
     "queries, keys, batch", [(1, 3000, 1), (1, 700, 5), (20, 900, 1), (400, 400, 2), (30, 70, 17)]
 )
@@ -22,7 +22,7 @@ def test_any_number_of_threads(set_threads, threads, queries, keys, batch):
     programs.causal(Shape(queries, keys, batch)).check(CPU)
 
 
-@pytest.mark.parametrize("threads", TEAMS)
+@pytest.mark.parametrize("threads", THREAD_COUNTS)
 def test_a_ragged_batch_splits_its_long_sequences(set_threads, threads):
     set_threads(threads)
     programs.ragged([*MIXED, (1, 5000), (200, 300), (2, 3000)]).check(CPU)
@@ -31,7 +31,7 @@ def test_a_ragged_batch_splits_its_long_sequences(set_threads, threads):
 def test_an_invariant_site_ignores_the_thread_count(set_threads):
     case = programs.ragged([*MIXED, (1, 5000), (200, 300)], invariant=True)
     results = []
-    for threads in TEAMS:
+    for threads in THREAD_COUNTS:
         set_threads(threads)
         results.append(case.run(CPU))
     assert all(torch.equal(result, results[0]) for result in results)

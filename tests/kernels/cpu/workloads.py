@@ -7,10 +7,12 @@ from pathlib import Path
 
 import torch
 
-from attnfuse import ops
 from attnfuse.ir import text
-from attnfuse.ir.build import apply, axis
+from attnfuse.ir.build import axis
+from attnfuse.ir.expr import apply
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Store, Update
+from attnfuse.runtime import ops
 from tests.kernels import programs, test_gradients
 from tests.kernels.programs import BF16, E4M3, E5M2, F16, F32, MINIMUM, Shape
 
@@ -26,7 +28,7 @@ def write(dtype=F32):
         "slots": torch.tensor([8, 0, 3]),
     }
     at, token, d = programs.reader(tensors), axis("token", 3), axis("d", 21)
-    target = at("cache", apply("checked", at("slots", token), 9), d)
+    target = at("cache", apply(Op.CHECKED, at("slots", token), 9), d)
     store = Store((token, d), target, at("new", token, d))
     program = Update(tuple(programs.operands(tensors).values()), (store,))
     cache, new, slots = tensors.values()

@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from attnfuse.ir.program import Site, Summary
-from attnfuse.ir.visibility import visibility
+from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels import triton as lowering
 from attnfuse.kernels.geometry import bind
 from attnfuse.kernels.triton import runtime

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from attnfuse.ir import text
-from attnfuse.ir.visibility import visibility
+from attnfuse.ir.transforms.visibility import visibility
 from tests.kernels import programs, test_update
 from tests.kernels.programs import BF16, E4M3, F16, F32, Shape
 

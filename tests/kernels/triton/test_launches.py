@@ -10,7 +10,7 @@ from tests.kernels.triton.ahead_of_time import GPUS, launches
 from tests.kernels.triton.jobs import JOBS
 
 HOPPER = GPUS["sm_90"][1]
-TILES = tuning.choose("sm_90", "prefill", 128, half=True, crowded=False)
+TILES = tuning.choose("sm_90", "prefill", 128, half=True, extra_tiles=False)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ struct Backward : Block<P> {
     if constexpr (I < VALUE && !P::INVARIANT)
       if (direct) {
         Matrix staged = part(F::in_pairs(I) ? paired_queries : queries, F::ROWS, I);
-        Team<P> alone{1, {this}};
+        Bundle<P> alone{1, {this}};
         Group group{0, 1};
         for (int i = 0; i < active; i++) {
           group.lines[0] = dots[I] + i * TILE, group.rows[0][0] = staged.row(picked[i]);
@@ -156,12 +156,12 @@ struct Backward : Block<P> {
       auto span = spans[i];
       Stats stat = stats[picked[i]];
       int line = (i - chunk.first) * TILE;
-      auto step = [&](int k, int n, bool open, bool saturated, auto keep) INLINED {
+      auto step = [&](int k, int n, bool full, bool saturated, auto keep) INLINED {
         i64 j = start + k;
         vf x[SIDES], d_dots[SIDES];
         UNROLL
         for (int side = 0; side < SIDES; side++) x[side] = at(dots[side] + line + k);
-        vf score = open ? p.open_score(e, row, j, n, x) : p.score(e, row, j, n, x);
+        vf score = full ? p.unmasked_score(e, row, j, n, x) : p.score(e, row, j, n, x);
         // A score can pass a maximum that another lowering found.
         vf probability = exp_weight(-greater(vf{}, stat.top - score)) * stat.scale;
         probability = keep(probability, stat.scale > 0);
@@ -173,14 +173,14 @@ struct Backward : Block<P> {
         }
         vf d_score = keep(probability * slope, true);
         p.add_to_score(e, row, j, n, x, d_score, keep(probability * x[VALUE], true));
-        if (open) p.open_d_dots(e, row, j, n, x, d_score, d_dots);
+        if (full) p.unmasked_d_dots(e, row, j, n, x, d_score, d_dots);
         else p.d_dots(e, row, j, n, x, d_score, d_dots);
         d_dots[VALUE] = probability * weight;
         UNROLL
         for (int side = 0; side < SIDES; side++)
           at(dots[side] + line + k) = keep(d_dots[side], true);
       };
-      if (span.open && span.stop - span.first == TILE && stat.scale > 0 && !stat.saturated) {
+      if (span.full && span.stop - span.first == TILE && stat.scale > 0 && !stat.saturated) {
         UNROLL_BY(2)
         for (int k = 0; k < TILE; k += W)
           step(k, W, true, false, [](vf x, bool) INLINED { return x; });
@@ -190,7 +190,7 @@ struct Backward : Block<P> {
       for (int k = 0; k < TILE; k += W) {
         if (k < span.stop && k + W > span.first) {
           vi inside = B::within(span, k);
-          step(k, lanes_left(start + k, keys), span.open, stat.saturated,
+          step(k, lanes_left(start + k, keys), span.full, stat.saturated,
                [&](vf x, bool live) INLINED { return inside & splat(live) ? x : vf{}; });
         } else {
           UNROLL

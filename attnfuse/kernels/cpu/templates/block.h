@@ -59,11 +59,11 @@ struct Block : Features<P> {
     typename P::Row at;
     i64 first, stop;    // no key outside is visible
     const u8* summary;  // one byte a tile, or null
-    bool open;          // whether the open score holds, where there is no summary
+    bool full;          // whether the unmasked score holds, where there is no summary
   };
   // One row's part in the current tile.
   struct Span : Range {
-    bool open;
+    bool full;
   };
 
   P p;
@@ -97,7 +97,7 @@ struct Block : Features<P> {
       row.first = clamp(p.first(e, row.at), 0, keys);
       row.stop = clamp(p.stop(e, row.at), 0, keys);
       row.summary = nullptr;
-      row.open = !P::SUMMARIZED;
+      row.full = !P::SUMMARIZED;
       if constexpr (P::SUMMARIZED)
         if (p.summary()) trim(row, p.summary() + p.summary_line(e, row.at) * ceil_div(keys, TILE));
     }
@@ -154,10 +154,10 @@ struct Block : Features<P> {
     int found = 0, cut = 0;
     for (int i = 0, end = count; i < end; i++) {
       const Row& row = rows[i];
-      Span span{{0, TILE}, row.open};
+      Span span{{0, TILE}, row.full};
       if (P::SUMMARIZED && row.summary && row.stop > base) {
         if (!(row.summary[tile] & SOME_VISIBLE)) continue;
-        span.open = !(row.summary[tile] & SOME_MASKED);
+        span.full = !(row.summary[tile] & SOME_MASKED);
       }
       if (__builtin_expect(row.first > base || row.stop < base + TILE, 0)) {
         i64 first = max(row.first - base, i64(0)), stop = min(row.stop - base, i64(TILE));

@@ -18,17 +18,17 @@ constexpr bool is_direct(i64 rows) {
 
 constexpr int MOST_MEMBERS = 16;
 constexpr int STRETCH = 16;  // keys whose values are read through before the next ones
-constexpr int TURN = 4;      // the same in a team, where each key is a stream of its own
+constexpr int TURN = 4;      // the same in a bundle, where each key is a stream of its own
 
 // Blocks that are in the same tile, with the same hull and number of active rows. They take turns
 // every few keys, so that heads which lie together in each token are read nearly in memory order.
 template <class P>
-struct Team {
+struct Bundle {
   int size;
   Block<P>* blocks[MOST_MEMBERS];
 };
 
-// One group's rows in each member of a team.
+// One group's rows in each member of a bundle.
 struct Group {
   int number, count;                 // among the groups that pass over the tile
   float* lines[MOST_MEMBERS];        // TILE dots or weights to a row
@@ -57,25 +57,25 @@ constexpr float shrinkage() {
 }
 
 // A group's dots. Lanes run along the features, PANEL keys at a time, and W keys' sums are folded
-// into one vector. A dot's bits depend on neither M nor the team.
+// into one vector. A dot's bits depend on neither M nor the bundle.
 template <int I, int M, class P>
-OUTLINE void dot_directly(const Team<P>& team, const Group& group) {
+OUTLINE void dot_directly(const Bundle<P>& bundle, const Group& group) {
   constexpr bool paired = Features<P>::in_pairs(I), bytes = Features<P>::in_bytes(I);
   constexpr int STEP = paired || bytes ? 2 * W : W;
   // Features to a prefetch.
   constexpr int SPAN = max(STEP, P::BYTES[I] ? LINE * P::HEAD[I] / P::BYTES[I] : 0);
   if constexpr (P::FEATURE_RUN[I] == 1)
-    if (Across<I, P> tile(*team.blocks[0]); tile.has_adjacent_keys())
+    if (Across<I, P> tile(*bundle.blocks[0]); tile.has_adjacent_keys())
       return tile.template dot<M>(group.rows[0], group.lines[0]);
-  const Range hull = team.blocks[0]->hull;
-  const Prefetcher<I, P> prefetcher(*team.blocks[0], team.size, group.number, group.count);
+  const Range hull = bundle.blocks[0]->hull;
+  const Prefetcher<I, P> prefetcher(*bundle.blocks[0], bundle.size, group.number, group.count);
   for (int k = hull.first / W * W; k < hull.stop; k += W) {
     vf parts[MOST_MEMBERS][M][W / PANEL];
     ROLLED
     for (int part = 0; part < W / PANEL; part++) {
       ROLLED
-      for (int member = 0; member < team.size; member++) {
-        const Block<P>& block = *team.blocks[member];
+      for (int member = 0; member < bundle.size; member++) {
+        const Block<P>& block = *bundle.blocks[member];
         const auto* places = block.places + k + part * PANEL;
         vf sums[M][PANEL];
         UNROLL
@@ -112,7 +112,7 @@ OUTLINE void dot_directly(const Team<P>& team, const Group& group) {
       }
     }
     ROLLED
-    for (int member = 0; member < team.size; member++) {
+    for (int member = 0; member < bundle.size; member++) {
       UNROLL
       for (int m = 0; m < M; m++)
         at(group.lines[member] + m * TILE + k) =
@@ -180,21 +180,21 @@ INLINE void weigh_panel(const Block<P>& block, const Group& group, int member, R
 
 // Adds the tile's weighted values to a group's results.
 template <int M, class P>
-OUTLINE void weigh_directly(const Team<P>& team, const Group& group) {
+OUTLINE void weigh_directly(const Bundle<P>& bundle, const Group& group) {
   constexpr int VECTORS = ceil_div(P::HEAD[P::PRODUCTS], W), REST = VECTORS % PANEL;
   if constexpr (P::FEATURE_RUN[P::PRODUCTS] == 1)
-    if (Across<P::PRODUCTS, P> tile(*team.blocks[0]); tile.has_adjacent_keys())
+    if (Across<P::PRODUCTS, P> tile(*bundle.blocks[0]); tile.has_adjacent_keys())
       return tile.template weigh<M>(group.lines[0], group.rows[0]);
-  const Range hull = team.blocks[0]->hull;
-  const Prefetcher<P::PRODUCTS, P> prefetcher(*team.blocks[0], team.size, group.number,
+  const Range hull = bundle.blocks[0]->hull;
+  const Prefetcher<P::PRODUCTS, P> prefetcher(*bundle.blocks[0], bundle.size, group.number,
                                               group.count);
   constexpr int bytes = P::STORED_BYTES[P::PRODUCTS];  // narrow values go twice as far
-  const int turn = team.size > 1 ? TURN << (bytes == 1 || bytes == 2) : STRETCH << (bytes == 1);
+  const int turn = bundle.size > 1 ? TURN << (bytes == 1 || bytes == 2) : STRETCH << (bytes == 1);
   for (int start = hull.first / W * W; start < hull.stop; start += turn) {
     Range keys{start, min(start + turn, hull.stop + hull.stop % 2)};
     ROLLED
-    for (int member = 0; member < team.size; member++) {
-      const Block<P>& block = *team.blocks[member];
+    for (int member = 0; member < bundle.size; member++) {
+      const Block<P>& block = *bundle.blocks[member];
       size_t piece = 0;
       auto prefetch = [&](auto count) INLINED {
         prefetcher.template send<PANEL * W, count.value>(member, start, piece);

@@ -78,31 +78,35 @@ INLINE vf remainder_of(vf x, vf whole) {
 // (2^r - 1) / r on [-1/2, 1/2], fitted at Chebyshev nodes. The highest power comes first.
 constexpr float SLOPE[] = {1.54614478e-4f, 1.33908668e-3f, 9.61805694e-3f,
                            5.55035695e-2f, 0.240226507f,   0.693147182f};
-INLINE vf exp2_slope(vf r) {
-  vf y = splat(SLOPE[0]);
+
+// N vectors take each step together, since one alone would wait on its own last step.
+template <int N, class F>
+INLINE void in_step(F step) {
   UNROLL
-  for (int power = 1; power < 6; power++) y = fma(y, r, splat(SLOPE[power]));
-  return y;
+  for (int n = 0; n < N; n++) step(n);
+}
+template <int N>
+INLINE void exp2_slopes(const vf (&r)[N], vf (&y)[N]) {
+  in_step<N>([&](int n) INLINED { y[n] = splat(SLOPE[0]); });
+  UNROLL
+  for (int power = 1; power < 6; power++)
+    in_step<N>([&](int n) INLINED { y[n] = fma(y[n], r[n], splat(SLOPE[power])); });
+}
+INLINE vf exp2_slope(vf r) {
+  vf y[1];
+  return exp2_slopes<1>({r}, y), y[0];
 }
 
-// exp(x) for x <= 88, as a softmax needs it: what would be subnormal is zero. N vectors take each
-// step together, since one alone would wait on its own last step.
+// exp(x) for x <= 88, as a softmax needs it: what would be subnormal is zero.
 template <int N>
 INLINE void exp_weights(vf (&x)[N]) {
   vf rounded[N], r[N];
-  auto step = [](auto f) INLINED {
-    UNROLL
-    for (int n = 0; n < N; n++) f(n);
-  };
-  step([&](int n) INLINED { x[n] = greater(splat(-88.0f), x[n]); });
-  step([&](int n) INLINED { rounded[n] = fma(x[n], splat(LOG2E), splat(ROUNDER)); });
-  step([&](int n) INLINED { r[n] = remainder_of(x[n], rounded[n] - ROUNDER); });
-  step([&](int n) INLINED { x[n] = splat(SLOPE[0]); });
-  UNROLL
-  for (int power = 1; power < 6; power++)
-    step([&](int n) INLINED { x[n] = fma(x[n], r[n], splat(SLOPE[power])); });
-  step([&](int n) INLINED { x[n] = fma(x[n], r[n], splat(1.0f)); });
-  step([&](int n) INLINED { x[n] *= vf(vu(rounded[n]) << 23); });
+  in_step<N>([&](int n) INLINED { x[n] = greater(splat(-88.0f), x[n]); });
+  in_step<N>([&](int n) INLINED { rounded[n] = fma(x[n], splat(LOG2E), splat(ROUNDER)); });
+  in_step<N>([&](int n) INLINED { r[n] = remainder_of(x[n], rounded[n] - ROUNDER); });
+  exp2_slopes(r, x);
+  in_step<N>([&](int n) INLINED { x[n] = fma(x[n], r[n], splat(1.0f)); });
+  in_step<N>([&](int n) INLINED { x[n] *= vf(vu(rounded[n]) << 23); });
 }
 INLINE vf exp_weight(vf x) {
   vf one[] = {x};

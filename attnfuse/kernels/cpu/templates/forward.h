@@ -39,7 +39,7 @@ struct Partial {
   }
 };
 
-// One thread's scratch memory. The blocks of a team share out its rows.
+// One thread's scratch memory. The blocks of a bundle share out its rows.
 template <class P>
 struct Scratch {
   using F = Features<P>;
@@ -82,24 +82,24 @@ struct Forward : Block<P> {
     for (int i = 0; i < count; i++) partials[i].clear();
   }
 
-  // Takes a team of blocks through one split of their keys.
-  OUTLINE static void attend(Forward* team, int members, i64 split, i64 splits) {
+  // Takes a bundle of blocks through one split of their keys.
+  OUTLINE static void attend(Forward* bundle, int members, i64 split, i64 splits) {
     i64 first = INT64_MAX, stop = 0;
     for (int m = 0; m < members; m++)
-      if (auto own = team[m].tiles(); own.stop)
+      if (auto own = bundle[m].tiles(); own.stop)
         first = min(first, own.first), stop = max(stop, own.stop);
     if (!stop) return;
     i64 tiles = stop - first;
     for (i64 tile = first + tiles * split / splits; tile < first + tiles * (split + 1) / splits;
          tile++) {
-      Team<P> alike;
+      Bundle<P> alike;
       alike.size = 0;
       const B* before = nullptr;
       for (int m = 0; m < members; m++) {
-        before = team[m].enter(tile, before) ? team + m : nullptr;
+        before = bundle[m].enter(tile, before) ? bundle + m : nullptr;
         if (!before) continue;
-        if (alike.size && !team[m].is_like(*alike.blocks[0])) attend_tile(alike), alike.size = 0;
-        alike.blocks[alike.size++] = team + m;
+        if (alike.size && !bundle[m].is_like(*alike.blocks[0])) attend_tile(alike), alike.size = 0;
+        alike.blocks[alike.size++] = bundle + m;
       }
       if (alike.size) attend_tile(alike);
     }
@@ -109,35 +109,35 @@ struct Forward : Block<P> {
     return active == other.active && B::hull.first == other.hull.first &&
            B::hull.stop == other.hull.stop;
   }
-  static Forward& member(const Team<P>& team, int n) {
-    return *static_cast<Forward*>(team.blocks[n]);
+  static Forward& member(const Bundle<P>& bundle, int n) {
+    return *static_cast<Forward*>(bundle.blocks[n]);
   }
 
-  OUTLINE static void attend_tile(const Team<P>& team) {
-    if (!member(team, 0).direct) member(team, 0).attend_staged();
-    else if constexpr (!P::INVARIANT) attend_directly(team);
+  OUTLINE static void attend_tile(const Bundle<P>& bundle) {
+    if (!member(bundle, 0).direct) member(bundle, 0).attend_staged();
+    else if constexpr (!P::INVARIANT) attend_directly(bundle);
   }
 
-  static void attend_directly(const Team<P>& team) {
-    const int active = team.blocks[0]->active;
+  static void attend_directly(const Bundle<P>& bundle) {
+    const int active = bundle.blocks[0]->active;
     each<P::PRODUCTS>([&](auto i) {
       constexpr int I = decltype(i)::value;
       each_group(active, [&](auto m, int first) {
-        dot_directly<I, decltype(m)::value>(team, group_of(team, I, first));
+        dot_directly<I, decltype(m)::value>(bundle, group_of(bundle, I, first));
       });
     });
-    for (int n = 0; n < team.size; n++)
-      member(team, n).template exponentiate<F::in_pairs(VALUE)>({0, active});
+    for (int n = 0; n < bundle.size; n++)
+      member(bundle, n).template exponentiate<F::in_pairs(VALUE)>({0, active});
     each_group(active, [&](auto m, int first) {
-      weigh_directly<decltype(m)::value>(team, group_of(team, VALUE, first));
+      weigh_directly<decltype(m)::value>(bundle, group_of(bundle, VALUE, first));
     });
   }
   // The active rows from `first` on, for one product or the values.
-  OUTLINE static Group group_of(const Team<P>& team, int product, int first) {
+  OUTLINE static Group group_of(const Bundle<P>& bundle, int product, int first) {
     Group group;
-    group.number = first / GROUP, group.count = ceil_div(team.blocks[0]->active, GROUP);
-    for (int n = 0; n < team.size; n++) {
-      Forward& f = member(team, n);
+    group.number = first / GROUP, group.count = ceil_div(bundle.blocks[0]->active, GROUP);
+    for (int n = 0; n < bundle.size; n++) {
+      Forward& f = member(bundle, n);
       Matrix rows = product == VALUE ? f.results() : f.queries_of(product);
       group.lines[n] = f.dots[product == VALUE ? 0 : product] + first * TILE;
       for (int m = 0; m < min(GROUP, f.active - first); m++)
@@ -185,11 +185,11 @@ struct Forward : Block<P> {
       const int line = (i - chunk.first) * TILE;
       Partial<P>& partial = partials[picked[i]];
       vf scores[TILE / W];
-      if (spans[i].open && spans[i].stop - spans[i].first == TILE) {
+      if (spans[i].full && spans[i].stop - spans[i].first == TILE) {
         const auto row = rows[picked[i]].at;
         UNROLL_BY(4)
         for (int k = 0; k < TILE; k += W)
-          scores[k / W] = p.open_score(e, row, start + k, W, dots_at(line + k).of);
+          scores[k / W] = p.unmasked_score(e, row, start + k, W, dots_at(line + k).of);
       } else {
         score_in_part(i, line);
         UNROLL
@@ -239,7 +239,7 @@ struct Forward : Block<P> {
       if (k < span.stop && k + W > span.first) {
         int n = lanes_left(start + k, keys);
         Dots x = dots_at(line + k);
-        vf found = span.open ? p.open_score(e, row, start + k, n, x.of)
+        vf found = span.full ? p.unmasked_score(e, row, start + k, n, x.of)
                              : p.score(e, row, start + k, n, x.of);
         score = B::within(span, k) ? found : score;
       }
@@ -319,12 +319,12 @@ i64 forward(Arguments arguments, Threads threads) {
 
   schedule.threads.share(schedule.items, [&](i64 number, i64 thread) {
     Item item = schedule[number];
-    Forward<P>* team = &blocks[thread * schedule.members];
-    for (int m = 0; m < item.members; m++) team[m].begin(p, item, m, scratch[thread]);
-    Forward<P>::attend(team, item.members, item.split, item.splits);
+    Forward<P>* bundle = &blocks[thread * schedule.members];
+    for (int m = 0; m < item.members; m++) bundle[m].begin(p, item, m, scratch[thread]);
+    Forward<P>::attend(bundle, item.members, item.split, item.splits);
     if (item.splits > 1) {
       Partial<P>* partials = scratch[thread].partials;
-      i64 count = item.members * team->count;
+      i64 count = item.members * bundle->count;
       auto kept = [&](i64 split, int i) -> Partial<P>& {
         return saved[item.saved + split * count + i];
       };
@@ -335,7 +335,7 @@ i64 forward(Arguments arguments, Threads threads) {
       for (i64 split = 0; split < item.splits; split++)
         for (int i = 0; i < count; i++) partials[i].absorb(kept(split, i));
     }
-    for (int m = 0; m < item.members; m++) team[m].finish();
+    for (int m = 0; m < item.members; m++) bundle[m].finish();
   });
   return DONE;
 }

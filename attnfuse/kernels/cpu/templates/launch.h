@@ -15,7 +15,7 @@ struct Threads {
   void (*parallel)(void (*)(void*), void*, unsigned, unsigned);
   i64 count;
 
-  // All or one: given a smaller team, the runtime would end the other threads.
+  // All or one: given fewer threads, the runtime would end the other threads.
   Threads worth(double multiply_adds) const { return {parallel, multiply_adds < 1e5 ? 1 : count}; }
 
   // Calls task(item, thread) for every item, each going to the next free thread.

@@ -6,7 +6,7 @@
 namespace attnfuse {
 
 // A block of an entry's rows, over one split of its keys. In decoding, heads that lie together in
-// each token make a team: `members` entries, with a block each.
+// each token make a bundle: `members` entries, with a block each.
 struct Item {
   i64 entry, members, first_row, height;
   i64 split, splits;
@@ -27,8 +27,8 @@ struct Job {
     return rows == job.rows && keys == job.keys && first_entry == job.first_entry + job.entries;
   }
   i64 blocks() const { return ceil_div(rows, height); }
-  i64 teams() const { return entries / members; }
-  i64 items() const { return teams() * blocks() * splits; }
+  i64 bundles() const { return entries / members; }
+  i64 items() const { return bundles() * blocks() * splits; }
   i64 most_splits() const { return max(keys / (2 * TILE), i64(1)); }
 
   // Whether a key of the first entry is followed in memory by the same key of the second.
@@ -44,9 +44,9 @@ struct Job {
     });
     return adjacent;
   }
-  // The largest team that divides the heads, fits the scratch memory and leaves enough items.
+  // The largest bundle that divides the heads, fits the scratch memory and leaves enough items.
   template <class P>
-  i64 team_size(const P& p, i64 wanted) const {
+  i64 bundle_size(const P& p, i64 wanted) const {
     if (!is_direct<P>(rows) || !is_interleaved(p)) return 1;
     i64 size = min(min(p.heads(), i64(MOST_MEMBERS)), min(Features<P>::ROWS, 2 * CHUNK) / rows);
     while (size > 1 && (p.heads() % size || entries / size * most_splits() < wanted)) size--;
@@ -58,8 +58,8 @@ struct Job {
   void cut(const P& p, i64 wanted, i64 threads) {
     i64 most_rows = clamp(entries * rows / wanted / CHUNK * CHUNK, CHUNK, Features<P>::ROWS);
     height = min(rows, even_block<P>(rows, most_rows)), splits = 1;
-    members = team_size(p, min(wanted, threads));
-    i64 units = teams() * blocks();
+    members = bundle_size(p, min(wanted, threads));
+    i64 units = bundles() * blocks();
     if (P::INVARIANT || units >= wanted) return;
     splits = ceil_div(wanted, units);
     while (wanted >= threads && units * splits % threads) splits++;
@@ -71,8 +71,8 @@ struct Job {
     // Late rows go first: under a causal mask they take longest. With many entries the order
     // matters less than finishing one while its keys are cached.
     bool by_entry = entries > 2 * threads || threads == 1;
-    i64 entry = by_entry ? unit / blocks() : unit % teams();
-    i64 block = blocks() - 1 - (by_entry ? unit % blocks() : unit / teams());
+    i64 entry = by_entry ? unit / blocks() : unit % bundles();
+    i64 block = blocks() - 1 - (by_entry ? unit % blocks() : unit / bundles());
     return {first_entry + entry * members,
             members,
             block * height,
@@ -87,7 +87,7 @@ struct Job {
 template <class P>
 struct Schedule {
   Threads threads;
-  i64 items = 0, saved = 0, members = 1;  // the last, of the largest team
+  i64 items = 0, saved = 0, members = 1;  // the last, of the largest bundle
   i64 count = 0;
   Buffer<Job> jobs;
 

@@ -11,7 +11,7 @@ INLINE u8 scan_tile(const P& p, const typename P::Entry& e, const typename P::Ro
   vi visible{}, masked{};
   auto scan = [&](i64 j, int n) INLINED {
     visible |= p.visible(e, r, j, n) & first_lanes(n);
-    masked |= ~p.open(e, r, j, n) & first_lanes(n);
+    masked |= ~p.unmasked(e, r, j, n) & first_lanes(n);
   };
   i64 j = start;
   for (; j + W <= stop; j += W) scan(j, W);

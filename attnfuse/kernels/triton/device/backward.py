@@ -40,15 +40,15 @@ def row_gradients(a: tl.tuple, tiles: tl.tensor, P: tl.constexpr) -> None:
             P.add_sink_terms(a, b, rows, (-share * delta,))
 
     tile, end, whole = key_tiles(a, b, rows, key_count, P)
-    needy = needs_hidden_keys(a, r, stats[0], P)
+    sees_hidden = needs_hidden_keys(a, r, stats[0], P)
     if P.GOES_BACK:
-        goes_back = tl.max(needy.to(tl.int32)) != 0
+        goes_back = tl.max(sees_hidden.to(tl.int32)) != 0
         tile = tl.where(goes_back, 0, tile)
         end = tl.where(goes_back, tl.cdiv(key_count, P.KEYS), end)
     sums = _zeros(P.ROWS, P)
     while tile < end:
-        start, middle, tile = next_key_run(a, b, r, tile, end, whole, key_count, needy, P)
-        if P.OPENS:
+        start, middle, tile = next_key_run(a, b, r, tile, end, whole, key_count, sees_hidden, P)
+        if P.HAS_FULL_TILES:
             sums = _over_keys(a, b, r, held, stats, sums, start, middle, key_count, True, P)
         sums = _over_keys(a, b, r, held, stats, sums, middle, tile, key_count, False, P)
     for n in tl.static_range(P.PRODUCTS):
@@ -71,9 +71,11 @@ def key_gradients(a: tl.tuple, tiles: tl.tensor, P: tl.constexpr) -> None:
     while tile < end:
         window = tile + tl.arange(0, P.WINDOW)[None, :]
         r = P.rows(a, window * P.ROWS + tl.arange(0, P.ROWS)[:, None], row_count)
-        needy = needs_hidden_keys(a, r, P.stats(a, b, r)[0], P)
-        start, middle, tile = first_run(classify(a, b, r, own, key_count, needy, P), tile, end, P)
-        if P.OPENS:
+        sees_hidden = needs_hidden_keys(a, r, P.stats(a, b, r)[0], P)
+        start, middle, tile = first_run(
+            classify(a, b, r, own, key_count, sees_hidden, P), tile, end, P
+        )
+        if P.HAS_FULL_TILES:
             sums = _over_rows(a, b, k, held, sums, start, middle, row_count, True, P)
         sums = _over_rows(a, b, k, held, sums, middle, tile, row_count, False, P)
     for n in tl.static_range(P.PRODUCTS):
@@ -91,17 +93,17 @@ def _over_keys(
     start: tl.tensor,
     stop: tl.tensor,
     key_count: tl.tensor,
-    OPEN: tl.constexpr,
+    FULL: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
     pages = look_up(a, b, start, key_count, P)
     for tile in range(start, stop):
         key = tile * P.KEYS + tl.arange(0, P.KEYS)
-        k, stored = lanes(key[None, :], key_count, OPEN), lanes(key[:, None], key_count, OPEN)
+        k, stored = lanes(key[None, :], key_count, FULL), lanes(key[:, None], key_count, FULL)
         stored = stored + pages
         pages = look_up(a, b, tile + 1, key_count, P)
         products, sides = multiply(a, b, r, stored, held, P)
-        d_products, seeds = _cotangents(a, b, r, k, products, stats, OPEN, P)
+        d_products, seeds = _cotangents(a, b, r, k, products, stats, FULL, P)
         if P.SCORE_TERMS:  # noqa: SIM102
             if tl.program_id(1) == 0:
                 P.add_score_terms(a, b, r, k, seeds)
@@ -119,14 +121,14 @@ def _over_rows(
     start: tl.tensor,
     stop: tl.tensor,
     row_count: tl.tensor,
-    OPEN: tl.constexpr,
+    FULL: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
     for tile in range(start, stop):
         row = tile * P.ROWS + tl.arange(0, P.ROWS)
         r = P.rows(a, row[None, :], row_count)
         products, sides = multiply(a, b, k, P.rows(a, row[:, None], row_count), held, P)
-        d_products = _cotangents(a, b, r, k, products, P.stats(a, b, r), OPEN, P)[0]
+        d_products = _cotangents(a, b, r, k, products, P.stats(a, b, r), FULL, P)[0]
         sums = _accumulated(sums, d_products, sides, P)
     return sums
 
@@ -139,13 +141,13 @@ def _cotangents(
     k: tl.tuple,
     products: tl.tuple,
     stats: tl.tuple,
-    OPEN: tl.constexpr,
+    FULL: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
     """The cotangent of each product, and what the terms of the score and weight start from."""
     top, total, delta, dominant_delta = stats
-    if OPEN:  # noqa: SIM108
-        scores = P.open_score(a, b, r, k, products)
+    if FULL:  # noqa: SIM108
+        scores = P.unmasked_score(a, b, r, k, products)
     else:
         scores = P.score(a, b, r, k, products)
     live = r[0] & k[0] & (total > 0)
@@ -163,8 +165,8 @@ def _cotangents(
         dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)
     slopes = tl.where(dominates, -dominant_delta, d_probabilities - delta)
     seeds = products + (probabilities * slopes, probabilities * d_weights)
-    if OPEN:  # noqa: SIM108
-        d_dots = P.open_d_dots(a, b, r, k, seeds)
+    if FULL:  # noqa: SIM108
+        d_dots = P.unmasked_d_dots(a, b, r, k, seeds)
     else:
         d_dots = P.d_dots(a, b, r, k, seeds)
     return d_dots + (weights,), seeds

@@ -40,7 +40,7 @@ def attend(a: tl.tuple, scratch: tl.tensor, row_tiles: tl.tensor, P: tl.constexp
     state = _empty_state(P)
     while tile < end:
         start, middle, tile = next_key_run(a, b, r, tile, end, whole, key_count, False, P)
-        if P.OPENS:
+        if P.HAS_FULL_TILES:
             state = _fold(a, b, r, queries, state, start, middle, key_count, True, P)
         state = _fold(a, b, r, queries, state, middle, tile, key_count, False, P)
 
@@ -105,7 +105,7 @@ def _fold(
     start: tl.tensor,
     stop: tl.tensor,
     key_count: tl.tensor,
-    OPEN: tl.constexpr,
+    FULL: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
     """Take the key tiles [start, stop) into the state."""
@@ -113,13 +113,13 @@ def _fold(
     pages = look_up(a, b, start, key_count, P)
     for tile in range(start, stop):
         key = tile * P.KEYS + tl.arange(0, P.KEYS)
-        k, stored = lanes(key[None, :], key_count, OPEN), lanes(key[:, None], key_count, OPEN)
+        k, stored = lanes(key[None, :], key_count, FULL), lanes(key[:, None], key_count, FULL)
         stored = stored + pages
         pages = look_up(a, b, tile + 1, key_count, P)
 
         products = multiply(a, b, r, stored, queries, P)[0]
-        if OPEN:
-            scores = P.open_score(a, b, r, k, products)
+        if FULL:
+            scores = P.unmasked_score(a, b, r, k, products)
         else:
             scores = tl.where(k[0], P.score(a, b, r, k, products), float("-inf"))
         top, shift, decay = _raised(top, tl.max(scores, 1))
@@ -182,8 +182,8 @@ def _finish(
 ) -> None:
     """Go back for hidden keys if they matter, add the sink, normalise and write."""
     if P.GOES_BACK:
-        needy = needs_hidden_keys(a, rows, tl.maximum(state[0], P.sink(a, b, rows)), P)
-        if tl.max(needy.to(tl.int32), 0) != 0:
+        sees_hidden = needs_hidden_keys(a, rows, tl.maximum(state[0], P.sink(a, b, rows)), P)
+        if tl.max(sees_hidden.to(tl.int32), 0) != 0:
             tiles = tl.cdiv(key_count, P.KEYS)
             state = _fold(a, b, r, hold(a, b, r, P), _empty_state(P), 0, tiles, key_count, False, P)
     top, total, values = state
@@ -194,7 +194,7 @@ def _finish(
         total = total * scale + exp(sink - shift)
 
     f = _own_features(P)
-    result = values * tl.div_rn(scale, total)[:, None] * P.value_scale(a, b, f)
+    result = values * tl.div_rn(scale, total)[:, None] * P.row_weight(a, b, r)
     nan = rows[0] & (total != total)
     if not P.EMPTY_IS_ZERO:
         nan = nan | (rows[0] & (total == 0))

@@ -1,6 +1,6 @@
 """What the forward and backward kernels share: tiles, their products, and which ones to visit.
 
-A tile is hidden, open (no mask applies) or partial. Kernels visit *runs*: some open tiles, then
+A tile is hidden, full (no mask applies) or partial. Kernels visit *runs*: some full tiles, then
 some partial ones. Each kind has a counted loop with no branch in it, which Triton can pipeline.
 """
 
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from attnfuse.ir import program
 
-HIDDEN, OPEN, PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+HIDDEN, FULL, PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 KEY_TILE = tl.constexpr(program.KEY_TILE)
 SOME_VISIBLE, SOME_MASKED = tl.constexpr(program.SOME_VISIBLE), tl.constexpr(program.SOME_MASKED)
 
@@ -126,11 +126,11 @@ def classify(
     r: tl.tuple,
     tile: tl.tensor,
     key_count: tl.tensor,
-    needy: tl.tensor,
+    sees_hidden: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tensor:
     """The kind of each of P.WINDOW tiles. Dimension 0 of `r` runs over a tile's rows, and
-    dimension 1 of either `r` or `tile` over the tiles. `needy` rows see every key."""
+    dimension 1 of either `r` or `tile` over the tiles. `sees_hidden` rows see every key."""
     start = tile * P.KEYS
     first, stop = _bounds(a, b, r, key_count, P)
     visible = (tl.maximum(first, start) < stop) & (first < start + P.KEYS)
@@ -142,10 +142,10 @@ def classify(
         visible = visible & ((bits & SOME_VISIBLE) != 0)
         masked = masked | ((bits & SOME_MASKED) != 0)
     if P.GOES_BACK:
-        visible = visible | needy
+        visible = visible | sees_hidden
     some_visible = tl.max((r[0] & visible).to(tl.int32), 0)
-    if P.OPENS:  # noqa: SIM108
-        kind = OPEN + tl.max((r[0] & masked).to(tl.int32), 0)
+    if P.HAS_FULL_TILES:  # noqa: SIM108
+        kind = FULL + tl.max((r[0] & masked).to(tl.int32), 0)
     else:
         kind = PARTIAL
     return some_visible * kind
@@ -153,11 +153,11 @@ def classify(
 
 @triton.jit
 def first_run(kinds: tl.tensor, base: tl.tensor, end: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    """Open tiles [start, middle) and partial ones [middle, stop) in the window at `base`."""
+    """Full tiles [start, middle) and partial ones [middle, stop) in the window at `base`."""
     lane = tl.arange(0, P.WINDOW)
     kinds = tl.where(base + lane < end, kinds, HIDDEN)
     start = tl.min(tl.where(kinds != HIDDEN, lane, P.WINDOW), 0)
-    middle = tl.min(tl.where((lane >= start) & (kinds != OPEN), lane, P.WINDOW), 0)
+    middle = tl.min(tl.where((lane >= start) & (kinds != FULL), lane, P.WINDOW), 0)
     stop = tl.min(tl.where((lane >= middle) & (kinds != PARTIAL), lane, P.WINDOW), 0)
     return base + start, base + middle, base + stop
 
@@ -185,14 +185,14 @@ def next_key_run(
     end: tl.tensor,
     whole: tl.tuple,
     key_count: tl.tensor,
-    needy: tl.tensor,
+    sees_hidden: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tuple:
     """The first run of key tiles in [tile, end). `whole` comes from `key_tiles`."""
     if P.SUMMARISED:
         window = tile + tl.arange(0, P.WINDOW)[None, :]
-        run = first_run(classify(a, b, r, window, key_count, needy, P), tile, end, P)
-    elif P.OPENS:
+        run = first_run(classify(a, b, r, window, key_count, sees_hidden, P), tile, end, P)
+    elif P.HAS_FULL_TILES:
         early = tile < whole[0]
         middle = tl.where(early, tile, tl.minimum(tl.maximum(whole[1], tile), end))
         run = (tile, middle, tl.where(early, tl.minimum(whole[0], end), end))

@@ -1,0 +1,1 @@
+"""Every private API of PyTorch, Triton and transformers in use, to be checked on an upgrade."""

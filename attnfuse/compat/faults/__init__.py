@@ -1,0 +1,1 @@
+"""One workaround a file. Each says what upstream does wrong, and in which versions."""

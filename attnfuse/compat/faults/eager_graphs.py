@@ -1,0 +1,34 @@
+"""x"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from attnfuse.compat.dispatch import is_higher_order
+
+
+def runnable(module: fx.GraphModule) -> Callable[..., Any]:
+    """The graph as a function, with what Dynamo leaves to AOTAutograd made good."""
+    from torch.utils.checkpoint import checkpoint
+
+    def replayed(body: Any, *args: Any, **settings: Any) -> Any:
+        """Dynamo's own checkpoint would draw another dropout mask for backward."""
+        return checkpoint(body, *args, use_reentrant=False)
+
+    def set_data(tensor: torch.Tensor, *source: Any) -> torch.Tensor:
+        """`module.to()` sets a parameter to itself, which would cut it off from earlier graphs."""
+        if len(source) != 1 or source[0] is not tensor:
+            return tensor.set_(*source)
+        torch.autograd.graph.increment_version(tensor)
+        return tensor
+
+    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+        for node in part.graph.nodes:
+            if is_higher_order(node.target) and node.target.name() == "tag_activation_checkpoint":
+                node.target = replayed
+            elif node.target is torch.Tensor.set_ and not node.kwargs:
+                node.target = set_data
+        part.recompile()
+    return module.forward

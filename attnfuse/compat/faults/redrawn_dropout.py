@@ -1,0 +1,37 @@
+"""x"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+
+@contextmanager
+def never_recomputing(*ops: Any) -> Iterator[None]:
+    """Have backward keep the results of these ops and of random ones, whatever the memory budget.
+
+    Under `activation_memory_budget`, AOTAutograd (torch 2.11 to 2.14) recomputes them, so that
+    backward draws another dropout mask. A checkpoint restores the generator, and is left to that.
+    """
+    from torch._functorch import partitioners
+
+    choose = partitioners.choose_saved_values_set
+    replayed = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+    def is_kept(node: fx.Node) -> bool:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        return (is_random or node.target in ops) and node.meta.get("recompute") not in replayed
+
+    def with_kept(graph: fx.Graph, info: Any, memory_budget: float = 1) -> list[fx.Node]:
+        saved = choose(graph, info, memory_budget)
+        for node in filter(is_kept, info.required_fw_nodes if memory_budget < 1 else ()):
+            parts = node.users if isinstance(node.meta.get("val"), tuple | list) else [node]
+            saved = saved + [part for part in parts if part not in saved]
+        return saved
+
+    with mock.patch.object(partitioners, "choose_saved_values_set", with_kept):
+        yield

@@ -1,0 +1,106 @@
+"""Compiling with Inductor, and how its code calls attnfuse's ops."""
+
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from attnfuse.compat.dispatch import arguments, tree_leaves
+from attnfuse.compat.faults.fusion_order import _keep_order_when_fusing
+
+CACHE_KEY_EXTRAS = "unsafe_marked_cacheable_functions"
+
+
+def add_to_cache_key(name: str, value: str) -> None:
+    setting(CACHE_KEY_EXTRAS)[name] = value
+
+
+def config_for(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's own reading of `mode=` and `options=`, with its errors."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+
+
+def setting(name: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, name, None)
+
+
+def option_names() -> list[str]:
+    from torch._inductor import config
+
+    return list(config.get_config_copy())
+
+
+def has_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
+def compile_graph(module: fx.GraphModule, inputs: Any, config: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=config)
+
+
+def reset_cuda_graphs() -> None:
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is not None:
+        trees.reset_cudagraph_trees()
+
+
+def add_direct_call(op: Any, run: Callable[..., Any]) -> None:
+    """For Inductor's code, where tensors are plain and autograd is off, so that the dispatcher
+    would only cost time. It still takes the op if something is watching for ops."""
+    is_profiled, modes = torch._C._autograd._profiler_enabled, torch._C._len_torch_dispatch_stack
+
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        return op(*args, **kwargs) if kwargs or is_profiled() or modes() else run(*args)
+
+    op.direct = direct
+
+
+def teach_inductor(op: Any) -> None:
+    """Inductor is slow to import, so this waits until something else has done that."""
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or op in lowering.lowerings:
+        return
+    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
+    from torch._inductor.virtualized import V
+
+    def write_direct_call(node: Any, writeline: Any) -> None:
+        node.python_kernel_name += ".direct"
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    if hasattr(op, "direct"):
+        writer = custom.CustomCodegen(python=write_direct_call)
+        custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = writer
+    _keep_order_when_fusing()
+    lowering.make_fallback(op, warn=False)
+    call = lowering.lowerings[op]
+
+    @functools.wraps(call)
+    def after_its_readers(*args: Any, **kwargs: Any) -> Any:
+        """Inductor delays pointwise work, and would compute `cache * 2` after a later write."""
+        written = [actual for _, actual, writes in arguments(op, args, kwargs) if writes]
+        for tensor in tree_leaves(written):
+            if tensor is not None and (name := tensor.maybe_get_name()):
+                V.graph.mark_buffer_mutated(name)
+        return call(*args, **kwargs)
+
+    lowering.lowerings[op] = after_its_readers
+
+
+def computed_once(tensor: Any, strides: list[int]) -> Any:
+    """Keeps Inductor from working a tensor out again in each loop that reads it."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order(tensor, strides)

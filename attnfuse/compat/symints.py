@@ -1,0 +1,101 @@
+"""Symbolic sizes, and the shape environment that guards on them."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+
+def symbolic(number: Any) -> Any:
+    """A SymInt, SymFloat or SymBool as sympy, or as a Python number if it is constant."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    expr = number.node.expr
+    if expr.free_symbols:
+        return expr
+    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)]
+    return kind(expr)
+
+
+def symbols_of(number: Any) -> list[sympy.Expr]:
+    """Its expression before and after the shape environment's replacements."""
+    return [number.node._expr, number.node.expr]
+
+
+def example_of(shape_env: Any, expr: sympy.Expr) -> int | None:
+    """The value in the call being compiled; None if it depends on a tensor's contents."""
+    values = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
+    value = expr.xreplace(values)
+    return int(value) if not getattr(value, "free_symbols", None) else None
+
+
+def guess_of(number: Any) -> int:
+    """`guess`, for an int or a SymInt."""
+    return number if isinstance(number, int) else guess(number.node.shape_env, number.node.expr)
+
+
+def guess(shape_env: Any, expr: sympy.Expr) -> int:
+    """The example, with each symbol that has none at a small value within its range."""
+    unknown = [symbol for symbol in expr.free_symbols if example_of(shape_env, symbol) is None]
+    ranges = {symbol: shape_env.var_to_range[symbol] for symbol in unknown}
+    chosen = {s: sympy.Integer(min(max(r.lower, 2), r.upper)) for s, r in ranges.items()}
+    return example_of(shape_env, expr.xreplace(chosen)) or 0
+
+
+def floor_divide(size: Any, divisor: Any) -> Any:
+    """sympy's own `//` makes a fraction, which the shape environment cannot reason about."""
+    from torch.utils._sympy.functions import FloorDiv
+
+    return FloorDiv(sympy.sympify(size), sympy.sympify(divisor))
+
+
+def fixed_by_guards(shape_env: Any) -> dict[sympy.Expr, sympy.Expr]:
+    """Symbols and quotients that can take only one value, though they are still spelled out."""
+    fixed = {}
+    for condition in (guard.expr for guard in (shape_env.guards if shape_env else ())):
+        if isinstance(condition, sympy.Eq):
+            rest, term = shape_env.replace(condition.lhs - condition.rhs).as_coeff_Add()
+            factor, unknown = term.as_coeff_Mul()
+            if unknown.free_symbols and not (unknown.is_Add or unknown.is_Mul):
+                fixed[unknown] = -rest / factor
+    return fixed
+
+
+def always(shape_env: Any, condition: Any) -> bool:
+    return bool(shape_env._maybe_evaluate_static(condition))
+
+
+def guard(shape_env: Any, condition: Any) -> bool:
+    """Decide by the example, and make the compiled graph depend on the answer."""
+    return bool(shape_env.evaluate_expr(condition))
+
+
+def to_symint(shape_env: Any, expr: sympy.Expr) -> torch.SymInt:
+    return shape_env.create_symintnode(expr, hint=example_of(shape_env, expr))
+
+
+def emit_symbolic(graph: fx.Graph, expr: sympy.Expr, known: Mapping[sympy.Expr, fx.Node]) -> Any:
+    """Append the nodes that compute an expression from those of its symbols."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+
+    def rounding(function: Callable[..., int]) -> Any:
+        """Python's own would want a real number."""
+        return staticmethod(
+            lambda x, dtype: tracer.create_proxy("call_function", function, (x,), {})
+        )
+
+    class Emitter(PythonReferenceAnalysis):
+        ceil_to_int, floor_to_int = rounding(math.ceil), rounding(math.floor)
+        trunc_to_int, round_to_int = rounding(math.trunc), rounding(round)
+        int_truediv = staticmethod(operator.truediv)
+
+    proxies = {symbol: fx.Proxy(known[symbol], tracer) for symbol in expr.free_symbols}
+    result = sympy_interp(Emitter, proxies, expr)
+    return result.node if isinstance(result, fx.Proxy) else result

@@ -1,0 +1,1 @@
+"""Whatever rewrites or analyses a program, once for all the lowerings."""

@@ -1,0 +1,48 @@
+"""Moving scales off a product's features, which are many, onto its result.
+
+dot(q * s, k * t) = dot(q, k) * s * t        sum(p * (v * s)) = sum((p * s) * v)
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from attnfuse.ir.build import dot
+from attnfuse.ir.expr import ONE, Expr, apply
+from attnfuse.ir.primitives import ROUNDINGS, Op
+from attnfuse.ir.program import Site
+from attnfuse.ir.traversal import substitute
+
+_MOST_EXTREME = 2.0**24  # a constant beyond this is there to keep the sum in range
+
+
+@lru_cache(maxsize=1024)
+def unscaled(site: Site) -> Site:
+    products = {p: unscaled_product(site.key, *p.args) for p in site.products}
+    score = substitute(site.score, {p: plain * scale for p, (plain, scale) in products.items()})
+    value, scale = _split(site.value, site.feature, None)
+    return replace(site, score=score, value=value, weight=site.weight * scale)
+
+
+def unscaled_product(keys: Expr, feature: Expr, query: Expr, key: Expr) -> tuple[Expr, Expr]:
+    """The product, and the factor on it. `keys` is the key axis."""
+    (query, query_scale), (key, key_scale) = (_split(x, feature, keys) for x in (query, key))
+    return dot(feature, query, key), query_scale * key_scale
+
+
+def _split(x: Expr, feature: Expr, keys: Expr | None) -> tuple[Expr, Expr]:
+    """`(core, factor)` with x = core * factor, where the factor is constant along the features.
+
+    A factor moves if it is free, being constant along `keys` too, or if the product can then read
+    narrow numbers as they are stored. Its rounding is dropped, which is more exact.
+    """
+    bare, width = (x.args[0], 2) if x.op in ROUNDINGS else (x, 4)
+    for core, factor in {Op.MUL: (bare.args, bare.args[::-1]), Op.DIV: (bare.args,)}.get(
+        bare.op, ()
+    ):
+        is_extreme = factor.is_const() and not 1 / _MOST_EXTREME < abs(factor.value) < _MOST_EXTREME
+        is_free = keys is not None and keys not in factor.axes
+        is_narrow = core.op == Op.LOAD and core.value.dtype.itemsize < width
+        if feature in core.axes - factor.axes and (is_free or is_narrow) and not is_extreme:
+            rest, scale = _split(core, feature, keys)
+            return rest, scale * apply(bare.op, ONE, factor)
+    return x, ONE

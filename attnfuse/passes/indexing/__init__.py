@@ -1,0 +1,1 @@
+"""Where an element lies, through any chain of views and gathers."""

@@ -1,0 +1,1 @@
+"""From a product that a softmax feeds to the program that computes it."""

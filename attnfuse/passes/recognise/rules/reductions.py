@@ -1,0 +1,165 @@
+"""Matrix products, and the reductions along the keys that make up a softmax.
+
+These add three nodes to the IR, which `attnfuse.passes.weights` removes again:
+
+    softmax(score[, sink])      `value` is True if an empty row gives zero
+    reduce(key, body)           `value` is "sum", "max" or "logsumexp"
+    reduce(key, weight, value)  `value` is "attend": the sum of weight * value
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from attnfuse.ir import build, expr
+from attnfuse.ir.expr import Expr
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.ir.transforms.scales import unscaled_product
+from attnfuse.passes.capture.trace import PRODUCTS, SOFTMAXES, AtenOp, Value
+from attnfuse.passes.indexing.indices import Index, Point, axes_of
+from attnfuse.passes.indexing.sizes import Size, tidy
+from attnfuse.passes.indexing.views import replaced
+from attnfuse.passes.reasons import Decline
+from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
+from attnfuse.passes.recognise.rules.formulas import logaddexp
+from attnfuse.passes.recognise.rules.pointwise import cast
+
+_MOST_SINKS = 8
+_STATISTICS = {"sum": "sum", "amax": "max", "max": "max", "logsumexp": "logsumexp"}
+_JOIN: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "sum": Expr.__add__,
+    "max": functools.partial(expr.apply, Op.MAX),
+    "logsumexp": logaddexp,
+}
+
+
+def matrices(op: AtenOp) -> tuple[Value, Value]:
+    left, right = PRODUCTS[op.name]
+    return op.named[left], op.named[right]
+
+
+@rule(*PRODUCTS)
+def _product(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
+    if role is not Role.SCORE or reader.key is None or op.written:
+        raise Decline("it is computed once, outside the kernel")
+    if result.dtype not in FLOAT_DTYPES:
+        raise Decline(f"it computes in {result.dtype}", "use float32, bfloat16 or float16")
+    found = (_attend if op is reader.product else _score)(reader, op, point)
+    reader.origins.setdefault(found, []).append(result)
+    if "beta" not in op.named:
+        return found
+    alpha, beta = (
+        build.convert(reader.argument(op, op.named[n], ()), "float") for n in ("alpha", "beta")
+    )
+    if beta.is_const(0):  # the addend is ignored, NaNs and all
+        return found * alpha
+    return build.rounded(
+        found * alpha + reader.argument(op, op.args[0], point) * beta, result.dtype
+    )
+
+
+def _factor(reader: Reader, op: AtenOp, side: int, point: Point, inner: Index, role: Role) -> Expr:
+    *batch, row, column = point
+    there = (*batch, row, inner) if side == 0 else (*batch, inner, column)
+    return reader.read(matrices(op)[side], there, op.time, role)
+
+
+def _attend(reader: Reader, op: AtenOp, point: Point) -> Expr:
+    assert reader.key is not None
+    side, key = reader.weights_side, reader.space.along(reader.key)
+    reader.rows, features = point[side - 2].axes, point[-1 - side].axes
+    reader.features |= features
+    reader.space.splittable -= features
+    weight = _factor(reader, op, side, point, key, Role.SCORE)
+    value = _factor(reader, op, 1 - side, point, key, Role.KEY)
+    return Expr(Op.REDUCE, "float", (reader.key, weight, value), "attend")
+
+
+def _score(reader: Reader, op: AtenOp, point: Point) -> Expr:
+    assert reader.key is not None
+    *batch, row, column = point
+    if reader.space.extents[reader.key] == 1:  # the one key leaves no mark in an index
+        side = int(reader.sizes.shape(op.outputs[0])[-1] == 1)
+    elif reader.key not in axes_of(point):
+        raise Decline("one column of its scores is read apart from the others")
+    elif reader.key in axes_of(batch) or row.axes & column.axes:
+        raise Decline("the softmax does not run over one side of its product")
+    else:
+        side = int(reader.key in column.axes)
+    if any(Op.LOAD in variable.ops for index in point for variable, _ in index.terms):
+        raise Decline("its scores are gathered by index")
+    size = reader.sizes.shape(matrices(op)[0])[-1]
+    if size == 0:
+        raise Decline("its product is over nothing")
+    feature = reader.space.axis(f"d{op.time}", size)
+    reader.features.add(feature)
+    inner = reader.space.along(feature)
+    query = _factor(reader, op, 1 - side, point, inner, Role.QUERY)
+    key = _factor(reader, op, side, point, inner, Role.KEY)
+    product, scale = unscaled_product(reader.key, feature, query, key)
+    reader.origins.setdefault(product, []).append(op.outputs[0])
+    return product * scale
+
+
+@rule(*SOFTMAXES)
+def _softmax(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
+    if role is not Role.SCORE or reader.key is None or not point:
+        raise Decline("it is computed once, outside the kernel")
+    dim = op.named["dim"]
+    others = replaced(point, dim)
+    offset = point[dim] + reader.space.along(reader.key) * -1
+    if offset.terms or reader.key in axes_of(others) or not isinstance(offset.offset, int):
+        raise Decline(
+            "the softmax does not run over the keys that the values are summed over",
+            "check the softmax's `dim`",
+        )
+    reader.sink_columns_before = offset.offset
+    score, sinks = _row(reader, op, dim, point)
+    if result.dtype not in FLOAT_DTYPES:
+        raise Decline(f"it computes in {result.dtype}", "use float32, bfloat16 or float16")
+    sink = [functools.reduce(logaddexp, sinks)] if sinks else []
+    return Expr(Op.SOFTMAX, "float", (score, *sink), op.name == "_safe_softmax")
+
+
+@rule(*_STATISTICS)
+def _statistic(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
+    dims = op.named.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or []
+    simple = (
+        len(dims) == 1
+        and result is op.outputs[0]
+        and result.dtype in FLOAT_DTYPES
+        and op.args[0].sizes
+    )
+    if role is not Role.SCORE or reader.key is None or not simple or reader.key in axes_of(point):
+        raise Decline(f"`{op.describe()}` does not reduce along the keys")
+    dim = dims[0] % len(op.args[0].sizes)
+    full = point if op.named["keepdim"] else (*point[:dim], Index(), *point[dim:])
+    body, sinks = _row(reader, op, dim, full)
+    if not is_scored(body):
+        raise Decline("it is computed once, outside the kernel")
+    kind = _STATISTICS[op.name]
+    body = (
+        body
+        if result.dtype == torch.float32
+        else cast(reader, body, op.args[0].dtype, result.dtype)
+    )
+    return functools.reduce(_JOIN[kind], sinks, Expr(Op.REDUCE, "float", (reader.key, body), kind))
+
+
+def _row(reader: Reader, op: AtenOp, dim: int, point: Point) -> tuple[Expr, list[Expr]]:
+    """What `op` reduces: the element for each key, and those in any further columns."""
+    assert reader.key is not None
+    keys, length = reader.space.extents[reader.key], reader.sizes.shape(op.args[0])[dim]
+    extra = 0 if reader.sizes.same(length, keys) else tidy(length - keys)
+    before = reader.sink_columns_before if extra else 0
+    if not isinstance(extra, int) or not 0 <= before <= extra <= _MOST_SINKS:
+        raise Decline("the softmax runs over more or other keys than the values are summed over")
+
+    def element(index: Index) -> Expr:
+        return reader.read(op.args[0], replaced(point, dim, index), op.time)
+
+    columns: list[Size] = [n if n < before else keys + n for n in range(extra)]
+    return element(reader.space.along(reader.key) + before), [element(Index() + n) for n in columns]

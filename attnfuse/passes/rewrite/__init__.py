@@ -1,0 +1,1 @@
+"""Deciding what to replace, and splicing it into a copy of Dynamo's graph."""

@@ -1,0 +1,132 @@
+"""Why each softmax that survives a plan was left alone, and whether it is attention at all."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from attnfuse.compat import dispatch
+from attnfuse.passes.capture.trace import OPAQUE, SOFTMAXES, AtenOp, Trace, Value
+from attnfuse.passes.reasons import Decline, Trivial
+from attnfuse.passes.recognise.candidates import Flow, Survey
+from attnfuse.passes.recognise.rules.reductions import matrices
+from attnfuse.passes.rewrite.liveness import Liveness
+
+SPLIT_BEFORE = "its scores come from outside the graph"
+SPLIT_AFTER = "its weights leave the graph: they are returned, or live across a graph break"
+_JOIN = "remove the graph break (TORCH_LOGS=graph_breaks shows it), or compile the whole attention"
+_KEEP = "do not return the weights (in transformers: output_attentions=False), nor break the graph"
+_ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention")
+
+
+@dataclass(frozen=True)
+class LeftAlone:
+    softmax: AtenOp
+    decline: Decline
+    is_attention: bool
+    meets_values: bool = True
+
+
+def left_alone(
+    trace: Trace, survey: Survey, live: Liveness, reasons: Mapping[AtenOp, Decline]
+) -> list[LeftAlone]:
+    found = [
+        _traced(op, survey, reasons.get(op))
+        for op in survey.softmaxes
+        if op in live.ops and (op.name in SOFTMAXES or (op in reasons and _normalised(op, survey)))
+    ]
+    untraced = (op for op in trace.ops if op.name == OPAQUE)
+    found += [_untraced(op) for op in untraced if _is_softmax_or_attention(op.describe())]
+    return sorted(found, key=lambda site: site.softmax.time)
+
+
+def other_reader(value: Value, live: Liveness, obstacles: Mapping[Value, Decline]) -> Decline:
+    """Why scores or weights that a fused op would compute must still exist as a tensor."""
+    reader = live.reader_of(value)
+    is_weights = value.op is not None and value.op.name in SOFTMAXES
+    # What matters is the first reader that the kernel could not have absorbed.
+    while (result := _needed_result(reader, live)) is not None and _is_elementwise(reader, result):
+        if result in obstacles:
+            return obstacles[result]
+        reader = live.reader_of(result)
+    what = "weights" if is_weights else "scores"
+    if reader.owner is not None and reader.owner.op == "output":
+        return Decline(SPLIT_AFTER.replace("weights", what), _KEEP.replace("weights", what))
+    return Decline(
+        f"`{reader.describe()}` needs its {what} too", f"use the {what} only for this attention"
+    )
+
+
+def _needed_result(op: AtenOp, live: Liveness) -> Value | None:
+    return next((value for value in op.outputs if value in live.needed_by), None)
+
+
+def _is_elementwise(op: AtenOp, result: Value) -> bool:
+    return op.name != OPAQUE and any(str(v.sizes) == str(result.sizes) for v in op.inputs)
+
+
+def _normalised(exp: AtenOp, survey: Survey) -> bool:
+    """An exp is a softmax only if something normalises it."""
+    readers = (exp.outputs or exp.written)[0].storage.reads
+    return bool(survey.softmaxes[exp].statistics) or any(op.name == "sum" for op in readers)
+
+
+def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> LeftAlone:
+    source = survey.softmaxes[op]
+    is_matrix = len(op.args[0].sizes) > 2
+    if decline is None:
+        if op in survey.lost and _looks_like_scores(source, survey):
+            taker = survey.lost[op]
+            if taker.describe() == "output":
+                return LeftAlone(op, Decline(SPLIT_AFTER, _KEEP), is_matrix, meets_values=False)
+            return LeftAlone(op, _through("weights", taker), is_matrix)
+        reason = "its result is not multiplied with values, so it is not attention"
+        return LeftAlone(op, Decline(reason), is_attention=False, meets_values=False)
+    if source.products and all(map(_is_a_linear_layer, source.products)):
+        reason = (
+            "it normalises the result of a linear layer, as a router does, so it is not attention"
+        )
+        return LeftAlone(op, Decline(reason), is_attention=False)
+    if source.products:
+        return LeftAlone(op, decline, not isinstance(decline, Trivial))
+    terms = (total.args[0] for total in source.statistics if total.name == "sum")
+    if is_matrix and any(len(summed.sizes) > len(op.args[0].sizes) for summed in terms):
+        return LeftAlone(op, Decline("its scores sum terms that are not plain products"), True)
+    if source.untraced is not None and not survey.is_linear_attention(op):
+        return LeftAlone(op, _through("scores", source.untraced), is_matrix)
+    if source.from_outside and not survey.is_linear_attention(op):
+        return LeftAlone(op, Decline(SPLIT_BEFORE, _JOIN), is_matrix)
+    reason = "it does not normalise a product of queries and keys, so it is not attention"
+    return LeftAlone(op, Decline(reason), is_attention=False)
+
+
+def _through(what: str, opaque: AtenOp) -> Decline:
+    return Decline(f"its {what} pass through `{opaque.describe()}`, {opaque.why_opaque}")
+
+
+def _is_a_linear_layer(product: AtenOp) -> bool:
+    nodes = (matrix.root.node for matrix in matrices(product))
+    examples = (node.meta.get("example_value") for node in nodes if node is not None)
+    return any(isinstance(example, nn.Parameter) for example in examples)
+
+
+def _looks_like_scores(source: Flow, survey: Survey) -> bool:
+    """A batched product, other than that of some attention's weights and values."""
+    products = source.products.keys() - {candidate.product for candidate in survey.candidates}
+    return any(product.name in ("bmm", "baddbmm") for product in products)
+
+
+def _is_softmax_or_attention(name: str) -> bool:
+    return name == "softmax" or any(call in name for call in _ATTENTION_CALLS)
+
+
+def _untraced(op: AtenOp) -> LeftAlone:
+    assert op.owner is not None
+    example = op.owner.meta.get("example_value")
+    decline = _through("scores", op)
+    if not all(map(dispatch.is_plain_fake, dispatch.tensors_in(example))):
+        decline = Decline(
+            "its tensors are a subclass (such as DTensor), sparse, nested or under vmap",
+            "run attention on plain tensors (in tensor parallelism: use_local_output=True)",
+        )
+    return LeftAlone(op, decline, op.describe() != "softmax" or getattr(example, "ndim", 0) > 2)

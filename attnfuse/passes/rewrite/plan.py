@@ -1,0 +1,90 @@
+"""Everything that will be rewritten in one traced graph, and why the rest will not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from attnfuse.passes.capture.trace import AtenOp, Trace, Value, collecting
+from attnfuse.passes.indexing.sizes import Sizes
+from attnfuse.passes.reasons import Decline
+from attnfuse.passes.recognise.candidates import Survey
+from attnfuse.passes.recognise.saved import Exposure
+from attnfuse.passes.recognise.sites import Fusion, recognise
+from attnfuse.passes.rewrite.left_alone import LeftAlone, left_alone, other_reader
+from attnfuse.passes.rewrite.liveness import Liveness
+from attnfuse.passes.rewrite.overlaps import protect
+from attnfuse.passes.rewrite.writes import Write, is_cache_write, rewrite_writes
+
+
+@dataclass
+class Plan:
+    trace: Trace
+    fusions: list[Fusion] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    protected: dict[AtenOp, AtenOp | Value] = field(default_factory=dict)  # see overlaps.py
+    left_alone: list[LeftAlone] = field(default_factory=list)
+    errors: list[Exception] = field(default_factory=list)  # internal ones
+
+    @property
+    def replacements(self) -> dict[AtenOp, AtenOp | Value | None]:
+        found: dict[AtenOp, AtenOp | Value | None] = dict(self.protected)
+        for write in self.writes:
+            found |= dict.fromkeys(write.originals) | {write.originals[-1]: write.replacement}
+        return found | {f.root.op: f.result for f in self.fusions if f.root.op is not None}
+
+    @property
+    def delays(self) -> dict[AtenOp, AtenOp]:
+        """Each delayed write, in its original order, with the last site that it waits for."""
+        found = {write: f.root.op for f in self.fusions for write in f.delayed if f.root.op}
+        return {write: found[write] for write in sorted(found, key=lambda op: op.time)}
+
+
+def make_plan(
+    trace: Trace, rewrite_caches: bool, failed: Mapping[AtenOp, Exception] | None = None
+) -> Plan:
+    """`failed` holds the products of sites that an earlier plan could not splice."""
+    sizes, survey, plan = Sizes(trace.fake_mode.shape_env), Survey(trace), Plan(trace)
+    live, exposure = Liveness(trace, {}), Exposure(trace, sizes)
+    reasons: dict[AtenOp, Decline] = {}
+    fused: set[AtenOp] = set()
+    for candidate in survey.candidates:
+        if candidate.product in live.ops and candidate.product not in fused:
+            problems = [failed[candidate.product]] if failed and candidate.product in failed else []
+            if not problems:
+                with collecting(problems):
+                    plan.fusions.append(recognise(exposure, survey, candidate))
+                    fused.add(candidate.product)
+            for problem in problems:
+                decline = _as_reason(problem, plan)
+                reasons |= {op: decline for op in candidate.weights if op not in reasons}
+    plan.fusions.sort(key=lambda fusion: fusion.root.op.time if fusion.root.op else 0)
+    live = _drop_shared_scores(plan, reasons)
+    if rewrite_caches and not trace.has_tangents:
+        writes = [op for op in trace.ops if is_cache_write(op, bool(survey.candidates))]
+        with collecting(plan.errors):
+            plan.writes = rewrite_writes(trace, sizes, writes, plan.delays, live)
+    taken = plan.replacements
+    guarded = {op: protect(trace, op) for op in trace.ops if op in live.ops and op not in taken}
+    plan.protected = {op: safe for op, safe in guarded.items() if safe is not None}
+    plan.left_alone = left_alone(trace, survey, live, reasons)
+    return plan
+
+
+def _as_reason(problem: Exception, plan: Plan) -> Decline:
+    if isinstance(problem, Decline):
+        return problem
+    plan.errors.append(problem)
+    return Decline(f"attnfuse met an internal error there ({type(problem).__name__}: {problem})")
+
+
+def _drop_shared_scores(plan: Plan, reasons: dict[AtenOp, Decline]) -> Liveness:
+    """A site whose scores something else needs would only compute them twice."""
+    while True:
+        live = Liveness(plan.trace, plan.replacements)
+        wanted = [f for f in plan.fusions if f.root.op in live.ops]
+        shared = {f: v for f in wanted for v in f.consumed if v in live.needed_by}
+        plan.fusions = [fusion for fusion in wanted if fusion not in shared]
+        if not shared:
+            return live
+        for fusion, value in shared.items():
+            for op in fusion.candidate.weights:
+                reasons.setdefault(op, other_reader(value, live, fusion.obstacles))

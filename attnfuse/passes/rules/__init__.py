@@ -1,5 +1,0 @@
-"""How a Reader looks through each ATen operator. Importing this package registers the rules."""
-
-from attnfuse.passes.rules import factories, moves, placements, pointwise, reductions
-
-__all__ = ["factories", "moves", "placements", "pointwise", "reductions"]

@@ -1,0 +1,1 @@
+"""Programs built by hand, for callers that know their layout: `hf/` and `serving/`."""

@@ -1,0 +1,1 @@
+"""From an op in a graph to a running kernel."""

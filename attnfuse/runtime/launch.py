@@ -1,0 +1,218 @@
+"""Running a program on real tensors. A call's checks and kernel are found once per geometry."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from attnfuse.compat.dispatch import empty_on_cpu
+from attnfuse.errors import ProgramError
+from attnfuse.ir import text
+from attnfuse.ir.expr import Operand
+from attnfuse.ir.program import Program, Site, Summary, Update
+from attnfuse.ir.transforms.scales import unscaled
+from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.kernels.geometry import Geometry, bind, contiguous
+from attnfuse.kernels.lowering import Lowering
+from attnfuse.runtime import lowerings
+from attnfuse.runtime.memo import Memo
+
+P = TypeVar("P", bound=Program)
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    program: Any
+    geometry: Geometry
+    lowering: str
+    kernel: Any
+    shape: list[int]  # of the result
+    allocate: Callable[[], Tensor]  # the result
+    summary_shape: tuple[int, ...] | None
+
+
+class _Backward(NamedTuple):
+    wanted: tuple[int, ...]
+    deterministic: bool
+
+
+_plans = Memo()
+
+
+def parse(source: str, expected: type[P]) -> P:
+    program = text.loads(source)
+    if not isinstance(program, expected):
+        raise ProgramError(f"attnfuse: expected {expected.__name__}, not {type(program).__name__}")
+    return program
+
+
+def attention(
+    source: str,
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    summary: Tensor | None = None,
+    kernel: str | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The result, and the stats if the site has them. `kernel` forces a lowering."""
+    plan = _plan(Site, source, tensors, ints, kernel)
+    site, device = plan.program, plan.geometry.device
+    _require_summary(summary, plan)
+    if out is None:
+        out = plan.allocate()
+    else:
+        _require(out, "out", plan.shape, site.dtype, device)
+    stats = None
+    if site.stats is not None:
+        stats = torch.empty([2, *site.stats.sizes(ints)], dtype=torch.float32, device=device)
+        if site.query_count is not None:
+            stats[0], stats[1] = -math.inf, 0.0
+    plan.kernel(tensors, summary, out, stats)
+    return out, stats
+
+
+def summarize(
+    source: str, tensors: Sequence[Tensor], ints: Sequence[int], kernel: str | None = None
+) -> Tensor:
+    plan = _plan(Summary, source, tensors, ints, kernel)
+    result = plan.allocate()
+    plan.kernel(tensors, result)
+    return result
+
+
+def update(
+    source: str,
+    caches: Sequence[Tensor],
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    kernel: str | None = None,
+) -> None:
+    # A source that overlaps a cache must be read before the cache changes.
+    written = [cache.untyped_storage().data_ptr() for cache in caches]
+    sources = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in tensors]
+    plan = _plan(Update, source, [*caches, *sources], ints, kernel)
+    if len(caches) != len(plan.program.targets):
+        raise ProgramError(f"attnfuse: the update writes {len(plan.program.targets)} caches")
+    plan.kernel([*caches, *sources])
+
+
+def gradients(
+    source: str,
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    summary: Tensor | None,
+    out: Tensor,
+    stats: Tensor,
+    d_out: Tensor,
+    d_sum: Tensor | None,
+    wanted: Sequence[int],
+    kernel: str | None = None,
+    deterministic: bool = False,
+) -> list[Tensor]:
+    """The gradients of the operands at the positions `wanted`. `d_sum` is that of stats[1]."""
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    plan = _plan(Site, source, tensors, ints, kernel, _Backward(tuple(wanted), deterministic))
+    site, device = plan.program, plan.geometry.device
+    d_out, stats = d_out.contiguous(), stats.contiguous()
+    _require(d_out, "the result's gradient", plan.shape, site.dtype, device)
+    _require(stats, "the stats", [2, *site.stats.sizes(ints)], torch.float32, device)
+    _require_summary(summary, plan)
+    of_sum = torch.zeros_like(stats[1]) if d_sum is None else -d_sum * stats[1]
+    delta = torch.stack([_row_sums(site, out.float() * d_out) + of_sum, of_sum])
+    results = [torch.zeros(tensors[n].shape, dtype=torch.float32, device=device) for n in wanted]
+    plan.kernel(tensors, summary, stats, d_out, delta, results)
+    return [result.to(tensors[n].dtype) for result, n in zip(results, wanted)]
+
+
+def _row_sums(site: Site, products: Tensor) -> Tensor:
+    """Sum a tensor laid out like the result over its features, into the layout of the stats."""
+    assert site.stats is not None
+    rows = [dim for dim, entry in enumerate(site.out.index) if site.feature not in entry.axes]
+    if tuple(site.out.index[dim] for dim in rows) != site.stats.index or len(rows) == products.ndim:
+        raise ProgramError("attnfuse: for gradients, stats must be the result less its features")
+    return products.sum([dim for dim in range(products.ndim) if dim not in rows])
+
+
+def _require_summary(summary: Tensor | None, plan: Prepared) -> None:
+    if summary is not None:
+        shape = plan.summary_shape
+        if shape is not None and summary.ndim == 1:  # flat, perhaps with bytes to spare
+            shape = (max(math.prod(shape), summary.shape[0]),)
+        _require(summary, "the summary", shape, torch.uint8, plan.geometry.device)
+
+
+def _require(
+    tensor: Tensor, name: str, shape: Sequence[int] | None, dtype: torch.dtype, device: torch.device
+) -> None:
+    fits = shape is not None and tensor.shape == tuple(shape) and tensor.is_contiguous()
+    if not fits or tensor.dtype != dtype or tensor.device != device:
+        raise ProgramError(f"attnfuse: {name} must be contiguous {dtype} {shape} on {device}")
+
+
+def _plan(
+    kind: type[Program],
+    source: str,
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    kernel: str | None,
+    backward: _Backward | None = None,
+) -> Prepared:
+    kernel = kernel or lowerings.forced()
+    layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+    key = (kind, source, kernel, backward, *ints, *layouts)
+    plan = _plans.get(key)
+    if plan is None:
+        program = parse(source, kind)
+        plan = _plans.keep(key, prepare(program, bind(program, tensors, ints), kernel, backward))
+    return plan
+
+
+def prepare(
+    program: Program, geometry: Geometry, kernel: str | None, backward: _Backward | None = None
+) -> Prepared:
+    ints, shape, summary_shape = geometry.ints, [], None
+    if isinstance(program, Site):
+        program = unscaled(program)
+        summary = visibility(program).summary
+        shape = program.out.sizes(ints)
+        summary_shape = None if summary is None else tuple(summary.shape(ints))
+    elif isinstance(program, Summary):
+        shape = program.shape(ints)
+
+    def make(lowering: Lowering) -> Any:
+        if isinstance(program, Summary):
+            return lowering.summary(program, geometry)
+        if isinstance(program, Update):
+            return lowering.update(program, geometry)
+        assert isinstance(program, Site)
+        if backward is None:
+            return lowering.attention(program, geometry)
+        return lowering.gradients(program, geometry, _differentiable(program, backward.wanted))
+
+    deterministic = backward is not None and backward.deterministic
+    name, run = lowerings.prepare(lowerings.choose(geometry.device, kernel), make, deterministic)
+    allocate = _allocator(program, tuple(shape), geometry.device)
+    return Prepared(program, geometry, name, run, shape, allocate, summary_shape)
+
+
+def _allocator(
+    program: Program, shape: tuple[int, ...], device: torch.device
+) -> Callable[[], Tensor]:
+    dtype = program.dtype if isinstance(program, Site) else torch.uint8
+    if isinstance(program, Site) and program.query_count is not None:
+        # Rows that belong to no sequence are not written.
+        return partial(torch.zeros, shape, dtype=dtype, device=device)
+    if device.type == "cpu" and 0 not in shape:
+        return partial(empty_on_cpu, shape, contiguous(shape), dtype)
+    return partial(torch.empty, shape, dtype=dtype, device=device)
+
+
+def _differentiable(site: Site, wanted: tuple[int, ...]) -> tuple[Operand, ...]:
+    floats = [n for n, operand in enumerate(site.operands) if operand.dtype.is_floating_point]
+    if site.stats is None or not set(wanted) <= set(floats) or len(set(wanted)) != len(wanted):
+        raise ProgramError("attnfuse: gradients need stats, and distinct floating-point operands")
+    return tuple(site.operands[n] for n in wanted)

@@ -1,0 +1,1 @@
+"""vLLM's attention layers, made of the ops."""

@@ -1,0 +1,1 @@
+"""flash-attn's and vLLM's functions. Every attention call becomes one of `ragged.py`."""
