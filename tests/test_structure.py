@@ -92,8 +92,9 @@ def test_no_two_classes_share_a_name():
     assert not [name for name, count in names.items() if count > 1]
 
 
-NAMED_TUPLE = {"_replace", "_fields", "_asdict"}
-PRIVATE_BY_CUSTOM = {"shape_env", "hint", "fake_mode"}
+# Those of named tuples and enums, and the names that vLLM gives a layer's scales.
+PUBLIC_BY_CUSTOM = {"_replace", "_fields", "_asdict", "_value_", "_k_scale", "_v_scale"}
+PRIVATE_BY_CUSTOM = {"shape_env", "hint"}
 
 
 def private_names(tree):
@@ -101,7 +102,7 @@ def private_names(tree):
         for name in names_in(node):
             if re.search(r"\._(?!_)", name) and not name.startswith("attnfuse."):
                 yield name
-        if isinstance(node, ast.Attribute) and node.attr not in NAMED_TUPLE:
+        if isinstance(node, ast.Attribute) and node.attr not in PUBLIC_BY_CUSTOM:
             is_own = ast.unparse(node.value) in ("self", "cls", "super()")
             if not is_own and (re.match(r"_(?!_)", node.attr) or node.attr in PRIVATE_BY_CUSTOM):
                 yield ast.unparse(node)

@@ -1,13 +1,12 @@
 """What autograd saves, and the modes that change what it does."""
 
-import gc
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch._dynamo import mark_static as mark_static
 from torch.autograd import forward_ad
 
@@ -33,9 +32,6 @@ def enters_forward_mode(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", None) == "_enter_dual_level"
 
 
-Home = tuple[dict[str, Any], str]  # a module's parameters or buffers, and a name among them
-
-
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents, of which Dynamo's examples show nothing."""
     return forward_ad._current_level >= 0
@@ -44,22 +40,6 @@ def in_forward_mode() -> bool:
 def version(tensor: Tensor) -> int | None:
     """Rises with each edit in place. None for an inference tensor, whose edits are not counted."""
     return None if tensor.is_inference() else tensor._version
-
-
-def home_of(tensor: Tensor) -> Home | None:
-    """Where a module keeps this parameter or buffer, and so will keep whatever replaces it.
-
-    A tensor has no link to its module, so the garbage collector is asked who refers to it.
-    """
-    tables = [found for found in gc.get_referrers(tensor) if issubclass(type(found), dict)]
-    for owner in gc.get_referrers(*tables) if tables else ():
-        attributes = vars(owner) if issubclass(type(owner), nn.Module) else owner
-        if type(attributes) is dict and "_modules" in attributes:
-            for table in (attributes.get("_parameters", {}), attributes.get("_buffers", {})):
-                for name, held in table.items():
-                    if held is tensor:
-                        return table, name
-    return None
 
 
 def have_one_base(tensors: Sequence[Tensor]) -> bool:

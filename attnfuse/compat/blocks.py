@@ -65,9 +65,3 @@ def settings_for_sharing(symbolic_attributes: Iterable[str]) -> Iterator[None]:
 
 def graphs_of(function: Callable[..., Any]) -> int:
     return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__))
-
-
-def has_global_hooks() -> bool:
-    """Dynamo has no guard on the forward hooks that are registered for all modules."""
-    hooks = torch.nn.modules.module
-    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)

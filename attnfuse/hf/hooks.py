@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, CompileConfig, EncoderDecoderCache, PreTrainedModel
 
-from attnfuse.compat import blocks as private
-from attnfuse.compat import dynamo
+from attnfuse.compat import dynamo, modules
 from attnfuse.hf import blocks, focus, linears, pages, recording, returned_weights
 from attnfuse.hf.compiler import Compiler
 
@@ -88,7 +87,7 @@ class _Block(Hook):
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         # A compiled block's weights would be a side result, with no gradient of their own.
         is_studied = torch.is_grad_enabled() and recording.wants_weights(self.owner, kwargs)
-        if is_studied or pages.has_stock_cache(kwargs) or private.has_global_hooks():
+        if is_studied or pages.has_stock_cache(kwargs) or modules.has_global_hooks():
             return self.original(*args, **kwargs)
         values = (*args, *kwargs.values())
         first = next((value for value in values if isinstance(value, Tensor)), None)

@@ -20,11 +20,11 @@ class _Restart(Exception):
     pass
 
 
-class _Thread(threading.local):
+class _Restartable(threading.local):
     may_restart = False
 
 
-_thread = _Thread()
+_thread = _Restartable()
 
 
 @contextmanager

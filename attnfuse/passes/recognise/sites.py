@@ -33,7 +33,7 @@ from attnfuse.passes.recognise.operands import Call, Operands
 from attnfuse.passes.recognise.reader import Reader, Role, needs_exact_bits
 from attnfuse.passes.recognise.saved import Exposure, Saved
 from attnfuse.passes.recognise.summaries import summary_for
-from attnfuse.passes.recognise.weights import Attention, NoProduct, NotNormalised, bare, resolve
+from attnfuse.passes.recognise.weights import KernelWork, NoProduct, NotNormalised, bare, resolve
 from attnfuse.passes.recognise.work import require_no_more_work
 
 _MOST_ATTEMPTS = 32
@@ -172,7 +172,7 @@ class _SiteBuilder:
         if minor:
             raise _Stop(*(value for product in minor for value in self.reader.origins[product]))
 
-    def _with_kernels(self, resolved: Expr, attentions: list[Attention]) -> Expr:
+    def _with_kernels(self, resolved: Expr, attentions: list[KernelWork]) -> Expr:
         loads: dict[Expr, Expr] = {}
         nodes = set(walk(resolved))
         for attention in attentions:
@@ -193,7 +193,7 @@ class _SiteBuilder:
         return substitute(resolved, loads)
 
     def _launch(
-        self, attention: Attention, axes: list[Expr], dtype: torch.dtype, stats: bool
+        self, attention: KernelWork, axes: list[Expr], dtype: torch.dtype, stats: bool
     ) -> tuple[Value, Value, Expr]:
         """The result, with one dimension for each axis, the stats, and the feature axis."""
         site = self._site(attention, axes, dtype, stats or self.reader.needs_grad)
@@ -207,7 +207,7 @@ class _SiteBuilder:
         return (*(found if site.stats is not None else (found, None)), site.feature)  # type: ignore[return-value]
 
     def _site(
-        self, attention: Attention, axes: list[Expr], dtype: torch.dtype, stats: bool
+        self, attention: KernelWork, axes: list[Expr], dtype: torch.dtype, stats: bool
     ) -> Site:
         score, weight = (self._robust(x) for x in (attention.score, attention.weight))
         products = find(Op.DOT, score)

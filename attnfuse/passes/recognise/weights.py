@@ -26,7 +26,7 @@ _LEAST_WEIGHT, _LEAST_LEARNT_WEIGHT = 2.0**-126, 2.0**-60
 
 
 @dataclass(frozen=True)
-class Attention:
+class KernelWork:
     """One kernel's work. In an expression it stands as a "result", "row_max" or "row_sum" node."""
 
     score: Expr
@@ -52,7 +52,7 @@ class _Term:
 
 def resolve(
     result: Expr, key: Expr, is_learnt: Callable[[Expr], bool]
-) -> tuple[Expr, list[Attention]]:
+) -> tuple[Expr, list[KernelWork]]:
     """The result in terms of kernels, with no softmax or reduction left."""
     result = rewrite(result, _normalised)
     reductions = find(Op.REDUCE, result)
@@ -65,7 +65,7 @@ def resolve(
         if node.value == "attend":
             algebra.resolved(node)
     resolved = algebra.resolved(result)
-    used = [node.value for node in walk(resolved) if isinstance(node.value, Attention)]
+    used = [node.value for node in walk(resolved) if isinstance(node.value, KernelWork)]
     return resolved, list(dict.fromkeys(used))
 
 
@@ -175,7 +175,7 @@ class _Algebra:
         self, key: Expr, reductions: list[Expr], is_learnt: Callable[[Expr], bool]
     ) -> None:
         self.key, self.is_learnt = key, is_learnt
-        self.by_score: dict[Expr, Attention] = {}
+        self.by_score: dict[Expr, KernelWork] = {}
         self._summed_whole = {bare(node.args[1]) for node in reductions if node.value == "sum"}
         self._known: dict[Expr, Expr] = {}
 
@@ -205,9 +205,9 @@ class _Algebra:
             top = where(top < math.inf, top + apply(Op.LOG, attention.part(Op.ROW_SUM)), top)
         return top - self.resolved(shift)
 
-    def _with_score(self, score: Expr) -> Attention:
+    def _with_score(self, score: Expr) -> KernelWork:
         _require_pointwise(score)
-        return self.by_score.setdefault(score, Attention(score, ONE, empty_is_zero=True))
+        return self.by_score.setdefault(score, KernelWork(score, ONE, empty_is_zero=True))
 
     def _summed(self, term: _Term, value: Expr | None, alone: bool) -> Expr:
         is_softmax = term.core.op == Op.SOFTMAX
@@ -226,7 +226,7 @@ class _Algebra:
             share = ONE
         else:
             empty_is_zero = term.core.value if is_softmax else True
-            attention = Attention(
+            attention = KernelWork(
                 score,
                 ONE if value is None else value,
                 term.weight,

@@ -20,7 +20,7 @@ _ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention")
 
 
 @dataclass(frozen=True)
-class LeftAlone:
+class Unfused:
     softmax: AtenOp
     decline: Decline
     is_attention: bool
@@ -29,7 +29,7 @@ class LeftAlone:
 
 def left_alone(
     trace: Trace, survey: Survey, live: Liveness, reasons: Mapping[AtenOp, Decline]
-) -> list[LeftAlone]:
+) -> list[Unfused]:
     found = [
         _traced(op, survey, reasons.get(op))
         for op in survey.softmaxes
@@ -71,33 +71,33 @@ def _normalised(exp: AtenOp, survey: Survey) -> bool:
     return bool(survey.softmaxes[exp].statistics) or any(op.name == "sum" for op in readers)
 
 
-def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> LeftAlone:
+def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
     source = survey.softmaxes[op]
     is_matrix = len(op.args[0].sizes) > 2
     if decline is None:
         if op in survey.lost and _looks_like_scores(source, survey):
             taker = survey.lost[op]
             if taker.describe() == "output":
-                return LeftAlone(op, Decline(SPLIT_AFTER, _KEEP), is_matrix, meets_values=False)
-            return LeftAlone(op, _through("weights", taker), is_matrix)
+                return Unfused(op, Decline(SPLIT_AFTER, _KEEP), is_matrix, meets_values=False)
+            return Unfused(op, _through("weights", taker), is_matrix)
         reason = "its result is not multiplied with values, so it is not attention"
-        return LeftAlone(op, Decline(reason), is_attention=False, meets_values=False)
+        return Unfused(op, Decline(reason), is_attention=False, meets_values=False)
     if source.products and all(map(_is_a_linear_layer, source.products)):
         reason = (
             "it normalises the result of a linear layer, as a router does, so it is not attention"
         )
-        return LeftAlone(op, Decline(reason), is_attention=False)
+        return Unfused(op, Decline(reason), is_attention=False)
     if source.products:
-        return LeftAlone(op, decline, not isinstance(decline, Trivial))
+        return Unfused(op, decline, not isinstance(decline, Trivial))
     terms = (total.args[0] for total in source.statistics if total.name == "sum")
     if is_matrix and any(len(summed.sizes) > len(op.args[0].sizes) for summed in terms):
-        return LeftAlone(op, Decline("its scores sum terms that are not plain products"), True)
+        return Unfused(op, Decline("its scores sum terms that are not plain products"), True)
     if source.untraced is not None and not survey.is_linear_attention(op):
-        return LeftAlone(op, _through("scores", source.untraced), is_matrix)
+        return Unfused(op, _through("scores", source.untraced), is_matrix)
     if source.from_outside and not survey.is_linear_attention(op):
-        return LeftAlone(op, Decline(SPLIT_BEFORE, _JOIN), is_matrix)
+        return Unfused(op, Decline(SPLIT_BEFORE, _JOIN), is_matrix)
     reason = "it does not normalise a product of queries and keys, so it is not attention"
-    return LeftAlone(op, Decline(reason), is_attention=False)
+    return Unfused(op, Decline(reason), is_attention=False)
 
 
 def _through(what: str, opaque: AtenOp) -> Decline:
@@ -120,7 +120,7 @@ def _is_softmax_or_attention(name: str) -> bool:
     return name == "softmax" or any(call in name for call in _ATTENTION_CALLS)
 
 
-def _untraced(op: AtenOp) -> LeftAlone:
+def _untraced(op: AtenOp) -> Unfused:
     assert op.owner is not None
     example = op.owner.meta.get("example_value")
     decline = _through("scores", op)
@@ -129,4 +129,4 @@ def _untraced(op: AtenOp) -> LeftAlone:
             "its tensors are a subclass (such as DTensor), sparse, nested or under vmap",
             "run attention on plain tensors (in tensor parallelism: use_local_output=True)",
         )
-    return LeftAlone(op, decline, op.describe() != "softmax" or getattr(example, "ndim", 0) > 2)
+    return Unfused(op, decline, op.describe() != "softmax" or getattr(example, "ndim", 0) > 2)

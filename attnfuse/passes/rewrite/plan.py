@@ -9,7 +9,7 @@ from attnfuse.passes.reasons import Decline
 from attnfuse.passes.recognise.candidates import Survey
 from attnfuse.passes.recognise.saved import Exposure
 from attnfuse.passes.recognise.sites import Fusion, recognise
-from attnfuse.passes.rewrite.left_alone import LeftAlone, left_alone, other_reader
+from attnfuse.passes.rewrite.left_alone import Unfused, left_alone, other_reader
 from attnfuse.passes.rewrite.liveness import Liveness
 from attnfuse.passes.rewrite.overlaps import protect
 from attnfuse.passes.rewrite.writes import Write, is_cache_write, rewrite_writes
@@ -21,7 +21,7 @@ class Plan:
     fusions: list[Fusion] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
     protected: dict[AtenOp, AtenOp | Value] = field(default_factory=dict)  # see overlaps.py
-    left_alone: list[LeftAlone] = field(default_factory=list)
+    left_alone: list[Unfused] = field(default_factory=list)
     errors: list[Exception] = field(default_factory=list)  # internal ones
 
     @property

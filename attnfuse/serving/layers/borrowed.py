@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from attnfuse.compat.autograd import home_of
+from attnfuse.compat.modules import home_of
 from attnfuse.serving.checks import invalid
 
 

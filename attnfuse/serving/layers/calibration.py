@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from attnfuse.serving.checks import INDICES, expect
-from attnfuse.serving.layers.batches import locate
 from attnfuse.serving.layers.context import ForwardContext, required
 from attnfuse.serving.layers.layer import Layer
 from attnfuse.serving.layers.scales import overwrite
 from attnfuse.serving.layers.specs import AttentionType
+from attnfuse.serving.ops.batches import locate
 
 
 def calibrate(

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from attnfuse.serving.checks import INDICES, expect, invalid, require
 from attnfuse.serving.invariance import is_batch_invariant, project_heads
 from attnfuse.serving.layers import unified
-from attnfuse.serving.layers.batches import locate, slots_of
 from attnfuse.serving.layers.context import ForwardContext
 from attnfuse.serving.layers.layer import Call, Layer, State, by_heads, detached, scale_on
 from attnfuse.serving.layers.projection import ProbedMatrix, plain_weight
 from attnfuse.serving.layers.ranges import has_prefix_ranges
 from attnfuse.serving.layers.specs import MLAAttentionSpec
 from attnfuse.serving.ops import ragged, writes
+from attnfuse.serving.ops.batches import locate, slots_of
 from attnfuse.serving.ops.calls import Settings
 from attnfuse.serving.ops.merge import merge_attn_states
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from attnfuse.compat.autograd import version
+from attnfuse.compat.modules import has_hooks_or_children
 
 
 def plain_weight(projection: nn.Module) -> Tensor | None:
@@ -14,8 +15,7 @@ def plain_weight(projection: nn.Module) -> Tensor | None:
     if not isinstance(weight, Tensor) or weight.itemsize == 1 or not weight.is_floating_point():
         return None
     is_linear = type(projection).forward in (nn.Linear.forward, nn.Module.forward)
-    is_hooked = projection._forward_pre_hooks or projection._forward_hooks
-    is_altered = is_hooked or projection._modules or "forward" in vars(projection)
+    is_altered = has_hooks_or_children(projection) or "forward" in vars(projection)
     return weight if is_linear and not is_altered else None
 
 

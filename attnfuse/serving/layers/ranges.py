@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attnfuse.serving.checks import INDICES, expect, invalid
-from attnfuse.serving.layers.batches import locate
 from attnfuse.serving.layers.context import ForwardContext, required
+from attnfuse.serving.ops.batches import locate
 from attnfuse.serving.ops.calls import UNBOUNDED
 
 

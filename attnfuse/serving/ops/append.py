@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid
-from attnfuse.serving.layers.batches import append_slots
 from attnfuse.serving.ops import caches
+from attnfuse.serving.ops.batches import append_slots
 from attnfuse.serving.ops.calls import UNBOUNDED, Settings, given
 from attnfuse.serving.ops.companions import check_cos_sin_cache, normalized, rotate
 from attnfuse.serving.ops.ragged import attend

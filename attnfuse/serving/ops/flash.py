@@ -8,8 +8,8 @@ from torch import Tensor
 
 from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid
 from attnfuse.serving.fp8 import FP8
-from attnfuse.serving.layers.batches import append_slots
 from attnfuse.serving.ops import caches
+from attnfuse.serving.ops.batches import append_slots
 from attnfuse.serving.ops.calls import UNBOUNDED, Settings, dropout_seed, given, longest, window
 from attnfuse.serving.ops.companions import rotate
 from attnfuse.serving.ops.ragged import attend, attend_with_lse
