@@ -75,7 +75,8 @@ def transform(module: fx.GraphModule, settings: Options) -> Outcome:
         if settings.strict:
             raise outcome.errors[0]
         warnings.warn(f"attnfuse: {outcome.failure}", RuntimeWarning, stacklevel=2)
-    if settings.strict and (unfused := [s for s in describe.left_alone(outcome) if s.is_attention]):
+    left = describe.left_alone(outcome, {}) if settings.strict else []
+    if unfused := [site for site in left if site.is_attention]:
         raise UnfusedAttention("\n".join(["attnfuse: attention is not fused:", *map(str, unfused)]))
     return outcome
 

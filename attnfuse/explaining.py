@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,9 +13,8 @@ from attnfuse.compat import dispatch
 from attnfuse.compat.faults import eager_graphs
 from attnfuse.ir.program import Site
 from attnfuse.passes.rewrite.graph import Outcome
-from attnfuse.passes.rewrite.left_alone import SPLIT_AFTER, SPLIT_BEFORE
 from attnfuse.report import describe, dump
-from attnfuse.report.records import FusedSite, Graph, Report
+from attnfuse.report.records import FusedSite, Report
 from attnfuse.report.tiles import tile_map
 from attnfuse.report.uncompiled import Watcher
 from attnfuse.runtime import launch, ops
@@ -39,8 +37,8 @@ def explain(
 
         def backend(module: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
             outcome = transform(module, options.Options())
-            report.graphs.append(describe.graph(outcome, module))
-            _name_the_break(report.graphs)
+            breaks = [graph.graph_break for graph in report.graphs if graph.graph_break]
+            report.graphs.append(describe.graph(outcome, module, *breaks[-1:]))
             _draw_tiles(outcome, report.graphs[-1].sites)
 
             forward = eager_graphs.runnable(module)
@@ -64,17 +62,6 @@ def explain(
         return report
 
     return explained
-
-
-def _name_the_break(graphs: list[Graph]) -> None:
-    """A site that lacks its start was split by the break before, and one that lacks its end by
-    the graph's own."""
-    earlier = next((g.graph_break for g in reversed(graphs[:-1]) if g.graph_break), None)
-    causes = {SPLIT_BEFORE: earlier, SPLIT_AFTER: graphs[-1].graph_break}
-    for n, site in enumerate(graphs[-1].left_alone):
-        if (cause := causes.get(site.reason)) is not None:
-            reason = f"{site.reason}: a graph break at {cause.location} splits it ({cause.reason})"
-            graphs[-1].left_alone[n] = replace(site, reason=reason)
 
 
 def _draw_tiles(outcome: Outcome, sites: list[FusedSite]) -> None:

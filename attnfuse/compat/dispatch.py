@@ -19,6 +19,7 @@ tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _p
 storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 real_tensors = _disable_current_modes
 untracked_view = torch.ops.aten._unsafe_view.default
+softmax = torch.ops.aten._softmax.default
 assert_on_device = torch._assert_async
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 

@@ -25,8 +25,8 @@ AUTOCAST_SWITCHES = (
 )
 
 
-def current_fake_mode() -> Any:
-    return torch._guards.TracingContext.get().fake_mode
+def fake_mode_of(fakes: list[Any]) -> Any:
+    return fakes[0].fake_mode if fakes else torch._guards.TracingContext.get().fake_mode
 
 
 def graph_break(module: fx.GraphModule) -> tuple[str, list[FrameSummary]] | None:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from attnfuse.compat.dispatch import arguments, tree_leaves
-from attnfuse.compat.faults.fusion_order import _keep_order_when_fusing
+from attnfuse.compat.faults import fusion_order, late_reads
 
 CACHE_KEY_EXTRAS = "unsafe_marked_cacheable_functions"
 
@@ -83,20 +82,16 @@ def teach_inductor(op: Any) -> None:
     if hasattr(op, "direct"):
         writer = custom.CustomCodegen(python=write_direct_call)
         custom.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = writer
-    _keep_order_when_fusing()
     lowering.make_fallback(op, warn=False)
     call = lowering.lowerings[op]
 
     @functools.wraps(call)
-    def after_its_readers(*args: Any, **kwargs: Any) -> Any:
-        """Inductor delays pointwise work, and would compute `cache * 2` after a later write."""
-        written = [actual for _, actual, writes in arguments(op, args, kwargs) if writes]
-        for tensor in tree_leaves(written):
-            if tensor is not None and (name := tensor.maybe_get_name()):
-                V.graph.mark_buffer_mutated(name)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        fusion_order.keep_order_in(V.graph)
+        late_reads.finish_readers(V.graph, op, args, kwargs)
         return call(*args, **kwargs)
 
-    lowering.lowerings[op] = after_its_readers
+    lowering.lowerings[op] = lower
 
 
 def computed_once(tensor: Any, strides: list[int]) -> Any:

@@ -21,6 +21,15 @@ def symbolic(number: Any) -> Any:
     return kind(expr)
 
 
+def hint(size: Any) -> Any:
+    """Its value in the call being compiled, or its symbol if a tensor's contents decide it."""
+    return size if isinstance(size, int) else size.node.hint or symbolic(size)
+
+
+def environment(fake_mode: Any) -> Any:
+    return fake_mode.shape_env
+
+
 def symbols_of(number: Any) -> list[sympy.Expr]:
     """Its expression before and after the shape environment's replacements."""
     return [number.node._expr, number.node.expr]

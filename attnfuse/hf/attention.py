@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnfuse.compat import dispatch
-from attnfuse.hf import eager, masks, pages, programs, recording
+from attnfuse.compat import dispatch, hf_recording
+from attnfuse.hf import eager, masks, pages, programs
 from attnfuse.ir.limits import LIMITS
 from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.runtime import ops
@@ -58,7 +58,7 @@ def attend(
             "attnfuse: this model's block-sparse attention needs sdpa or eager"
         )
     obstacle = eager.obstacle(module, kwargs) or _obstacle(query, key, value)
-    if recording.wants_weights(module, kwargs):
+    if hf_recording.wants_weights(module, kwargs):
         obstacle = "its weights are asked for"
     if "attnfuse_step" in kwargs:
         # transformers makes no mask for a step, though it does for a manager's dry run.

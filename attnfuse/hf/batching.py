@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.generation import continuous_batching as stock
 
+from attnfuse.compat.hf_models import attention_of, set_attention
 from attnfuse.hf import attention, hooks, releases
 from attnfuse.hf.pages import Step
 
@@ -35,7 +36,7 @@ _SCHEDULE = (
 
 
 def register() -> None:
-    """A manager refuses any attention that it does not know, and has no hook to be told of one.
+    """A manager refuses any attention that it does not know, and has no hook to learn of one.
     The wrappers pass every model that does not use attnfuse straight on."""
     if releases.has_batching():
         manager = stock.ContinuousBatchingManager
@@ -47,7 +48,7 @@ def register() -> None:
 
 
 def _uses_attnfuse(model: Any) -> bool:
-    return hooks.is_installed(model) or model.config._attn_implementation == attention.NAME
+    return hooks.is_installed(model) or attention_of(model.config) == attention.NAME
 
 
 def _serving(initialise: Callable[..., None]) -> Callable[..., None]:
@@ -90,7 +91,7 @@ class _Served:
 
     def __init__(self, model: Any) -> None:
         config = copy.deepcopy(model.config)
-        config._attn_implementation = attention.NAME  # so the manager builds no mask
+        set_attention(config, attention.NAME, in_sub_configs=True)  # so the manager builds no mask
         vars(self).update(served=model, config=config)
 
     def __getattr__(self, name: str) -> Any:
@@ -171,7 +172,7 @@ def _twin(module: Any, configs: dict[int, Any]) -> Any:
 def _with_attnfuse(config: Any, copies: dict[int, Any]) -> Any:
     if id(config) not in copies:
         copies[id(config)] = copy.copy(config)
-        copies[id(config)]._attn_implementation_internal = attention.NAME
+        set_attention(copies[id(config)], attention.NAME, in_sub_configs=False)
     return copies[id(config)]
 
 

@@ -13,9 +13,9 @@ from torch import fx
 
 from attnfuse import backend, options
 from attnfuse.compat import blocks as private
-from attnfuse.compat import inductor
+from attnfuse.compat import hf_recording, inductor
 from attnfuse.errors import UnfusedAttention
-from attnfuse.hf import attention, linears, masks, progress, recording, returned_weights
+from attnfuse.hf import attention, linears, masks, progress, returned_weights
 
 _BACKENDS = {"attnfuse": backend.inductor_backend, "attnfuse_eager": backend.eager_backend}
 
@@ -100,7 +100,7 @@ def _entry(
     args, kwargs = masks.replaced(args, kwargs, masks.built)
     if recorded is None:
         return forward(*args, **kwargs)
-    return recording.call(recorded, forward, args, kwargs)
+    return hf_recording.call(recorded, forward, args, kwargs)
 
 
 @functools.cache

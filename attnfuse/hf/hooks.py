@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, CompileConfig, EncoderDecoderCache, PreTrainedModel
 
-from attnfuse.compat import dynamo, modules
-from attnfuse.hf import blocks, focus, linears, pages, recording, returned_weights
+from attnfuse.compat import dynamo, hf_recording, modules
+from attnfuse.hf import blocks, focus, linears, pages, returned_weights
 from attnfuse.hf.compiler import Compiler
 
 
@@ -86,7 +86,7 @@ class _Block(Hook):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         # A compiled block's weights would be a side result, with no gradient of their own.
-        is_studied = torch.is_grad_enabled() and recording.wants_weights(self.owner, kwargs)
+        is_studied = torch.is_grad_enabled() and hf_recording.wants_weights(self.owner, kwargs)
         if is_studied or pages.has_stock_cache(kwargs) or modules.has_global_hooks():
             return self.original(*args, **kwargs)
         values = (*args, *kwargs.values())
@@ -98,8 +98,8 @@ class _Block(Hook):
                     stack.enter_context(focus.Focus(value, self.cache_index, 0, may_grow=False))
                 elif isinstance(value, Cache):
                     stack.enter_context(focus.on(value, self.cache_index, tokens))
-            if (recorded := recording.begin(self.owner)) is not None:
-                stack.callback(recording.end, recorded)
+            if (recorded := hf_recording.begin(self.owner)) is not None:
+                stack.callback(hf_recording.end, recorded)
             return self.compiler.run(type(self.module), self.original, args, kwargs, recorded)
 
 

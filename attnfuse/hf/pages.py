@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.generation.continuous_batching import PagedAttentionCache
 
+from attnfuse.compat.hf_models import token_views
 from attnfuse.hf import programs
 from attnfuse.runtime import ops
 
@@ -31,8 +32,7 @@ class _Pool:
 
     def __init__(self, cache: PagedAttentionCache) -> None:
         views = {
-            layer: (getattr(owner, "_latent_token_views", None) or owner._kv_token_views)[layer]
-            for layer, owner in cache.layer_to_allocator.items()
+            layer: token_views(owner, layer) for layer, owner in cache.layer_to_allocator.items()
         }
         parts = [view for pair in views.values() for view in pair]
         width = math.gcd(

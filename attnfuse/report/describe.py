@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 
 from torch import fx
 
@@ -12,6 +13,7 @@ from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.passes.capture.trace import AtenOp
 from attnfuse.passes.indexing.sizes import Sizes
+from attnfuse.passes.reasons import Reason
 from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.recognise.sites import Fusion
 from attnfuse.passes.rewrite.graph import Outcome, Rewrite
@@ -22,7 +24,9 @@ from attnfuse.runtime import launch, lowerings
 _EXTENSIONS = {"cpu": "cpp", "triton": "py"}
 
 
-def graph(outcome: Outcome, module: fx.GraphModule) -> Graph:
+def graph(
+    outcome: Outcome, module: fx.GraphModule, earlier_break: GraphBreak | None = None
+) -> Graph:
     rewrites, sources = outcome.rewrites, dict[str, str]()
     sites = [_site(done, fusion, sources) for done in rewrites for fusion in done.plan.fusions]
     writes = []
@@ -33,21 +37,26 @@ def graph(outcome: Outcome, module: fx.GraphModule) -> Graph:
                 op = "native"
             else:
                 _kernel(write.call, _sizes(done), sources)
-            writes.append(CacheWrite(where, op, len(write.originals), write.reason))
+            why = words.declined(write.decline)[0] if write.decline else ""
+            writes.append(CacheWrite(where, op, len(write.originals), why))
     before = code.listing([done.before for done in rewrites] or [module.graph])
     after = code.listing([done.after for done in rewrites] or [module.graph])
     ended = _graph_break(module)
-    return Graph(sites, left_alone(outcome), writes, ended, outcome.failure, before, after, sources)
+    left = left_alone(outcome, {Reason.STARTS_OUTSIDE: earlier_break, Reason.ENDS_OUTSIDE: ended})
+    return Graph(sites, left, writes, ended, outcome.failure, before, after, sources)
 
 
-def left_alone(outcome: Outcome) -> list[LeftAlone]:
-    return [
-        LeftAlone(
-            code.location(s.softmax.owner), s.decline.reason, s.decline.advice, s.is_attention
+def left_alone(outcome: Outcome, breaks: Mapping[Reason, GraphBreak | None]) -> list[LeftAlone]:
+    """`breaks` holds the graph break, if it is known, that lies behind a reason."""
+    found = []
+    for site in (site for done in outcome.rewrites for site in done.plan.left_alone):
+        reason, advice = words.declined(site.decline)
+        if cause := breaks.get(site.decline.reason):
+            reason += f": a graph break at {cause.location} splits it ({cause.reason})"
+        found.append(
+            LeftAlone(code.location(site.softmax.owner), reason, advice, site.is_attention)
         )
-        for done in outcome.rewrites
-        for s in done.plan.left_alone
-    ]
+    return found
 
 
 def _graph_break(module: fx.GraphModule) -> GraphBreak | None:
@@ -61,7 +70,7 @@ def _graph_break(module: fx.GraphModule) -> GraphBreak | None:
 
 
 def _sizes(done: Rewrite) -> Sizes:
-    return Sizes(done.plan.trace.fake_mode.shape_env)
+    return Sizes(done.plan.trace.fake_mode)
 
 
 def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:

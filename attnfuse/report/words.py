@@ -1,4 +1,4 @@
-"""A site's program, put into words."""
+"""A site's program, or a reason for leaving it alone, put into words."""
 
 from attnfuse.ir import text
 from attnfuse.ir.expr import ONE, ZERO, Expr
@@ -6,6 +6,7 @@ from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.ir.traversal import find, walk
+from attnfuse.passes.reasons import Decline
 from attnfuse.passes.recognise.operands import Call
 
 _LONGEST = 400  # characters; shared subexpressions can make a printed tree very long
@@ -15,6 +16,12 @@ def formula(site: Site) -> str:
     sink = "" if site.sink is None else f", sink={_shown(site.sink)}"
     weight = "" if site.weight is ONE else f" * ({_shown(site.weight)})"
     return f"sum_j softmax_j({_shown(site.score)}{sink}){weight} * {_shown(site.value)}"
+
+
+def declined(decline: Decline) -> tuple[str, str]:
+    """Why, and what the user could change."""
+    reason = decline.reason
+    return reason.sentence.format(*decline.details), reason.advice.format(*decline.details)
 
 
 def heads(group: int) -> str:

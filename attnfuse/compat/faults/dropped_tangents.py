@@ -1,10 +1,13 @@
-"""x"""
+"""Compiled code drops its inputs' tangents in silence (torch 2.11 to 2.14).
+
+Dynamo has no guard on forward-mode differentiation that was entered outside the function.
+"""
 
 import torch
 
 
 def guard_forward_mode() -> None:
-    """Have Dynamo compile again when `tensors.in_forward_mode` changes."""
+    """Have Dynamo compile again when `autograd.in_forward_mode` changes."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import GlobalStateSource
 

@@ -1,24 +1,24 @@
-"""x"""
+"""Dynamo's graph, run as it is, differs from the function (torch 2.11 to 2.14).
+
+It counts on AOTAutograd for two things. Its checkpoint draws another dropout mask for backward, and
+`module.to()` becomes a `set_` of each parameter to itself, which cuts it off from earlier graphs.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import checkpoint
 
 from attnfuse.compat.dispatch import is_higher_order
 
 
 def runnable(module: fx.GraphModule) -> Callable[..., Any]:
-    """The graph as a function, with what Dynamo leaves to AOTAutograd made good."""
-    from torch.utils.checkpoint import checkpoint
-
     def replayed(body: Any, *args: Any, **settings: Any) -> Any:
-        """Dynamo's own checkpoint would draw another dropout mask for backward."""
         return checkpoint(body, *args, use_reentrant=False)
 
     def set_data(tensor: torch.Tensor, *source: Any) -> torch.Tensor:
-        """`module.to()` sets a parameter to itself, which would cut it off from earlier graphs."""
         if len(source) != 1 or source[0] is not tensor:
             return tensor.set_(*source)
         torch.autograd.graph.increment_version(tensor)

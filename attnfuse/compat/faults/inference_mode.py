@@ -1,4 +1,7 @@
-"""x"""
+"""AOTAutograd fails on `inference_mode` inside a function (torch 2.11 to 2.14).
+
+A view of an ordinary tensor there raises "Cannot set version_counter for inference tensor".
+"""
 
 import torch
 from torch import fx
@@ -7,11 +10,7 @@ from attnfuse.compat.dynamo import ENTER_INFERENCE_MODE, EXIT_INFERENCE_MODE, SE
 
 
 def replace_inference_mode(module: fx.GraphModule) -> bool:
-    """Turn each `inference_mode` region into `no_grad`, and say if all the graph's work is in one.
-
-    AOTAutograd (torch 2.11 to 2.14) fails on a view of an ordinary tensor in such a region, with
-    "Cannot set version_counter for inference tensor".
-    """
+    """Turn each such region into `no_grad`, and say if all the graph's work is in one."""
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
     is_whole, *_ = [_replace_regions(part) for part in parts]
     return is_whole

@@ -1,4 +1,7 @@
-"""x"""
+"""Backward draws another dropout mask under `activation_memory_budget` (torch 2.11 to 2.14).
+
+AOTAutograd's partitioner recomputes random ops there without restoring the generator.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 @contextmanager
 def never_recomputing(*ops: Any) -> Iterator[None]:
     """Have backward keep the results of these ops and of random ones, whatever the memory budget.
-
-    Under `activation_memory_budget`, AOTAutograd (torch 2.11 to 2.14) recomputes them, so that
-    backward draws another dropout mask. A checkpoint restores the generator, and is left to that.
-    """
+    A checkpoint does restore the generator, and is left to that."""
     from torch._functorch import partitioners
 
     choose = partitioners.choose_saved_values_set

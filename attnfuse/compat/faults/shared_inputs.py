@@ -1,8 +1,9 @@
-"""Compiled code runs only on inputs that share memory as its examples did.
+"""Compiled code writes to the wrong place once its inputs share memory otherwise (2.11 to 2.14).
 
-Dynamo has no guard on that, yet the passes and Inductor move reads past writes to other tensors.
+Dynamo has no guard on sharing, yet the passes and Inductor move reads past writes to other tensors.
 And where written inputs overlap, as `pool[layer].unbind(1)` does, AOTAutograd merges them into one
-base tensor and builds their places in it into the code.
+base tensor and builds their places in it into the code. `Inputs.overlapping` finds those inputs.
+The backend asks it at each call, and the serving ops, which any backend may compile, add guards.
 """
 
 from collections.abc import Callable, Sequence
@@ -90,10 +91,7 @@ def returns_a_view_of(module: fx.GraphModule, positions: list[int]) -> bool:
 
 
 def guard_shared_offsets(written: torch.Tensor) -> None:
-    """Call from traced code, before a write to a tensor that may be a view of a graph's input.
-
-    It mends the fault that `attnfuse.sharing` describes, whichever backend compiles the graph.
-    """
+    """Call from traced code, before a write to a tensor that may be a view of a graph's input."""
     if torch.compiler.is_dynamo_compiling():
         comptime(_guard_shared_offsets)
 
@@ -105,9 +103,9 @@ def _guard_shared_offsets(context: Any) -> None:
     storage = storage_id(context.get_local("written").as_fake())
     inputs = [node.meta.get("grapharg") for node in context.graph().find_nodes(op="placeholder")]
     tensors = [arg for arg in inputs if arg is not None and arg.fake_tensor is not None]
-    sharing = [arg for arg in tensors if storage_id(arg.fake_tensor) == storage]
-    if not lie_apart([arg.example for arg in sharing]):
-        for arg in sharing:
+    written = tuple(n for n, arg in enumerate(tensors) if storage_id(arg.fake_tensor) == storage)
+    for group in Inputs(written, written).overlapping([arg.example for arg in tensors]):
+        for arg in (tensors[n] for n in group):
             if isinstance(offset := symbolic(arg.fake_tensor.storage_offset()), int):
                 source = CallFunctionNoArgsSource(AttrSource(arg.source, "storage_offset"))
                 install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))

@@ -35,7 +35,7 @@ class Lanes:
         return self._known[root]
 
     def is_scalar(self, x: Expr) -> bool:
-        """Whether the first lane's value tells all the others."""
+        """Whether one scalar, with a slope, stands for all the lanes."""
         return self[x].run == self.width
 
     def is_uniform(self, x: Expr) -> bool:

@@ -1,7 +1,7 @@
 """Cutting a backward pass into parts that never add to the same memory.
 
 A gradient's element may be reached from many batch entries and rows, through any index map. If
-the element tells which part reached it, all parts share the gradient. If not, each part adds to
+only one part can reach each element, all parts share the gradient. If not, each part adds to
 a copy of its own, and the copies are summed in order. Either way the result is deterministic.
 """
 
@@ -35,7 +35,9 @@ def partition(
     """The cheapest way to share the work. `loads` are the places that each gradient is added at."""
     size = geometry.size
     batch, rows = ([a for a in axes if size(a) > 1] for axes in (site.batch, site.rows))
-    told = {o: {a for a in batch + rows if _tells(at, a, geometry)} for o, at in loads.items()}
+    separating = {
+        o: {a for a in batch + rows if _separates(at, a, geometry)} for o, at in loads.items()
+    }
     elements = {o: math.prod(shape) for o, shape in zip(site.operands, geometry.shapes)}
     features = size(site.feature) + sum(size(product.args[0]) for product in site.products)
     work = 3 * features * math.prod(map(size, (*site.batch, *site.rows, site.key)))
@@ -49,7 +51,7 @@ def partition(
             units = math.prod(map(size, axes)) * (blocks if splits_rows else 1)
             if threads > 1 and units > 1:
                 cut = {*axes, *(rows if splits_rows else ())}
-                copied = frozenset(o for o, at in loads.items() if at and not cut <= told[o])
+                copied = frozenset(o for o, at in loads.items() if at and not cut <= separating[o])
                 parts = min(units, threads if copied or splits_rows else 16 * threads)
                 copying = _COPY_COST * (parts - 1) * sum(elements[o] for o in copied)
                 cost = work * math.ceil(units / threads) / units + copying + _FORK_COST
@@ -60,7 +62,7 @@ def partition(
     return min(options(), key=lambda option: option[0])[1]
 
 
-def _tells(loads: Sequence[Expr], axis: Expr, geometry: Geometry) -> bool:
+def _separates(loads: Sequence[Expr], axis: Expr, geometry: Geometry) -> bool:
     """Whether one formula gives the axis's coordinate from an element that any load reaches."""
     formulas = [
         {(dim, step) for dim, x in enumerate(load.args) if (step := _digit(x, axis, geometry))}

@@ -186,7 +186,7 @@ class Body:
         self.lines, self._known = [*lines, f"{head} {{", *_indented(self.lines), "}"], known
 
     def value(self, root: Expr) -> str:
-        """A vector, or the first lane's value if that tells the rest."""
+        """A vector, or the first lane's value if the other lanes follow from it."""
         if root.op in _LEAVES:
             return self._leaf(root)
         if root not in self._known and self._stage is not None and self._stage.holds(root):

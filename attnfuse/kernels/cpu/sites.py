@@ -62,7 +62,8 @@ class SiteStruct(Struct):
         return super().text()
 
     def _runs(self) -> None:
-        """Within a page, two keys' places tell all the others'. Needs every field of a place."""
+        """Keys in one page are evenly spaced, so two keys' addresses give the rest of a run. Call
+        it last, since it steps every field of the struct Key."""
         lanes = Lanes(self.site.key, _LONGEST_RUN, self.arguments)
         fields = self.key.fields
         self.constant("int", "RUN", min((lanes[x].run for x in fields.values()), default=1))
@@ -74,7 +75,8 @@ class SiteStruct(Struct):
         body.add(f"return {{{', '.join(steps)}}};")
 
     def _head_steps(self) -> None:
-        """One head's places may tell the next head's. Needs every field of a place."""
+        """If the next head's keys lie a fixed step further on, a bundle of heads shares one look-up
+        of their pages. Call it last, like `_runs`."""
         lanes = Lanes(self.site.batch[-1] if self.site.batch else None, _ANY_RUN, self.arguments)
         fields = self.key.fields
         linear = all(

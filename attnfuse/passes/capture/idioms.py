@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse.compat import dispatch
 from attnfuse.passes.capture.trace import PRODUCTS, SOFTMAXES, AtenOp, Value
 
 _REACH = 8
 
 
 def _softmax(first: AtenOp, second: AtenOp) -> Tensor:
-    return torch.ops.aten._softmax(first.args[0].fake, *first.args[1:])
+    return dispatch.softmax(first.args[0].fake, *first.args[1:])
 
 
 def _product(first: AtenOp, second: AtenOp) -> Tensor:

@@ -24,6 +24,7 @@ from attnfuse.passes.capture.trace import (
     memory_order,
     values_in,
 )
+from attnfuse.passes.reasons import Reason
 
 _GRADIENT_EDITS = ("register_hook", "requires_grad_", "detach_")
 _METADATA = {"size", "stride", "dim", "numel", "storage_offset", "is_contiguous", "getattr", "len"}
@@ -39,7 +40,7 @@ def capture(module: fx.GraphModule) -> Trace | None:
     fakes = [t for t in examples if isinstance(t, Tensor) and dispatch.is_plain_fake(t)]
     if not dispatch.tensors_in(examples):
         return None
-    fake_mode = fakes[0].fake_mode if fakes else dynamo.current_fake_mode()  # type: ignore[attr-defined]
+    fake_mode = dynamo.fake_mode_of(fakes)
     entered = any(map(autograd.enters_forward_mode, module.graph.nodes))
     has_tangents = in_forward_mode() or entered
     trace, grad_enabled = (
@@ -164,7 +165,7 @@ class _Interpreter:
         inputs = values_in([self._value(tensor) for tensor in tensors])
         op = AtenOp(OPAQUE, node.target, tuple(inputs), {}, node, self.grad_enabled)
         if node in self.stale:
-            op.why_opaque = "and one of the tensors there has its shape changed in place"
+            op.why_opaque = Reason.RESHAPED
         result = map_tree(example, Tensor, lambda tensor: self._adopt(tensor, op))
         if node.op != "output" and node.target not in ("item", "tolist"):
             op.written = list(inputs)
@@ -237,7 +238,4 @@ def _with_stale_examples(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _same_sizes(ours: Any, theirs: Any) -> bool:
-    def example(size: Any) -> Any:
-        return size if isinstance(size, int) else size.node.hint or symints.symbolic(size)
-
-    return list(map(example, ours)) == list(map(example, theirs))
+    return list(map(symints.hint, ours)) == list(map(symints.hint, theirs))

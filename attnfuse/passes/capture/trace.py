@@ -19,6 +19,7 @@ import torch
 from torch import fx
 
 from attnfuse.compat import dispatch, dynamo, symints
+from attnfuse.passes.reasons import Reason
 
 OPAQUE = "opaque"  # the name of an op that stands for a node which could not be traced
 PRODUCTS = {  # name: its two matrices
@@ -102,7 +103,7 @@ class AtenOp:
     written: list[Value] = field(default_factory=list)
     # What Dynamo's node reads, where an idiom reads past it. Unless fused, that node still runs.
     bypassed: list[Value] = field(default_factory=list)
-    why_opaque: str = "which cannot be traced"
+    why_opaque: Reason = Reason.UNTRACED
 
     @cached_property
     def inputs(self) -> list[Value]:

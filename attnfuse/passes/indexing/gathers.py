@@ -8,7 +8,7 @@ from attnfuse.ir.expr import Expr
 from attnfuse.passes.capture.trace import AtenOp, Value
 from attnfuse.passes.indexing.indices import Point, Space
 from attnfuse.passes.indexing.views import broadcast, replaced
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 
 Read = Callable[[Value, Point], Expr]
 
@@ -18,7 +18,7 @@ def _along_one_dim(space: Space, op: AtenOp, point: Point, read: Read) -> Point:
     dim, index = op.named["dim"], op.named["index"]
     shape = space.sizes.shape(op.args[0])
     if not shape:
-        raise Decline("it indexes a scalar")
+        raise Decline(Reason.SCALAR_INDEX)
     found = read(index, (point[dim],) if index.sizes else ())
     return replaced(point, dim, space.checked(found, shape[dim], wraps=False))
 
@@ -28,7 +28,7 @@ def _elementwise(space: Space, op: AtenOp, point: Point, read: Read) -> Point:
     dim, index = op.named["dim"], op.named["index"]
     shape = space.sizes.shape(op.args[0])
     if not shape or len(index.sizes) != len(shape):
-        raise Decline("it indexes a scalar")
+        raise Decline(Reason.SCALAR_INDEX)
     return replaced(point, dim, space.checked(read(index, point), shape[dim], wraps=False))
 
 
@@ -41,7 +41,7 @@ def _advanced(space: Space, op: AtenOp, point: Point, read: Read) -> Point:
     """tensor[indices], read or assigned"""
     indices = {dim: index for dim, index in enumerate(op.args[1]) if index is not None}
     if any(index.dtype in (torch.bool, torch.uint8) for index in indices.values()):
-        raise Decline("it indexes with a boolean mask")
+        raise Decline(Reason.BOOLEAN_INDEX)
     shape = space.sizes.shape(op.args[0])
     rank = max(len(index.sizes) for index in indices.values())
     # The indices' common shape stands where they did if they are adjacent, else in front.

@@ -14,7 +14,7 @@ from attnfuse.ir import build, expr
 from attnfuse.ir.expr import Expr
 from attnfuse.ir.primitives import Op
 from attnfuse.passes.indexing.sizes import Size, Sizes, tidy
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Space:
     def nearest(self, index: Index, size: Size) -> Index:
         """An index into one piece of a tensor, which is read even where another piece is taken."""
         if not self.sizes.is_positive(size):
-            raise Decline("one of its pieces may be empty")
+            raise Decline(Reason.EMPTY_PIECE)
         return self.clamp(index, size)
 
     def checked(self, x: Expr, size: Size, wraps: bool) -> Index:

@@ -7,7 +7,7 @@ import sympy
 
 from attnfuse.compat import symints
 from attnfuse.passes.capture.trace import Value
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 
 Size = Any  # an int, or an expanded sympy expression
 
@@ -27,9 +27,9 @@ def _is_polynomial(size: Size) -> bool:
 
 
 class Sizes:
-    def __init__(self, shape_env: Any) -> None:
-        self.shape_env = shape_env
-        self._fixed = symints.fixed_by_guards(shape_env)
+    def __init__(self, fake_mode: Any) -> None:
+        self._env = symints.environment(fake_mode)
+        self._fixed = symints.fixed_by_guards(self._env)
         self._shapes: dict[Value, tuple[Size, ...]] = {}
         self._proofs: dict[Size, bool] = {}
         self._quotients: dict[tuple[Size, Size], Size | None] = {}
@@ -47,22 +47,22 @@ class Sizes:
         return self._shapes[value]
 
     def example(self, size: Size) -> int | None:
-        return size if isinstance(size, int) else symints.example_of(self.shape_env, size)
+        return size if isinstance(size, int) else symints.example_of(self._env, size)
 
     def examples(self, numbers: Iterable[Any]) -> tuple[int, ...]:
         """As in the call being compiled, with a stand-in for what depends on tensors' contents."""
         sizes = map(self.of, numbers)
-        return tuple(s if isinstance(s, int) else symints.guess(self.shape_env, s) for s in sizes)
+        return tuple(s if isinstance(s, int) else symints.guess(self._env, s) for s in sizes)
 
     def symint(self, size: Size) -> Any:
-        return size if isinstance(size, int) else symints.to_symint(self.shape_env, size)
+        return size if isinstance(size, int) else symints.to_symint(self._env, size)
 
     def same(self, left: Size, right: Size) -> bool:
         """Equal sizes can be spelled differently; a guard then keeps them equal."""
         gap = tidy(left - right)
         if isinstance(gap, int):
             return gap == 0
-        return self.example(gap) == 0 and symints.guard(self.shape_env, sympy.Eq(left, right))
+        return self.example(gap) == 0 and symints.guard(self._env, sympy.Eq(left, right))
 
     def never_negative(self, size: Size) -> bool:
         size = tidy(size)
@@ -70,7 +70,7 @@ class Sizes:
             return size >= 0
         if size not in self._proofs:
             plausible = (self.example(size) or 0) >= 0
-            self._proofs[size] = plausible and symints.always(self.shape_env, sympy.Ge(size, 0))
+            self._proofs[size] = plausible and symints.always(self._env, sympy.Ge(size, 0))
         return self._proofs[size]
 
     def is_negative(self, size: Size) -> bool:
@@ -79,8 +79,8 @@ class Sizes:
         if self.never_negative(size) or isinstance(size, int):
             return isinstance(size, int) and size < 0
         if self.example(size) is None:
-            raise Decline("a slice's bounds depend on a tensor's contents")
-        return symints.guard(self.shape_env, sympy.Lt(size, 0))
+            raise Decline(Reason.DATA_DEPENDENT_SLICE)
+        return symints.guard(self._env, sympy.Lt(size, 0))
 
     def is_positive(self, size: Size) -> bool:
         """Decided by a guard where it has to be; false if a tensor's contents decide it."""

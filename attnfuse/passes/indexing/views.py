@@ -8,7 +8,7 @@ from attnfuse.ir.primitives import Op
 from attnfuse.passes.capture.trace import OPAQUE, AtenOp, Value
 from attnfuse.passes.indexing.indices import ORIGIN, Grid, Index, Point, Space, Split
 from attnfuse.passes.indexing.sizes import Size, Sizes, tidy
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 
 SAME = ("alias", "detach", "clone", "contiguous")
 RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "reshape", "squeeze", "unsqueeze")
@@ -33,10 +33,12 @@ def to_source(space: Space, view: Value, point: Point) -> Point:
     return MAPS[view.op.name](space, view.op, view, point)
 
 
-def to_root(space: Space, view: Value, point: Point) -> Point:
+def to_root(space: Space, view: Value, point: Point, is_written: bool = False) -> Point:
     while view.parent is not None and view.op is not None:
+        if is_written and view.op.name in ("expand", "unfold"):  # their elements may coincide
+            raise Decline(Reason.WRITTEN_THROUGH, view.op.describe())
         if view.op.name not in MAPS:
-            raise Decline(f"there is no rule for `{view.op.describe()}`")
+            raise Decline(Reason.NO_RULE, view.op.describe())
         point, view = to_source(space, view, point), view.parent
     return point
 
@@ -56,13 +58,13 @@ def from_source(space: Space, view: Value, point: Point) -> tuple[Expr, Point]:
     if op.name in PERMUTES:
         return covered, tuple(point[dim] for dim in _order(op, len(point)))
     if op.name not in WINDOWS:
-        raise Decline(f"it is written through `{op.describe()}`")
+        raise Decline(Reason.WRITTEN_THROUGH, op.describe())
     dim, start, step = _window(space, op, view)
     if len(shape) < len(point):
         here = space.inside(point[dim] + -start, 1)
         return covered & here, replaced(point, dim)
     if step != 1:
-        raise Decline("it is written through a strided slice")
+        raise Decline(Reason.STRIDED_WRITE)
     index = point[dim] + -start
     covered &= space.inside(index, shape[dim])
     index = ORIGIN if shape[dim] == 1 else space.nearest(index, shape[dim])
@@ -119,7 +121,7 @@ def _regroup(space: Space, point: Point, shape: Sequence[Size], target: Sequence
 
 def _reshape(space: Space, op: AtenOp, view: Value, point: Point) -> Point:
     if view.dtype != op.args[0].dtype:
-        raise Decline("its bits are reinterpreted")
+        raise Decline(Reason.REINTERPRETED)
     return _regroup(space, point, space.sizes.shape(view), space.sizes.shape(op.args[0]))
 
 
@@ -177,7 +179,7 @@ def _flip(space: Space, op: AtenOp, view: Value, point: Point) -> Point:
 
 def _roll(space: Space, op: AtenOp, view: Value, point: Point) -> Point:
     if not op.named["dims"]:
-        raise Decline("it is rolled as one flat tensor")
+        raise Decline(Reason.FLAT_ROLL)
     shape = space.sizes.shape(view)
     for shift, dim in zip(op.named["shifts"], op.named["dims"]):
         moved = space.expr(point[dim] + -space.sizes.of(shift))

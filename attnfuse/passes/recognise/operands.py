@@ -20,7 +20,7 @@ from attnfuse.passes.capture.trace import OPAQUE, AtenOp, Trace, Value
 from attnfuse.passes.indexing import views
 from attnfuse.passes.indexing.indices import Index, Point, Space
 from attnfuse.passes.indexing.sizes import Size
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.saved import Saved
 
 
@@ -54,19 +54,16 @@ class Operands:
     def load(self, value: Value, point: Point, time: int | None, may_delay: bool = False) -> Expr:
         """An element of `value` as it was at `time`; None for a value that a rewrite made."""
         if value.dtype not in DTYPE_NAMES:
-            raise Decline(f"it reads a {value.dtype} tensor")
+            raise Decline(Reason.UNREADABLE_DTYPE, value.dtype)
         writes = [] if time is None else value.storage.writes_between(time, self.at.time)
         writes = [op for op in writes if not views.misses(self.space, op, value, point)]
         # Backward would read what a delayed write has left.
         if writes and not (may_delay and self.saved is None and self._can_wait(writes)):
-            raise Decline(
-                f"`{writes[0].describe()}` writes to one of its inputs after it has been read",
-                "move the write before or after the whole attention",
-            )
+            raise Decline(Reason.INPUT_OVERWRITTEN, writes[0].describe())
         value, point = views.as_written(self.space, value, point)
         if value.device != self.device:
             if value.sizes:
-                raise Decline("its tensors are on different devices")
+                raise Decline(Reason.TWO_DEVICES)
             value = self.shared(Tensor.to, value, self.device)
         operand = next((o for o, known in self.values.items() if known is value), None)
         operand = operand or Operand(f"t{len(self.values)}", value.dtype)
@@ -92,7 +89,7 @@ class Operands:
     def steady(self, value: Value, time: int) -> Value:
         """`value`, once it is known to hold at the program what it held at `time`."""
         if value.storage.writes_between(time, self.at.time):
-            raise Decline("an index is overwritten after it has been used")
+            raise Decline(Reason.INDEX_OVERWRITTEN)
         return value
 
     def shared(self, compute: Callable[..., Any], *args: Any, key: Any = None) -> Any:
@@ -155,7 +152,7 @@ class Operands:
             shapes = [sizes.examples(value.sizes) for value in values]
             check_bounds(text.loads(source), shapes, sizes.examples(ints))
         except (ProgramError, IndexOutOfRange) as error:
-            raise Decline(f"it is beyond the kernels: {error}") from None
+            raise Decline(Reason.BEYOND_KERNELS, error) from None
         return Call(source, values, ints)
 
     def _provable(self, index: Index, size: Size) -> Expr:

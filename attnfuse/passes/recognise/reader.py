@@ -22,7 +22,7 @@ from attnfuse.ir.traversal import find, substitute, walk
 from attnfuse.passes.capture.trace import OPAQUE, PRODUCTS, AtenOp, Value
 from attnfuse.passes.indexing import views
 from attnfuse.passes.indexing.indices import Point, axes_of
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.operands import Operands
 
 _DEEPEST = 100  # operators between a site and an operand
@@ -97,7 +97,7 @@ class Reader:
                 self.obstacles.setdefault(value, obstacle)
                 found = None
             except ProgramError as error:
-                self.obstacles.setdefault(value, Decline(f"it is beyond the kernels: {error}"))
+                self.obstacles.setdefault(value, Decline(Reason.BEYOND_KERNELS, error))
                 found = None
             finally:
                 self._depth -= 1
@@ -130,7 +130,7 @@ class Reader:
         if isinstance(actual, torch.SymFloat):
             scalar = self.operands.shared(_scalar_tensor, actual, self.operands.device)
             return self.operands.load(scalar, (), None)
-        raise Decline(f"`{op.describe()}` takes a {type(actual).__name__}")
+        raise Decline(Reason.ODD_ARGUMENT, op.describe(), type(actual).__name__)
 
     def is_quadratic(self, point: Point) -> bool:
         axes = axes_of(point)
@@ -142,16 +142,16 @@ class Reader:
             return None
         for user in value.users:  # it may add a hook, even later, or cut the gradient
             if user.name == OPAQUE and user.written and (self.needs_grad or user.time < time):
-                raise Decline(f"it passes through `{user.describe()}`, {user.why_opaque}")
+                raise Decline(user.why_opaque, "inputs", user.describe())
         if value.parent is not None:
             if op.name not in views.MAPS:
-                raise Decline(f"there is no rule for `{op.describe()}`")
+                raise Decline(Reason.NO_RULE, op.describe())
             return self._through_view(op, value, point, time, role)
         if storage.is_input or len(storage.roots) > 1:
             return None
         self._visits[value, storage.version(time)] += 1
         if self._visits[value, storage.version(time)] > _MOST_POINTS:
-            raise Decline(f"it is read at more than {_MOST_POINTS} places for each score")
+            raise Decline(Reason.READ_TOO_OFTEN, _MOST_POINTS)
         writes = storage.writes_between(0, time)
         found: Expr | None
         if writes:
@@ -188,18 +188,18 @@ class Reader:
 
     def _apply(self, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
         if op.pure_name not in RULES or "out" in op.kwargs:
-            raise Decline(f"there is no rule for `{op.describe()}`")
+            raise Decline(Reason.NO_RULE, op.describe())
         if any(value.users for value in op.bypassed):
-            raise Decline(f"something else reads the input of `{op.describe()}`")
+            raise Decline(Reason.SHARED_INPUT, op.describe())
         if result.dtype.is_complex:
-            raise Decline("it computes with complex numbers")
+            raise Decline(Reason.COMPLEX)
         found = RULES[op.pure_name](self, op, result, point, role)
         assert found.kind == kind_of(result.dtype), f"{op.name} was read as {found.kind}"
         return found
 
     def _after_write(self, op: AtenOp, root: Value, point: Point, role: Role) -> Expr:
         if op.name == OPAQUE or op.written != [op.args[0]] or op.outputs:
-            raise Decline(f"`{op.describe()}` may change it in place")
+            raise Decline(Reason.MAYBE_WRITTEN, op.describe())
         if self.needs_grad and any(value.storage.requires_grad for value in op.inputs):
             _require_gradient_path(op)
         covered, place = views.from_source(self.space, op.written[0], point)
@@ -264,11 +264,11 @@ class Reader:
 def _require_gradient_path(write: AtenOp) -> None:
     """Autograd must have seen the write, or the gradient takes the paths of the old contents."""
     if not write.grad_enabled:
-        raise Decline("it is changed in place under no_grad")
+        raise Decline(Reason.WRITTEN_UNDER_NO_GRAD)
     view = write.written[0]
     while view.parent is not None and view.op is not None:
         if view.op.cuts_gradient:
-            raise Decline("it is changed in place through a detached view")
+            raise Decline(Reason.WRITTEN_DETACHED)
         view = view.parent
 
 
@@ -278,7 +278,7 @@ def _require_modest(x: Expr) -> None:
     if is_scored(x):
         limits.check("program nodes", sum(1 for _ in walk(x)))
     elif x.tree_size > _LARGEST_TREE or sum(1 for _ in walk(x)) > _MOST_NODES:
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)
 
 
 def _key(value: Value, point: Point, time: int, role: Role) -> tuple[Any, ...]:

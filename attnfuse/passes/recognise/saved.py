@@ -13,7 +13,7 @@ from functools import cached_property
 
 from attnfuse.compat import dispatch
 from attnfuse.compat.autograd import saved_by
-from attnfuse.passes.capture.copies import copied_by
+from attnfuse.compat.faults.dropped_copies import droppable
 from attnfuse.passes.capture.trace import OPAQUE, PRODUCTS, AtenOp, Storage, Trace, Value
 from attnfuse.passes.indexing.sizes import Sizes
 
@@ -67,7 +67,7 @@ class Saved:
             return False
         if storage.escapes and storage not in self._saved_by_eager:
             return True
-        source = None if maker is None else copied_by(maker)
+        source = None if maker is None else _copied_by(maker)
         return source is not None and (
             self.is_at_risk(source) or bool(source.storage.writes_between(maker.time, self.at.time))  # type: ignore[union-attr]
         )
@@ -80,3 +80,9 @@ class Saved:
         saved = (tensor for result in results[:1] for tensor in saved_by(result, _REACH))
         plain = filter(dispatch.is_plain_fake, saved)
         return {self.trace.storages.get(dispatch.storage_id(tensor)) for tensor in plain}
+
+
+def _copied_by(op: AtenOp) -> Value | None:
+    """The tensor that Inductor may use in the place of this op's result."""
+    is_alike = len(op.inputs) == len(op.outputs) == 1 and op.inputs[0].dtype == op.outputs[0].dtype
+    return op.inputs[0] if is_alike and op.name in droppable() else None

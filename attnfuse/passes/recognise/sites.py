@@ -25,15 +25,16 @@ from attnfuse.passes.capture.record import derive
 from attnfuse.passes.capture.trace import PRODUCTS, AtenOp, Value
 from attnfuse.passes.indexing.indices import Grid, Index, Space, Split
 from attnfuse.passes.indexing.sizes import Size, tidy
-from attnfuse.passes.reasons import Decline, Trivial
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise import rules
 from attnfuse.passes.recognise.candidates import Candidate, Survey
 from attnfuse.passes.recognise.distances import tabulate_distances
 from attnfuse.passes.recognise.operands import Call, Operands
 from attnfuse.passes.recognise.reader import Reader, Role, needs_exact_bits
+from attnfuse.passes.recognise.rows import Reduction, bare
 from attnfuse.passes.recognise.saved import Exposure, Saved
 from attnfuse.passes.recognise.summaries import summary_for
-from attnfuse.passes.recognise.weights import KernelWork, NoProduct, NotNormalised, bare, resolve
+from attnfuse.passes.recognise.weights import KernelWork, resolve
 from attnfuse.passes.recognise.work import require_no_more_work
 
 _MOST_ATTEMPTS = 32
@@ -59,9 +60,9 @@ class _Stop(Exception):
 def recognise(exposure: Exposure, survey: Survey, candidate: Candidate) -> Fusion:
     shapes = map(exposure.sizes.shape, rules.reductions.matrices(candidate.product))
     if any(0 in shape for shape in shapes):
-        raise Trivial("it has no queries or no keys")
+        raise Decline(Reason.EMPTY)
     if exposure.trace.has_tangents:
-        raise Decline("it runs under forward-mode differentiation, which the kernels lack")
+        raise Decline(Reason.FORWARD_MODE)
     wasteful: list[Fusion] = []
     declines: list[Decline] = []
     for root in survey.roots(candidate.product):
@@ -76,7 +77,7 @@ def recognise(exposure: Exposure, survey: Survey, candidate: Candidate) -> Fusio
     if wasteful:
         return wasteful[0]
     # Short of the division that normalises them, no weights are normalised.
-    raise next((d for d in reversed(declines) if not isinstance(d, NotNormalised)), declines[-1])
+    raise next((d for d in reversed(declines) if d.reason != Reason.NOT_NORMALISED), declines[-1])
 
 
 def _recognise_at(exposure: Exposure, survey: Survey, candidate: Candidate, root: Value) -> Fusion:
@@ -102,19 +103,19 @@ def _recognise_at(exposure: Exposure, survey: Survey, candidate: Candidate, root
             stops.update(request.args)
         except Decline as decline:
             raise _explained(decline, reader, survey, candidate) from None
-    raise Decline("its views are too tangled")
+    raise Decline(Reason.TANGLED)
 
 
 def _explained(decline: Decline, reader: Reader, survey: Survey, candidate: Candidate) -> Decline:
     """Where reading stopped short of the softmax or the scores, that is the real reason."""
     softmaxes = [op.outputs[0] for op in candidate.weights if op.outputs]
     reached = any(value in values for values in reader.origins.values() for value in softmaxes)
-    if reached and not isinstance(decline, NoProduct | NotNormalised):
+    if reached and decline.reason not in (Reason.NO_PRODUCT, Reason.NOT_NORMALISED):
         return decline
     for value, obstacle in reader.obstacles.items():
         flow = survey.flow(value)
         on_the_way = flow.products if reached else flow.weights.keys() & set(candidate.weights)
-        if on_the_way and not obstacle.reason.startswith("it is computed once"):
+        if on_the_way and obstacle.reason != Reason.COMPUTED_ONCE:
             return obstacle
     return decline
 
@@ -131,8 +132,8 @@ class _SiteBuilder:
         self.repeats_scores = False
 
     def fusion(self, candidate: Candidate, result: Expr) -> Fusion:
-        if not any(node.value == "attend" for node in find(Op.REDUCE, result)):
-            raise Decline("its product cannot be read")
+        if not any(node.value == Reduction.ATTEND for node in find(Op.REDUCE, result)):
+            raise Decline(Reason.UNREADABLE_PRODUCT)
         self._set_aside_projections(result)
         resolved, attentions = resolve(result, self.key, self.operands.is_learnt)
         direct = bare(resolved).op == Op.RESULT and self.root.dtype in FLOAT_DTYPES
@@ -254,7 +255,7 @@ class _SiteBuilder:
         own = self.reader.rows - value.axes
         keys = [product.args[2] for product in products]
         if all(key.axes & own and len(find(Op.LOAD, key)) == 1 for key in keys):
-            raise Decline("its scores are mixed by a further product, as in talking heads")
+            raise Decline(Reason.TALKING_HEADS)
 
     def _robust(self, x: Expr) -> Expr:
         x = tabulate_distances(self.reader, x)
@@ -262,14 +263,14 @@ class _SiteBuilder:
         if inexact:  # PyTorch must compute it, to get eager's very bits
             sources = [v for node in inexact for v in self.reader.origins.get(node, [])]
             if not set(sources) - self.reader.stops:
-                raise Decline("a mask or an index depends on the last bit of a logarithm")
+                raise Decline(Reason.LAST_BIT)
             raise _Stop(*sources)
         return x
 
     def _limit_head_size(self, feature: Expr) -> None:
         size, most = self.space.extents[feature], limits.LIMITS["head size"]
         if self.space.sizes.is_negative(most - size):
-            raise Decline(f"its head size is past the limit of {most}")
+            raise Decline(Reason.HEAD_SIZE, most)
 
     def _names(self, site: Site) -> dict[Operand | str, str]:
         names: dict[Operand | str, str] = {site.feature.value: "e"}

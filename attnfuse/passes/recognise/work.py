@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from attnfuse.ir.integers import value_of
 from attnfuse.passes.capture.trace import PRODUCTS, AtenOp
 from attnfuse.passes.indexing.sizes import Sizes
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.recognise.rules.reductions import matrices
 
@@ -24,9 +24,7 @@ def require_no_more_work(sizes: Sizes, calls: Sequence[Call], replaced: set[Aten
     ours = sum(_of_kernel(sizes, call) for call in calls)
     eager = sum(_of_op(sizes, op) for op in replaced)
     if ours > _MOST * eager:
-        raise Decline(
-            f"a kernel would compute its scores again, for {ours / eager:.1f} times the work"
-        )
+        raise Decline(Reason.MORE_WORK, ours / eager)
 
 
 def _of_op(sizes: Sizes, op: AtenOp) -> int:

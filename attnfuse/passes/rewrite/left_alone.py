@@ -7,15 +7,11 @@ from torch import nn
 
 from attnfuse.compat import dispatch
 from attnfuse.passes.capture.trace import OPAQUE, SOFTMAXES, AtenOp, Trace, Value
-from attnfuse.passes.reasons import Decline, Trivial
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.candidates import Flow, Survey
 from attnfuse.passes.recognise.rules.reductions import matrices
 from attnfuse.passes.rewrite.liveness import Liveness
 
-SPLIT_BEFORE = "its scores come from outside the graph"
-SPLIT_AFTER = "its weights leave the graph: they are returned, or live across a graph break"
-_JOIN = "remove the graph break (TORCH_LOGS=graph_breaks shows it), or compile the whole attention"
-_KEEP = "do not return the weights (in transformers: output_attentions=False), nor break the graph"
 _ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention")
 
 
@@ -51,10 +47,8 @@ def other_reader(value: Value, live: Liveness, obstacles: Mapping[Value, Decline
         reader = live.reader_of(result)
     what = "weights" if is_weights else "scores"
     if reader.owner is not None and reader.owner.op == "output":
-        return Decline(SPLIT_AFTER.replace("weights", what), _KEEP.replace("weights", what))
-    return Decline(
-        f"`{reader.describe()}` needs its {what} too", f"use the {what} only for this attention"
-    )
+        return Decline(Reason.ENDS_OUTSIDE, what)
+    return Decline(Reason.OTHER_READER, reader.describe(), what)
 
 
 def _needed_result(op: AtenOp, live: Liveness) -> Value | None:
@@ -78,30 +72,27 @@ def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
         if op in survey.lost and _looks_like_scores(source, survey):
             taker = survey.lost[op]
             if taker.describe() == "output":
-                return Unfused(op, Decline(SPLIT_AFTER, _KEEP), is_matrix, meets_values=False)
+                return Unfused(
+                    op, Decline(Reason.ENDS_OUTSIDE, "weights"), is_matrix, meets_values=False
+                )
             return Unfused(op, _through("weights", taker), is_matrix)
-        reason = "its result is not multiplied with values, so it is not attention"
-        return Unfused(op, Decline(reason), is_attention=False, meets_values=False)
+        return Unfused(op, Decline(Reason.NO_VALUES), is_attention=False, meets_values=False)
     if source.products and all(map(_is_a_linear_layer, source.products)):
-        reason = (
-            "it normalises the result of a linear layer, as a router does, so it is not attention"
-        )
-        return Unfused(op, Decline(reason), is_attention=False)
+        return Unfused(op, Decline(Reason.ROUTER), is_attention=False)
     if source.products:
-        return Unfused(op, decline, not isinstance(decline, Trivial))
+        return Unfused(op, decline, decline.reason != Reason.EMPTY)
     terms = (total.args[0] for total in source.statistics if total.name == "sum")
     if is_matrix and any(len(summed.sizes) > len(op.args[0].sizes) for summed in terms):
-        return Unfused(op, Decline("its scores sum terms that are not plain products"), True)
+        return Unfused(op, Decline(Reason.ODD_TERMS), True)
     if source.untraced is not None and not survey.is_linear_attention(op):
         return Unfused(op, _through("scores", source.untraced), is_matrix)
     if source.from_outside and not survey.is_linear_attention(op):
-        return Unfused(op, Decline(SPLIT_BEFORE, _JOIN), is_matrix)
-    reason = "it does not normalise a product of queries and keys, so it is not attention"
-    return Unfused(op, Decline(reason), is_attention=False)
+        return Unfused(op, Decline(Reason.STARTS_OUTSIDE), is_matrix)
+    return Unfused(op, Decline(Reason.NO_SCORES), is_attention=False)
 
 
 def _through(what: str, opaque: AtenOp) -> Decline:
-    return Decline(f"its {what} pass through `{opaque.describe()}`, {opaque.why_opaque}")
+    return Decline(opaque.why_opaque, what, opaque.describe())
 
 
 def _is_a_linear_layer(product: AtenOp) -> bool:
@@ -125,8 +116,5 @@ def _untraced(op: AtenOp) -> Unfused:
     example = op.owner.meta.get("example_value")
     decline = _through("scores", op)
     if not all(map(dispatch.is_plain_fake, dispatch.tensors_in(example))):
-        decline = Decline(
-            "its tensors are a subclass (such as DTensor), sparse, nested or under vmap",
-            "run attention on plain tensors (in tensor parallelism: use_local_output=True)",
-        )
+        decline = Decline(Reason.SUBCLASS)
     return Unfused(op, decline, op.describe() != "softmax" or getattr(example, "ndim", 0) > 2)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from attnfuse.passes.capture.copies import _COPIES
+from attnfuse.compat.faults.dropped_copies import droppable
 from attnfuse.passes.capture.record import derive, derive_write
 from attnfuse.passes.capture.trace import OPAQUE, PRODUCTS, AtenOp, Storage, Trace, Value, map_tree
 
@@ -51,7 +51,9 @@ def _returned_sources(op: AtenOp) -> list[Value]:
 def _is_returned_by(op: AtenOp, source: Value) -> bool:
     """Whether the graph returns a copy that `op` makes, or a copy of that."""
     results = op.written or op.outputs
-    if op.pure_name not in _COPIES or len(results) != 1 or results[0].dtype != source.dtype:
+    if op.is_view or len(results) != 1 or results[0].dtype != source.dtype:
+        return False
+    if op.pure_name not in droppable():
         return False
     copy = results[0].storage
     if copy.is_input or copy is source.storage or (op.name == "cat" and len(op.inputs) > 1):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from attnfuse.passes.capture.trace import AtenOp, Trace, Value, collecting
 from attnfuse.passes.indexing.sizes import Sizes
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.candidates import Survey
 from attnfuse.passes.recognise.saved import Exposure
 from attnfuse.passes.recognise.sites import Fusion, recognise
@@ -42,7 +42,7 @@ def make_plan(
     trace: Trace, rewrite_caches: bool, failed: Mapping[AtenOp, Exception] | None = None
 ) -> Plan:
     """`failed` holds the products of sites that an earlier plan could not splice."""
-    sizes, survey, plan = Sizes(trace.fake_mode.shape_env), Survey(trace), Plan(trace)
+    sizes, survey, plan = Sizes(trace.fake_mode), Survey(trace), Plan(trace)
     live, exposure = Liveness(trace, {}), Exposure(trace, sizes)
     reasons: dict[AtenOp, Decline] = {}
     fused: set[AtenOp] = set()
@@ -73,7 +73,7 @@ def _as_reason(problem: Exception, plan: Plan) -> Decline:
     if isinstance(problem, Decline):
         return problem
     plan.errors.append(problem)
-    return Decline(f"attnfuse met an internal error there ({type(problem).__name__}: {problem})")
+    return Decline(Reason.INTERNAL_ERROR, type(problem).__name__, problem)
 
 
 def _drop_shared_scores(plan: Plan, reasons: dict[AtenOp, Decline]) -> Liveness:

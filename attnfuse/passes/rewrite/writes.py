@@ -23,9 +23,9 @@ from attnfuse.passes.capture.record import derive, derive_write
 from attnfuse.passes.capture.trace import AtenOp, Trace, Value
 from attnfuse.passes.indexing import views
 from attnfuse.passes.indexing.gathers import SCATTERS
-from attnfuse.passes.indexing.indices import Grid, Point, Space, Split
+from attnfuse.passes.indexing.indices import Grid, Space, Split
 from attnfuse.passes.indexing.sizes import Sizes
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.operands import Call, Operands
 from attnfuse.passes.recognise.reader import Reader, Role
 from attnfuse.passes.rewrite import overlaps
@@ -39,7 +39,7 @@ class Write:
     originals: list[AtenOp]  # the new op runs in the place of the last
     replacement: AtenOp
     call: Call | None  # None for PyTorch's own write on the base tensor
-    reason: str = ""  # why the fused op was not safe
+    decline: Decline | None = None  # why the fused op was not safe
 
 
 def is_cache_write(op: AtenOp, beside_attention: bool) -> bool:
@@ -96,10 +96,10 @@ def _rewrite(trace: Trace, sizes: Sizes, ops: list[AtenOp], at: AtenOp) -> Write
     """`at` is where the new op will really run: all that it reads must be unchanged until then."""
     aliased = any(len(op.written[0].storage.roots) > 1 for op in ops)
     if aliased and len(ops) > 1:
-        raise Decline("PyTorch's own write takes one cache")
+        raise Decline(Reason.TWO_NATIVE_WRITES)
     grids = [Grid(sizes.shape(_written_shape(trace, op))) for op in ops]
     if any(0 in pieces for grid in grids for pieces in grid.pieces):
-        raise Decline("it writes nothing")
+        raise Decline(Reason.EMPTY_WRITE)
     stops = {value for op in ops for value in _copies_of(op.written[0], op)}
     for _ in range(16):
         space = Space(sizes)
@@ -113,9 +113,9 @@ def _rewrite(trace: Trace, sizes: Sizes, ops: list[AtenOp], at: AtenOp) -> Write
                 grid.split(request)
             continue
         if aliased:
-            return _native(reader, ops[0], stores[0], "another input shares the cache's storage")
+            return _native(reader, ops[0], stores[0])
         return _fused(reader, ops, stores)
-    raise Decline("its views are too tangled")
+    raise Decline(Reason.TANGLED)
 
 
 def _written_shape(trace: Trace, op: AtenOp) -> Value:
@@ -125,7 +125,7 @@ def _written_shape(trace: Trace, op: AtenOp) -> Value:
     if any(
         index is not None and index.dtype not in (torch.int64, torch.int32) for index in op.args[1]
     ):
-        raise Decline("it assigns by a boolean mask")
+        raise Decline(Reason.BOOLEAN_INDEX)
     return derive(trace, torch.ops.aten.index.Tensor, op.args[0], op.args[1])
 
 
@@ -141,9 +141,9 @@ def _store(reader: Reader, op: AtenOp, grid: Grid, name: str) -> Store:
     reader.features = set(axes[-1:])
     source = op.named[_SOURCES[op.pure_name]]
     if source.storage is view.storage:
-        raise Decline("its source is a view of the cache itself")
+        raise Decline(Reason.WRITTEN_FROM_ITSELF)
     if op.pure_name == "index_copy" and len(source.sizes) != len(view.sizes):
-        raise Decline("it copies a scalar")
+        raise Decline(Reason.SCALAR_INDEX)
     # A cast is left to the store only if the cache's dtype is the one that it casts to.
     role = Role.STORED if source.dtype == view.dtype else Role.QUANTISED
     padded = (*[space.along(expr.ZERO)] * (len(source.sizes) - len(point)), *point)
@@ -152,21 +152,14 @@ def _store(reader: Reader, op: AtenOp, grid: Grid, name: str) -> Store:
         point = SCATTERS[op.pure_name](
             space, op, point, lambda index, at: reader.read(index, at, op.time)
         )
-    return Store(axes, reader.operands.load(view.root, _in_root(space, view, point), None), value)
-
-
-def _in_root(space: Space, view: Value, point: Point) -> Point:
-    step = view
-    while step.parent is not None and step.op is not None:
-        if step.op.name in ("expand", "unfold"):
-            raise Decline(f"it writes through `{step.op.describe()}`")
-        step = step.parent
-    return views.to_root(space, view, point)
+    return Store(
+        axes, reader.operands.load(view.root, views.to_root(space, view, point, True), None), value
+    )
 
 
 def _fused(reader: Reader, ops: list[AtenOp], stores: list[Store]) -> Write:
     if len(stores) > 1 and not are_disjoint(stores[0].target, stores[1].target):
-        raise Decline("the two writes may touch the same elements")
+        raise Decline(Reason.OVERLAPPING_WRITES)
     names: dict[Operand | str, str] = {store.target.value: "cache" for store in stores}
     for store in stores:
         for node in find(Op.LOAD, store.value):
@@ -182,7 +175,7 @@ def _fused(reader: Reader, ops: list[AtenOp], stores: list[Store]) -> Write:
     return Write(ops, op, call)
 
 
-def _native(reader: Reader, op: AtenOp, store: Store, reason: str) -> Write:
+def _native(reader: Reader, op: AtenOp, store: Store) -> Write:
     operands, cache = reader.operands, op.written[0].root
     indices = [operands.tabulate(index, store.axes, expand=False) for index in store.target.args]
     values = operands.tabulate(store.value, store.axes)
@@ -193,4 +186,5 @@ def _native(reader: Reader, op: AtenOp, store: Store, reason: str) -> Write:
         indices = torch.broadcast_tensors(*indices, values)[:-1]
         torch.ops.aten.index_put_(cache, indices, values.to(cache.dtype))
 
-    return Write([op], derive_write(operands.trace, put, cache, indices, values), None, reason)
+    replacement = derive_write(operands.trace, put, cache, indices, values)
+    return Write([op], replacement, None, Decline(Reason.SHARED_STORAGE))

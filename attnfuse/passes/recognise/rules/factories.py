@@ -8,7 +8,7 @@ from attnfuse.ir.expr import Expr, kind_of
 from attnfuse.ir.primitives import Op
 from attnfuse.passes.capture.trace import AtenOp, Value
 from attnfuse.passes.indexing.indices import ORIGIN, Point
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
 from attnfuse.passes.recognise.rules.pointwise import cast
 
@@ -32,7 +32,7 @@ def _full(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -
 def _literal(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     data = op.args[0].fake
     if data.numel() != 1 or dispatch.is_plain_fake(data):
-        raise Decline("it is a table of literals")
+        raise Decline(Reason.LITERALS)
     with dispatch.real_tensors():
         return constant(reader, expr.const(data.item()), result.dtype)
 
@@ -45,7 +45,7 @@ def _arange(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role)
     if any(
         x.kind == "float" and not (x.is_const() and x.value.is_integer()) for x in (start, step)
     ):
-        raise Decline("it is a range of fractions")
+        raise Decline(Reason.FRACTIONS)
     position = reader.space.expr(point[0]) * build.convert(step, "int") + build.convert(
         start, "int"
     )
@@ -60,7 +60,7 @@ def _eye(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) ->
 @rule("tril", "triu")
 def _triangle(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     if role is not Role.SCORE:
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)
     edge = reader.space.expr(point[-2] + reader.sizes.of(op.named["diagonal"]))
     column = reader.space.expr(point[-1])
     kept = column <= edge if op.pure_name == "tril" else column >= edge
@@ -72,11 +72,11 @@ def _triangle(reader: Reader, op: AtenOp, result: Value, point: Point, role: Rol
 @rule("native_dropout")
 def _dropout(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     if role is not Role.SCORE or result is not op.outputs[0] or op.outputs[1].users:
-        raise Decline("its dropout mask is needed as a tensor")
+        raise Decline(Reason.NOISE_NEEDED)
     x = reader.argument(op, op.args[0], point)
     rate = 0.0 if op.named["train"] is False else symints.symbolic(op.named["p"])
     if not isinstance(rate, float) or not (rate == 0 or is_scored(x)):
-        raise Decline("its dropout is not on the attention weights")
+        raise Decline(Reason.OTHER_DROPOUT)
     if rate in (0.0, 1.0):
         return x * (1.0 - rate)
     return x * expr.where(_uniform(reader, op, result, point) >= rate, 1 / (1 - rate), 0.0)
@@ -93,11 +93,11 @@ def _bernoulli(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
         or op.named["generator"]
         or len(uses) != 1
     ):
-        raise Decline("its noise is needed as a tensor")
+        raise Decline(Reason.NOISE_NEEDED)
     if uses[0].owner is not op.owner or not is_scored(
         reader.argument(uses[0], uses[0].args[0], point)
     ):
-        raise Decline("its dropout is not on the attention weights")
+        raise Decline(Reason.OTHER_DROPOUT)
     return cast(reader, _uniform(reader, op, result, point) < chance, torch.bool, result.dtype)
 
 

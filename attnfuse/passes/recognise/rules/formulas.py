@@ -10,7 +10,7 @@ import torch
 from attnfuse.ir.build import convert
 from attnfuse.ir.expr import Expr, apply, const, where
 from attnfuse.ir.primitives import PRIMITIVES, Op
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 
 # These keep their kind; every other argument is first promoted like the result.
 CONDITIONS = ("condition", "mask")
@@ -22,7 +22,7 @@ ORDERINGS = ("lt", "le", "gt", "ge", "sign", "clamp", "clamp_min", "clamp_max")
 def _logical(name: str) -> Callable[..., Expr]:
     def rule(*args: Expr) -> Expr:
         if any(arg.kind != "bool" for arg in args):
-            raise Decline("it does arithmetic on bits")
+            raise Decline(Reason.BITS)
         return ~apply(Op.EQ, *args) if name == "xor" else apply(PRIMITIVES[name], *args)
 
     return rule
@@ -53,7 +53,7 @@ def _divide(x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
         return x / y
     if x.kind == "float":
         # ATen rounds the exact quotient, which x / y can miss by one.
-        raise Decline("it rounds a floating-point quotient")
+        raise Decline(Reason.FLOAT_QUOTIENT)
     _nonzero(y)
     if rounding_mode == "floor":
         return x // y
@@ -63,13 +63,13 @@ def _divide(x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
 
 def _remainder(x: Expr, y: Expr) -> Expr:
     if x.kind == "float":
-        raise Decline("it takes a floating-point remainder")
+        raise Decline(Reason.FLOAT_REMAINDER)
     return x % _nonzero(y)
 
 
 def _nonzero(divisor: Expr) -> Expr:
     if divisor.is_const(0) or Op.LOAD in divisor.ops or divisor.axes:
-        raise Decline("an integer divisor may be zero")
+        raise Decline(Reason.ZERO_DIVISOR)
     return divisor
 
 
@@ -93,7 +93,7 @@ def _power(x: Expr, y: Expr) -> Expr:
         return positive if y.value > 0 else 1.0 / positive
     if x.kind == "float" and x.is_const() and 0 < x.value < math.inf:
         return apply(Op.EXP, y * math.log(x.value))
-    raise Decline("it raises to a general power")
+    raise Decline(Reason.POWER)
 
 
 def _sigmoid(x: Expr) -> Expr:

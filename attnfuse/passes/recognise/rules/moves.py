@@ -8,7 +8,7 @@ from attnfuse.passes.capture.trace import AtenOp, Value
 from attnfuse.passes.indexing import views
 from attnfuse.passes.indexing.gathers import GATHERS
 from attnfuse.passes.indexing.indices import Point, axes_of
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
 from attnfuse.passes.recognise.rules.factories import constant
 from attnfuse.passes.recognise.rules.pointwise import cast
@@ -31,7 +31,7 @@ def _gather(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role)
         op.named.get(flag) for flag in ("scale_grad_by_freq", "sparse", "sparse_grad")
     )
     if special and reader.needs_grad:
-        raise Decline("its table has a special gradient")
+        raise Decline(Reason.SPECIAL_GRADIENT)
     indices: list[Expr] = []
 
     def read_index(index: Value, at: Point) -> Expr:
@@ -40,7 +40,7 @@ def _gather(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role)
 
     source = GATHERS[op.name](reader.space, op, point, read_index)
     if any(index.axes & reader.features or is_scored(index) for index in indices):
-        raise Decline(f"`{op.describe()}` picks by score or by feature")
+        raise Decline(Reason.PICKED_BY_SCORE, op.describe())
     stored = [
         node
         for node in find(Op.LOAD, *indices)
@@ -51,7 +51,7 @@ def _gather(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role)
     ]
     if role is Role.SCORE and stored and not axes_of(direct) & (reader.rows | {reader.key}):
         # The indices are already as large as the bias, which is quicker to read.
-        raise Decline("its indices are a dense table")
+        raise Decline(Reason.DENSE_INDICES)
     return reader.read(op.args[0], source, op.time, role)
 
 
@@ -64,7 +64,7 @@ def _concatenate(reader: Reader, op: AtenOp, result: Value, point: Point, role: 
     if role is not Role.SCORE and len(pieces) > 1:
         require_unneeded(reader, result, point, role, dim)
     if len(pieces) > _MOST_SEGMENTS:
-        raise Decline(f"it joins more than {_MOST_SEGMENTS} tensors")
+        raise Decline(Reason.MANY_PIECES, _MOST_SEGMENTS)
     segments: list[tuple[Expr, Expr]] = []
     index = point[dim]
     for piece in pieces:
@@ -83,7 +83,7 @@ def _concatenate(reader: Reader, op: AtenOp, result: Value, point: Point, role: 
 @rule("constant_pad_nd")
 def _pad(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     if role is not Role.SCORE:
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)
     shape, inside, source = reader.sizes.shape(op.args[0]), expr.TRUE, point
     fill = constant(reader, reader.argument(op, op.named["value"], ()), result.dtype)
     if 0 in shape:
@@ -104,7 +104,7 @@ def _if_worthwhile(reader: Reader, found: Expr, point: Point, role: Role) -> Exp
         and Op.LOAD in found.ops
         and not (is_scored(found) or reader.is_quadratic(point))
     ):
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)
     return found
 
 
@@ -113,4 +113,4 @@ def require_unneeded(reader: Reader, copy: Value, point: Point, role: Role, *dim
     stored = any(copy.storage is not v.storage for op in copy.storage.reads for v in op.written)
     along_features = axes_of([point[dim] for dim in dims]) & reader.features
     if role is not Role.KEY or copy.storage.escapes or stored or along_features:
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)

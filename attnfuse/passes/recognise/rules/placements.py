@@ -16,7 +16,7 @@ from attnfuse.passes.capture.trace import AtenOp, Value
 from attnfuse.passes.indexing.indices import Index, Point
 from attnfuse.passes.indexing.sizes import Size, tidy
 from attnfuse.passes.indexing.views import broadcast, replaced
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, rule
 from attnfuse.passes.recognise.rules.moves import require_unneeded
 from attnfuse.passes.recognise.rules.pointwise import cast
@@ -33,7 +33,7 @@ def _index_put(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
     indices = {dim: index for dim, index in enumerate(op.named["indices"]) if index is not None}
     source = op.named["values"]
     if op.named["accumulate"] or len(indices) != 1:
-        raise Decline(f"`{op.describe()}` assigns by several indices")
+        raise Decline(Reason.SEVERAL_INDICES, op.describe())
     ((dim, index),) = indices.items()
     if index.dtype == torch.bool and not source.sizes and role is Role.SCORE:  # a masked_fill
         chosen = reader.read(index, point[dim : dim + len(index.sizes)], op.time)
@@ -41,7 +41,7 @@ def _index_put(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
         return expr.where(chosen, fill, reader.read(op.args[0], point, op.time))
     require_unneeded(reader, result, point, role, dim)
     if index.dtype not in (torch.int64, torch.int32):
-        raise Decline("it assigns by a boolean mask")
+        raise Decline(Reason.BOOLEAN_INDEX)
     return _placed(reader, op, dim, index, source, point)
 
 
@@ -60,7 +60,7 @@ def _masked_scatter(reader: Reader, op: AtenOp, result: Value, point: Point, rol
     width = tidy(math.prod(shape[lead:]))
     count = reader.sizes.quotient(tidy(math.prod(source_shape)), width)
     if not count or len(mask.sizes) > len(shape):
-        raise Decline("its mask does not pick whole rows")
+        raise Decline(Reason.PART_OF_ROWS)
     steady = reader.operands.steady(mask, op.time)
     table = reader.operands.shared(_ranks, steady, list(result.sizes[:lead]), trailing)
     origin = reader.operands.load(table, point[:lead], None)
@@ -73,9 +73,9 @@ def _placed(
     reader: Reader, op: AtenOp, dim: int, index: Value, source: Value, point: Point
 ) -> Expr:
     if len(index.sizes) != 1 or 0 in reader.sizes.shape(index) or source.dtype != op.args[0].dtype:
-        raise Decline("its index is not a plain list")
+        raise Decline(Reason.ODD_INDEX)
     if reader.needs_grad:
-        raise Decline("repeated indices would need their own gradient")
+        raise Decline(Reason.REPEATED_INDICES)
     steady, wraps = reader.operands.steady(index, op.time), op.pure_name == "index_put"
     table = reader.operands.shared(_origins, steady, op.args[0].sizes[dim], wraps)
     origin = reader.operands.load(table, (point[dim],), None)
@@ -86,7 +86,7 @@ def _placed(
 
 def _row(reader: Reader, origin: Expr, count: Size) -> Index:
     if not reader.sizes.is_positive(count):
-        raise Decline("its source may be empty")
+        raise Decline(Reason.EMPTY_PIECE)
     return reader.space.checked(expr.apply(Op.MAX, origin, 0), count, wraps=False)
 
 

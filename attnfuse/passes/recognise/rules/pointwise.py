@@ -12,7 +12,7 @@ from attnfuse.ir.traversal import find, walk
 from attnfuse.passes.capture.trace import AtenOp, Value
 from attnfuse.passes.indexing.indices import Point, axes_of
 from attnfuse.passes.indexing.views import broadcast
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
 from attnfuse.passes.recognise.rules.formulas import COMPARISONS, CONDITIONS, FORMULAS, ORDERINGS
 
@@ -29,7 +29,7 @@ def cast(reader: Reader, x: Expr, source: torch.dtype | None, target: torch.dtyp
         source == torch.float64 and not target.is_floating_point
     )
     if exotic or exact_needed:
-        raise Decline(f"it computes in {target if exotic else torch.float64}")
+        raise Decline(Reason.DTYPE, target if exotic else torch.float64)
     return _fitted(reader, build.convert(x, kind_of(target)), target)
 
 
@@ -55,7 +55,7 @@ def _convert(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role
     source = op.args[op.pure_name == "copy"]
     if role is Role.STORED:  # the store itself casts
         if not source.dtype.is_floating_point or source.dtype == torch.float64:
-            raise Decline("its source is not a float")
+            raise Decline(Reason.NOT_FLOAT)
         return reader.argument(op, source, point, Role.QUANTISED)
     found = reader.argument(op, source, point, role)
     converted = cast(reader, found, source.dtype, result.dtype)
@@ -70,7 +70,7 @@ def _pointwise(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
     main = None if role is Role.SCORE else _main_argument(reader, op, point, role)
     dtype = _compute_dtype(op, result)
     if dtype == torch.float64:
-        raise Decline("it computes in torch.float64", "use float32, bfloat16 or float16")
+        raise Decline(Reason.DTYPE, dtype)
     args: list[Any] = []
     for formal, actual in op.named.items():
         if actual is None or isinstance(actual, str):
@@ -134,10 +134,10 @@ def _rounding_matters(name: str, found: Expr, args: list[Any]) -> bool:
 def _main_argument(reader: Reader, op: AtenOp, point: Point, role: Role) -> Value:
     """The one argument that varies along the features, if the operator is worth repeating."""
     if role is Role.STORED or op.pure_name not in _CHEAP:
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)
     varying = [v for v in op.inputs if axes_of(broadcast(reader.space, point, v)) & reader.features]
     if len(varying) != 1 or not varying[0].dtype.is_floating_point:
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)
     return varying[0]
 
 
@@ -155,4 +155,4 @@ def _require_saving(reader: Reader, source: Expr, point: Point, role: Role) -> N
     is_cache = any(value.storage.is_input for value in values if value.dtype.is_floating_point)
     repeated = source.axes < axes_of(point)
     if role is not Role.QUANTISED and not (role is Role.KEY and (is_cache or repeated)):
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)

@@ -1,10 +1,6 @@
 """Matrix products, and the reductions along the keys that make up a softmax.
 
-These add three nodes to the IR, which `attnfuse.passes.weights` removes again:
-
-    softmax(score[, sink])      `value` is True if an empty row gives zero
-    reduce(key, body)           `value` is "sum", "max" or "logsumexp"
-    reduce(key, weight, value)  `value` is "attend": the sum of weight * value
+They are read as SOFTMAX and REDUCE nodes, which `weights.py` removes again.
 """
 
 import functools
@@ -21,17 +17,19 @@ from attnfuse.passes.capture.trace import PRODUCTS, SOFTMAXES, AtenOp, Value
 from attnfuse.passes.indexing.indices import Index, Point, axes_of
 from attnfuse.passes.indexing.sizes import Size, tidy
 from attnfuse.passes.indexing.views import replaced
-from attnfuse.passes.reasons import Decline
+from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
+from attnfuse.passes.recognise.rows import Reduction
 from attnfuse.passes.recognise.rules.formulas import logaddexp
 from attnfuse.passes.recognise.rules.pointwise import cast
 
 _MOST_SINKS = 8
-_STATISTICS = {"sum": "sum", "amax": "max", "max": "max", "logsumexp": "logsumexp"}
-_JOIN: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "sum": Expr.__add__,
-    "max": functools.partial(expr.apply, Op.MAX),
-    "logsumexp": logaddexp,
+_STATISTICS = {kind.name.lower(): kind for kind in Reduction if kind != Reduction.ATTEND}
+_STATISTICS["amax"] = Reduction.MAX
+_JOIN: dict[Reduction, Callable[[Expr, Expr], Expr]] = {
+    Reduction.SUM: Expr.__add__,
+    Reduction.MAX: functools.partial(expr.apply, Op.MAX),
+    Reduction.LOGSUMEXP: logaddexp,
 }
 
 
@@ -43,9 +41,9 @@ def matrices(op: AtenOp) -> tuple[Value, Value]:
 @rule(*PRODUCTS)
 def _product(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     if role is not Role.SCORE or reader.key is None or op.written:
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)
     if result.dtype not in FLOAT_DTYPES:
-        raise Decline(f"it computes in {result.dtype}", "use float32, bfloat16 or float16")
+        raise Decline(Reason.DTYPE, result.dtype)
     found = (_attend if op is reader.product else _score)(reader, op, point)
     reader.origins.setdefault(found, []).append(result)
     if "beta" not in op.named:
@@ -74,7 +72,7 @@ def _attend(reader: Reader, op: AtenOp, point: Point) -> Expr:
     reader.space.splittable -= features
     weight = _factor(reader, op, side, point, key, Role.SCORE)
     value = _factor(reader, op, 1 - side, point, key, Role.KEY)
-    return Expr(Op.REDUCE, "float", (reader.key, weight, value), "attend")
+    return Expr(Op.REDUCE, "float", (reader.key, weight, value), Reduction.ATTEND)
 
 
 def _score(reader: Reader, op: AtenOp, point: Point) -> Expr:
@@ -83,16 +81,16 @@ def _score(reader: Reader, op: AtenOp, point: Point) -> Expr:
     if reader.space.extents[reader.key] == 1:  # the one key leaves no mark in an index
         side = int(reader.sizes.shape(op.outputs[0])[-1] == 1)
     elif reader.key not in axes_of(point):
-        raise Decline("one column of its scores is read apart from the others")
+        raise Decline(Reason.ONE_COLUMN)
     elif reader.key in axes_of(batch) or row.axes & column.axes:
-        raise Decline("the softmax does not run over one side of its product")
+        raise Decline(Reason.NO_KEY_SIDE)
     else:
         side = int(reader.key in column.axes)
     if any(Op.LOAD in variable.ops for index in point for variable, _ in index.terms):
-        raise Decline("its scores are gathered by index")
+        raise Decline(Reason.GATHERED_SCORES)
     size = reader.sizes.shape(matrices(op)[0])[-1]
     if size == 0:
-        raise Decline("its product is over nothing")
+        raise Decline(Reason.EMPTY_PRODUCT)
     feature = reader.space.axis(f"d{op.time}", size)
     reader.features.add(feature)
     inner = reader.space.along(feature)
@@ -106,19 +104,16 @@ def _score(reader: Reader, op: AtenOp, point: Point) -> Expr:
 @rule(*SOFTMAXES)
 def _softmax(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     if role is not Role.SCORE or reader.key is None or not point:
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)
     dim = op.named["dim"]
     others = replaced(point, dim)
     offset = point[dim] + reader.space.along(reader.key) * -1
     if offset.terms or reader.key in axes_of(others) or not isinstance(offset.offset, int):
-        raise Decline(
-            "the softmax does not run over the keys that the values are summed over",
-            "check the softmax's `dim`",
-        )
+        raise Decline(Reason.OTHER_AXIS)
     reader.sink_columns_before = offset.offset
     score, sinks = _row(reader, op, dim, point)
     if result.dtype not in FLOAT_DTYPES:
-        raise Decline(f"it computes in {result.dtype}", "use float32, bfloat16 or float16")
+        raise Decline(Reason.DTYPE, result.dtype)
     sink = [functools.reduce(logaddexp, sinks)] if sinks else []
     return Expr(Op.SOFTMAX, "float", (score, *sink), op.name == "_safe_softmax")
 
@@ -134,12 +129,12 @@ def _statistic(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
         and op.args[0].sizes
     )
     if role is not Role.SCORE or reader.key is None or not simple or reader.key in axes_of(point):
-        raise Decline(f"`{op.describe()}` does not reduce along the keys")
+        raise Decline(Reason.OTHER_REDUCTION, op.describe())
     dim = dims[0] % len(op.args[0].sizes)
     full = point if op.named["keepdim"] else (*point[:dim], Index(), *point[dim:])
     body, sinks = _row(reader, op, dim, full)
     if not is_scored(body):
-        raise Decline("it is computed once, outside the kernel")
+        raise Decline(Reason.COMPUTED_ONCE)
     kind = _STATISTICS[op.name]
     body = (
         body
@@ -156,7 +151,7 @@ def _row(reader: Reader, op: AtenOp, dim: int, point: Point) -> tuple[Expr, list
     extra = 0 if reader.sizes.same(length, keys) else tidy(length - keys)
     before = reader.sink_columns_before if extra else 0
     if not isinstance(extra, int) or not 0 <= before <= extra <= _MOST_SINKS:
-        raise Decline("the softmax runs over more or other keys than the values are summed over")
+        raise Decline(Reason.OTHER_KEYS)
 
     def element(index: Index) -> Expr:
         return reader.read(op.args[0], replaced(point, dim, index), op.time)
