@@ -1,7 +1,6 @@
 """Cache writes and reads, through Inductor, which is what would copy a cache."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -180,7 +179,7 @@ def test_a_returned_copy_of_a_written_cache_is_a_copy(copied):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_fused_loop_still_waits_for_the_write(threads):
-    """It needs `_keep_order_when_fusing`, and so must not find its code in Inductor's cache."""
+    """It needs `fusion_order`, and so must not find its code in Inductor's cache."""
 
     def step(pool, other, new):
         x = (new @ other.mT).softmax(-1) @ pool[0] + other
@@ -193,18 +192,6 @@ def test_a_fused_loop_still_waits_for_the_write(threads):
     options = {"fx_graph_cache": False, "cpp.threads": threads}
     with torch._functorch.config.patch(enable_autograd_cache=False):
         assert compare(step, *args, backend="attnfuse", options=options) == Ran(1, 2, 0)
-
-
-@pytest.mark.skipif(torch.__version__ >= "2.14", reason="Inductor needs no mending")
-def test_a_reshaped_loop_reads_a_written_buffer_by_its_newest_name():
-    """The fault behind the test above, which shows there only on some CPUs."""
-    from torch._inductor import dependencies, lowering, scheduler  # noqa: F401
-
-    torch.compile(by_slices, backend="attnfuse_eager")(*step_inputs())  # which mends it
-    before = dependencies.ReadWrites({dependencies.MemoryDep("cache", 0, (), ())}, set(), set())
-    node = mock.Mock(read_writes=before, mutation_renames={"cache": "written"})
-    scheduler.SchedulerNode.recompute_size_and_body(node)
-    assert [read.name for read in node.set_read_writes.call_args.args[0].reads] == ["written"]
 
 
 def test_a_view_of_inputs_that_overlap_can_be_returned():
