@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
@@ -16,16 +17,21 @@ from attnfuse.compat.faults import (
     dropped_tangents,
     eager_graphs,
     inference_mode,
+    masked_patterns,
     moving_attributes,
     redrawn_dropout,
     shared_inputs,
 )
 from attnfuse.compat.faults.shared_inputs import Run
 from attnfuse.errors import UnfusedAttention
+from attnfuse.kernels.geometry import Geometry
+from attnfuse.kernels.lowering import Unavailable
 from attnfuse.options import Options, parse
+from attnfuse.passes.indexing.sizes import Sizes
+from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.rewrite.graph import Outcome, rewrite
 from attnfuse.report import describe, dump
-from attnfuse.runtime import library, lowerings, ops
+from attnfuse.runtime import choices, launch, library, lowerings, ops
 
 # From a rewritten graph, its example inputs and those of them that overlap, to a function.
 _Finish = Callable[[fx.GraphModule, Sequence[Any], shared_inputs.Groups, Outcome, Options], Run]
@@ -64,9 +70,34 @@ def _register_if_not_installed() -> None:
 _register_if_not_installed()
 
 
+@dataclass(frozen=True)
+class _Kernels:
+    settings: Options
+
+    def choose(self, device: torch.device, dtype: torch.dtype, work: Any) -> tuple[bool, str]:
+        prefer = self.settings.prefer
+        if prefer == "attnfuse" and not lowerings.serves(device):
+            prefer = "measured"
+        return choices.choose(prefer, device, dtype, work)
+
+    def obstacle(self, call: Call, sizes: Sizes) -> str | None:
+        geometry = Geometry(*call.example(sizes))
+        try:
+            with dispatch.real_tensors():
+                launch.require_kernel(call.program, geometry)
+        except Unavailable as error:
+            if lowerings.serves(geometry.device) and not self.settings.strict:
+                name = lowerings.choose(geometry.device, lowerings.forced())
+                lowerings.warn_once(name, f"running unfused, as written, because {error}")
+            return str(error)
+        except ValueError:  # a variable names an unknown kernel, which the first call will say
+            pass
+        return None
+
+
 def transform(module: fx.GraphModule, settings: Options) -> Outcome:
     """Rewrite the graph in place, and tell the user whatever the options ask for."""
-    outcome = rewrite(module)
+    outcome = rewrite(module, _Kernels(settings))
     if outcome.has_writes:  # a cache's position moves at each step
         moving_attributes.free_moving_attributes()
     if settings.dump is not None:
@@ -140,7 +171,7 @@ def _with_inductor(
 
 def _compiled(module: fx.GraphModule, examples: Sequence[Any], config: dict[str, Any]) -> Run:
     is_inference = inference_mode.replace_inference_mode(module)
-    with redrawn_dropout.never_recomputing(ops.snapshot):
+    with redrawn_dropout.never_recomputing(ops.snapshot), masked_patterns.switched_off():
         run = inductor.compile_graph(module, examples, config)
     return torch.inference_mode()(lambda *args: run(*args)) if is_inference else run
 
@@ -149,8 +180,6 @@ def _inductor_config(
     module: fx.GraphModule, outcome: Outcome, settings: Options, places: object
 ) -> dict[str, Any]:
     config = dict(settings.inductor)
-    if outcome.leaves_attention:  # Inductor's own attention templates miscompute some of it
-        config["pattern_matcher"] = False
     if _writes_a_cache(module, outcome):
         # It would move a read of the old contents past the write, which then needs a copy.
         config.setdefault("reorder_for_locality", False)

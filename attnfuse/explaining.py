@@ -25,18 +25,19 @@ def explain(
     *,
     dump_to: str | os.PathLike[str] | None = None,
     dynamic: bool | None = None,
+    prefer: str | None = None,
 ) -> Callable[..., Report]:
     """A function that takes the same arguments, really runs, and returns a Report.
 
     Like `torch._dynamo.explain`, it resets Dynamo, so compiled functions compile again afterwards.
     """
-    folder = options.parse(None, {"dump": dump_to}).dump
+    settings = options.parse(None, {"dump": dump_to, "prefer": prefer})
 
     def explained(*args: Any, **kwargs: Any) -> Report:
         report = Report()
 
         def backend(module: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-            outcome = transform(module, options.Options())
+            outcome = transform(module, options.Options(prefer=settings.prefer))
             breaks = [graph.graph_break for graph in report.graphs if graph.graph_break]
             report.graphs.append(describe.graph(outcome, module, *breaks[-1:]))
             _draw_tiles(outcome, report.graphs[-1].sites)
@@ -57,8 +58,8 @@ def explain(
         finally:
             torch.compiler.reset()
         report.not_compiled = list(watcher.found.values())
-        if folder is not None:
-            dump.write(folder, report)
+        if settings.dump is not None:
+            dump.write(settings.dump, report)
         return report
 
     return explained
@@ -66,10 +67,9 @@ def explain(
 
 def _draw_tiles(outcome: Outcome, sites: list[FusedSite]) -> None:
     """Have each site's op fill in the site's tiles when it first runs."""
-    fusions = [(done, fusion) for done in outcome.rewrites for fusion in done.plan.fusions]
-    for (done, fusion), site in zip(fusions, sites):
+    for (done, fusion), site in zip(describe.fusions(outcome), sites):
         assert fusion.root.op is not None
-        for node in done.emitted_for[fusion.root.op]:
+        for node in done.emitted_for.get(fusion.root.op, ()):
             if node.target in (ops.attention, ops.attention_with_stats):
                 node.target = _drawing(node.target, site)  # type: ignore[arg-type]
     for done in outcome.rewrites:

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from attnfuse.compat.inductor import config_for, option_names
+from attnfuse.runtime.choices import preference
 
-_OWN = ("strict", "dump")
+_OWN = ("strict", "dump", "prefer")
 
 
 @dataclass(frozen=True)
 class Options:
     strict: bool = False
     dump: Path | None = None
+    prefer: str = field(default_factory=preference)
     inductor: dict[str, Any] = field(default_factory=dict)
 
 
@@ -26,9 +28,10 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
         raise TypeError(f"attnfuse: the option 'strict' must be True or False, not {strict!r}")
     if not isinstance(dump, str | os.PathLike | None):
         raise TypeError(f"attnfuse: the option 'dump' must be a folder's path, not {dump!r}")
+    prefer = preference(given.pop("prefer", None))
     _require_known(given)
     dump = dump or os.environ.get("ATTNFUSE_DUMP")
-    return Options(strict, Path(dump) if dump else None, config_for(mode, given))
+    return Options(strict, Path(dump) if dump else None, prefer, config_for(mode, given))
 
 
 def _require_known(options: Mapping[str, Any]) -> None:
@@ -39,5 +42,6 @@ def _require_known(options: Mapping[str, Any]) -> None:
             raise ValueError(
                 f"attnfuse: unknown option {name!r}."
                 + (f" Did you mean {near[0]!r}?" if near else "")
-                + " The options are 'strict', 'dump' and those of torch._inductor.list_options()."
+                + " The options are 'strict', 'dump', 'prefer' and those of"
+                + " torch._inductor.list_options()."
             )

@@ -11,6 +11,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# The tests are of attnfuse's own kernels, whichever the table of choices would take here.
+os.environ["ATTNFUSE_PREFER"] = "attnfuse"
+
 importlib.import_module("attnfuse")  # registers the backends where the package is not installed
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1":

@@ -21,7 +21,7 @@ def symbolic(number: Any) -> Any:
     return kind(expr)
 
 
-def hint(size: Any) -> Any:
+def example_or_symbol(size: Any) -> Any:
     """Its value in the call being compiled, or its symbol if a tensor's contents decide it."""
     return size if isinstance(size, int) else size.node.hint or symbolic(size)
 

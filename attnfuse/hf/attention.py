@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -130,6 +131,17 @@ def _in_pages(
     )
 
 
+def _on_pytorchs_kernel(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, kwargs: dict[str, Any]
+) -> Tensor:
+    options: dict[str, Any] = {"is_causal": is_causal, "scale": _scale(query, kwargs)}
+    options["enable_gqa"] = True if query.shape[1] != key.shape[1] else False  # noqa: SIM210
+    out = F.scaled_dot_product_attention(
+        query, key, value, None, kwargs.get("dropout") or 0.0, **options
+    )
+    return out.transpose(1, 2).contiguous()
+
+
 def _in_tensors(
     module: nn.Module,
     query: Tensor,
@@ -143,6 +155,11 @@ def _in_tensors(
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     tensors = {"q": query, "k": key, "v": value} | _terms(module, kwargs)
+    if len(tensors) == 3 and mask is None and not kwargs.get("softcap"):
+        needs_grad = query.requires_grad or key.requires_grad or value.requires_grad
+        work = "training" if needs_grad else "prefill" if queries > 1 else "decode"
+        if masks.prefers_sdpa(query.device, query.dtype, work):
+            return _on_pytorchs_kernel(query, key, value, _is_causal(module, query, kwargs), kwargs)
     ints, visible = [batch, queries, keys], None
     if isinstance(mask, masks.LazyMask):
         fits = not torch.compiler.is_dynamo_compiling() and mask.shape == (batch, 1, queries, keys)

@@ -10,6 +10,8 @@ from transformers import masking_utils
 
 from attnfuse.compat import dispatch
 from attnfuse.hf import conditions
+from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.runtime import choices
 
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
@@ -56,16 +58,27 @@ def _changes_nothing(function: Any, mask: Any = None, *rest: Any) -> bool:
     return function in (Tensor.contiguous, Tensor.detach) and not rest
 
 
+@torch.compiler.assume_constant_result
+def prefers_sdpa(device: torch.device, dtype: torch.dtype, work: Any) -> bool:
+    """Whether plain or causal attention goes to PyTorch's own kernel."""
+    is_served = dtype in FLOAT_DTYPES
+    return is_served and not choices.choose(choices.preference(), device, dtype, work).is_ours
+
+
 def make(**arguments: Any) -> Tensor | None:
     """The mask interface. Older releases give the queries by their `cache_position`."""
     positions: Any = arguments.get("cache_position")
     queries = arguments["q_length"] if "q_length" in arguments else positions.shape[0]
     is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+    device = torch.device(arguments.get("device", "cpu") if positions is None else positions.device)
+    dtype, work = arguments.get("dtype", torch.float32), "prefill" if queries > 1 else "decode"
+    # On a GPU, looking at a mask makes the host wait. That pays if SDPA can then go without it.
+    may_look = not is_traced and (device.type == "cpu" or prefers_sdpa(device, dtype, work))
     if is_traced or queries == 1:  # one row is no larger than the padding that it is made from
         mask = Recipe(arguments | {"allow_is_bidirectional_skip": False}).build()
         # As with SDPA, a row that hides nothing is left out, so that no layer has to read it.
-        may_skip = not is_traced and arguments.get("allow_is_causal_skip") and mask is not None
-        return None if may_skip and mask.is_cpu and not mask.any() else mask
+        may_skip = may_look and arguments.get("allow_is_causal_skip") and mask is not None
+        return None if may_skip and not mask.any() else mask
     # It may be built later, and by then a static cache has moved its position in place.
     kept: dict[str, Any] = {
         name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()
@@ -77,22 +90,22 @@ def make(**arguments: Any) -> Tensor | None:
         padding = torch.nn.functional.pad(
             padding, (0, max(first_key + keys - padding.shape[-1], 0))
         )
-        if not (padding.is_cpu and padding.all()):  # on a GPU, looking would make the host wait
+        if not (may_look and padding.all()):
             function = masking_utils.and_masks(
                 function, masking_utils.padding_mask_function(padding)
             )
+    is_square = function is masking_utils.causal_mask_function and (first_key, keys) == (0, queries)
+    if is_square and kept.get("allow_is_causal_skip") and prefers_sdpa(device, dtype, work):
+        return None  # as many keys as queries, so the first query is the first token
     first_query = kept.get("q_offset", 0) if "q_length" in kept else positions
     try:
         condition = conditions.read(function, first_query, first_key)
     except Exception:  # whatever the function does, transformers can run it on tensors
         return recipe.build()
-    device = kept.get("device", "cpu") if positions is None else positions.device
-    if any(
-        tensor.device.type != torch.device(device).type for tensor in condition.tensors.values()
-    ):
+    if any(tensor.device.type != device.type for tensor in condition.tensors.values()):
         return recipe.build()
     # NaN, so that anything which read the storage behind the mask's back would not go unnoticed.
-    nothing = torch.full((), math.nan, dtype=kept.get("dtype", torch.float32), device=device)
+    nothing = torch.full((), math.nan, dtype=dtype, device=device)
     lazy = nothing.expand(kept["batch_size"], 1, queries, keys).as_subclass(LazyMask)
     lazy.recipe, lazy.condition, lazy.built = recipe, condition, None
     return lazy

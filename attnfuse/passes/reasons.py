@@ -116,10 +116,8 @@ class Reason(enum.Enum):
         "do not return the {0} (in transformers: output_attentions=False), nor break the graph",
     )
     OTHER_READER = "`{0}` needs its {1} too", "use the {1} only for this attention"
-    UNTRACED = "its {} pass through `{}`, which cannot be traced"
-    RESHAPED = (
-        "its {} pass through `{}`, and one of the tensors there has its shape changed in place"
-    )
+    UNTRACED = "{} through `{}`, which cannot be traced"
+    RESHAPED = "{} through `{}`, and one of the tensors there has its shape changed in place"
     SUBCLASS = (
         "its tensors are a subclass (such as DTensor), sparse, nested or under vmap",
         "run attention on plain tensors (in tensor parallelism: use_local_output=True)",
@@ -128,6 +126,7 @@ class Reason(enum.Enum):
     NO_VALUES = "its result is not multiplied with values, so it is not attention"
     ROUTER = "it normalises the result of a linear layer, as a router does, so it is not attention"
     NO_SCORES = "it does not normalise a product of queries and keys, so it is not attention"
+    NO_KERNEL = "no kernel can run it: {}"
     INTERNAL_ERROR = "attnfuse met an internal error there ({}: {})"
 
 

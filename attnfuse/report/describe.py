@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from torch import fx
 
 from attnfuse.compat import dispatch, dynamo
-from attnfuse.ir import text
 from attnfuse.ir.program import Site, Summary
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
@@ -28,7 +27,7 @@ def graph(
     outcome: Outcome, module: fx.GraphModule, earlier_break: GraphBreak | None = None
 ) -> Graph:
     rewrites, sources = outcome.rewrites, dict[str, str]()
-    sites = [_site(done, fusion, sources) for done in rewrites for fusion in done.plan.fusions]
+    sites = [_site(done, fusion, sources) for done, fusion in fusions(outcome)]
     writes = []
     for done in rewrites:
         for write in done.plan.writes:
@@ -44,6 +43,11 @@ def graph(
     ended = _graph_break(module)
     left = left_alone(outcome, {Reason.STARTS_OUTSIDE: earlier_break, Reason.ENDS_OUTSIDE: ended})
     return Graph(sites, left, writes, ended, outcome.failure, before, after, sources)
+
+
+def fusions(outcome: Outcome) -> list[tuple[Rewrite, Fusion]]:
+    """In the order of the report's sites."""
+    return [(done, f) for done in outcome.rewrites for f in (*done.plan.fusions, *done.plan.kept)]
 
 
 def left_alone(outcome: Outcome, breaks: Mapping[Reason, GraphBreak | None]) -> list[LeftAlone]:
@@ -76,10 +80,15 @@ def _sizes(done: Rewrite) -> Sizes:
 def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
     sizes, first = _sizes(done), fusion.calls[0]
     assert fusion.root.op is not None
-    replaced = _replaced(done, fusion.root.op)
+    is_kept = fusion.result is None
+    replaced = [] if is_kept else _replaced(done, fusion.root.op)
     made = [v for op in replaced for v in op.outputs if v.parent is None and v is not fusion.root]
-    owners = dict.fromkeys(op.owner for op in replaced if op.owner is not None)
-    taken = [_kernel(call, sizes, sources) for call in fusion.calls]
+    owners = dict.fromkeys(
+        op.owner for op in replaced or [fusion.candidate.product] if op.owner is not None
+    )
+    taken = (
+        [_kernel(call, sizes, sources) for call in fusion.calls] if fusion.is_ours else ["pytorch"]
+    )
     return FusedSite(
         location=code.location(fusion.candidate.weights[0].owner),
         formula="\n".join(words.formula(call.program) for call in fusion.calls),
@@ -89,7 +98,8 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
         kernel=taken[0],
         saved_bytes=sum(math.prod(sizes.examples(v.sizes)) * v.dtype.itemsize for v in made),
         before=code.statements(list(owners)),
-        after=code.statements(done.emitted_for[fusion.root.op]),
+        after=code.statements(list(owners) if is_kept else done.emitted_for[fusion.root.op]),
+        why=fusion.why,
     )
 
 
@@ -108,13 +118,7 @@ def _replaced(done: Rewrite, root: AtenOp) -> list[AtenOp]:
 
 def _kernel(call: Call, sizes: Sizes, sources: dict[str, str]) -> str:
     """The lowering that the call really gets. Its code goes into `sources`."""
-    geometry = Geometry(
-        sizes.examples(call.ints),
-        tuple(sizes.examples(value.sizes) for value in call.values),
-        tuple(sizes.examples(value.strides) for value in call.values),
-        call.values[0].device,
-    )
-    program = text.loads(call.text)
+    program, geometry = call.program, Geometry(*call.example(sizes))
     summary: Summary | None = visibility(program).summary if isinstance(program, Site) else None
     with dispatch.real_tensors():
         prepared = launch.prepare(program, geometry, lowerings.forced())

@@ -5,6 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+_NOT_OURS = {
+    "reference": " (plain PyTorch, not a fused kernel)",
+    "pytorch": " (its scaled_dot_product_attention, not a kernel of attnfuse's)",
+}
+
 
 @dataclass(frozen=True)
 class Location:
@@ -24,24 +29,24 @@ class FusedSite:
     heads: str
     mask: str
     cache: str
-    kernel: str  # "cpu", "triton" or "reference"
+    kernel: str  # "cpu", "triton", "pytorch" or "reference"
     saved_bytes: int  # of the intermediate tensors that are no longer made
     before: str = field(repr=False)
     after: str = field(repr=False)
     # From `explain`: [row block, key tile] of the first head; 0 skipped, 1 full, 2 partly masked.
     tiles: Tensor | None = field(default=None, repr=False)
+    why: str = ""  # that kernel was chosen
 
     @property
     def facts(self) -> dict[str, str]:
-        kernel = self.kernel
-        if kernel == "reference":
-            kernel += " (plain PyTorch, not a fused kernel)"
+        kernel = self.kernel + _NOT_OURS.get(self.kernel, "")
         facts = {"formula": self.formula, "heads": self.heads, "mask": self.mask}
         if self.tiles is not None and self.tiles.numel():
             facts["tiles"] = f"{int((self.tiles == 0).sum())} of {self.tiles.numel()} skipped"
         return facts | {
             "cache": self.cache,
             "kernel": kernel,
+            "why": self.why,
             "saves": show_bytes(self.saved_bytes),
         }
 
@@ -136,8 +141,11 @@ class Report:
     @property
     def headline(self) -> str:
         total = len(self.sites) + sum(site.is_attention for site in self.left_alone)
-        unfused = sum(site.kernel == "reference" for site in self.sites)
-        line = f"{len(self.sites) - unfused} of {total} attention sites fused"
+        kernels = [site.kernel for site in self.sites]
+        unfused, theirs = kernels.count("reference"), kernels.count("pytorch")
+        line = f"{len(kernels) - unfused - theirs} of {total} attention sites fused"
+        if theirs:
+            line += f", and {theirs} on PyTorch's own kernel"
         if unfused:
             line += f", and {unfused} rewritten but running on the PyTorch reference"
         saved = sum(site.saved_bytes for site in self.sites)

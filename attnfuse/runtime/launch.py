@@ -17,7 +17,7 @@ from attnfuse.ir.program import Program, Site, Summary, Update
 from attnfuse.ir.transforms.scales import unscaled
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry, bind, contiguous
-from attnfuse.kernels.lowering import Lowering
+from attnfuse.kernels.lowering import Lowering, Unavailable
 from attnfuse.runtime import lowerings
 from attnfuse.runtime.memo import Memo
 
@@ -182,21 +182,32 @@ def prepare(
         summary_shape = None if summary is None else tuple(summary.shape(ints))
     elif isinstance(program, Summary):
         shape = program.shape(ints)
-
-    def make(lowering: Lowering) -> Any:
-        if isinstance(program, Summary):
-            return lowering.summary(program, geometry)
-        if isinstance(program, Update):
-            return lowering.update(program, geometry)
-        assert isinstance(program, Site)
-        if backward is None:
-            return lowering.attention(program, geometry)
-        return lowering.gradients(program, geometry, _differentiable(program, backward.wanted))
-
+    make = partial(_kernel, program, geometry, backward)
     deterministic = backward is not None and backward.deterministic
     name, run = lowerings.prepare(lowerings.choose(geometry.device, kernel), make, deterministic)
     allocate = _allocator(program, tuple(shape), geometry.device)
     return Prepared(program, geometry, name, run, shape, allocate, summary_shape)
+
+
+def require_kernel(program: Program, geometry: Geometry) -> None:
+    """Build the program's kernel ahead of its first call. Raises Unavailable if that fails."""
+    if not lowerings.serves(geometry.device):
+        raise Unavailable(f"there are no kernels for {geometry.device.type} tensors")
+    lowering = lowerings.lowering(lowerings.choose(geometry.device, lowerings.forced()))
+    _kernel(unscaled(program) if isinstance(program, Site) else program, geometry, None, lowering)
+
+
+def _kernel(
+    program: Program, geometry: Geometry, backward: _Backward | None, lowering: Lowering
+) -> Any:
+    if isinstance(program, Summary):
+        return lowering.summary(program, geometry)
+    if isinstance(program, Update):
+        return lowering.update(program, geometry)
+    assert isinstance(program, Site)
+    if backward is None:
+        return lowering.attention(program, geometry)
+    return lowering.gradients(program, geometry, _differentiable(program, backward.wanted))
 
 
 def _allocator(

@@ -11,6 +11,7 @@ import torch
 from attnfuse.kernels.lowering import Lowering, Unavailable
 
 LOWERINGS = ("triton", "cpu", "reference")
+_BY_DEVICE = {"cuda": "triton", "cpu": "cpu"}
 _warned: set[str] = set()
 
 
@@ -18,10 +19,15 @@ def forced() -> str | None:
     return os.environ.get("ATTNFUSE_KERNEL") or None
 
 
+def serves(device: torch.device) -> bool:
+    """Whether the device has a fused lowering, or one is forced on it."""
+    return device.type in _BY_DEVICE or forced() is not None
+
+
 def choose(device: torch.device, name: str | None) -> str:
     """The lowering for a device, unless `name` forces one."""
     if name is None:
-        return {"cuda": "triton", "cpu": "cpu"}.get(device.type, "reference")
+        return _BY_DEVICE.get(device.type, "reference")
     if name not in LOWERINGS:
         raise ValueError(f"attnfuse: the kernel must be one of {LOWERINGS}, not {name!r}")
     if name == "cpu" and device.type != "cpu":
@@ -39,14 +45,30 @@ def lowering(name: str) -> Lowering:
 
 
 def prepare(name: str, make: Callable[[Lowering], Any], deterministic: bool) -> tuple[str, Any]:
-    """The lowering that was really taken, and its kernel."""
+    """The lowering that is taken, and its kernel. The reference stands in for one that cannot be
+    built, which may show only at its launch. A kernel has written nothing by then."""
+
+    kernel: Any
+
+    def instead(error: Unavailable) -> Any:
+        warn_once(name, f"running unfused, on the PyTorch reference, because {error}")
+        return make(lowering("reference"))
+
+    def run(*args: Any) -> None:
+        nonlocal kernel
+        try:
+            kernel(*args)
+        except Unavailable as error:
+            kernel = instead(error)
+            kernel(*args)
+
     try:
         kernel = make(lowering(name))
-        if not (deterministic and getattr(kernel, "uses_atomics", False)):
-            return name, kernel
     except Unavailable as error:
-        warn_once(name, f"running unfused, on the PyTorch reference, because {error}")
-    return "reference", make(lowering("reference"))
+        return "reference", instead(error)
+    if deterministic and getattr(kernel, "uses_atomics", False):
+        return "reference", make(lowering("reference"))
+    return name, run if name == "triton" else kernel  # only Triton compiles at a launch
 
 
 def warn_once(name: str, message: str) -> None:

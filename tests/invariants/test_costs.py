@@ -62,7 +62,7 @@ def smoothed_scores(scores, steps):
 def test_twice_the_steps_do_not_square_the_passes_work(change, monkeypatch):
     def calls(steps):
         profile, real = cProfile.Profile(), graph.rewrite
-        monkeypatch.setattr(attnfuse.backend, "rewrite", lambda graph: profile.runcall(real, graph))
+        monkeypatch.setattr(attnfuse.backend, "rewrite", lambda *args: profile.runcall(real, *args))
         torch.compiler.reset()
         sites = sites_if_equal(lambda q, k, v: change(q @ k.mT, steps).softmax(-1) @ v, make)
         assert sites == (change is not smoothed_scores)

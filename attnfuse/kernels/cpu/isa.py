@@ -49,6 +49,10 @@ def supported() -> tuple[str, ...]:
     return tuple(name for name, isa in INSTRUCTION_SETS.items() if isa.needs <= features)
 
 
+def has_amx() -> bool:
+    return "amx_bf16" in _features()
+
+
 def chosen() -> InstructionSet:
     name = os.environ.get("ATTNFUSE_CPU_ISA") or supported()[0]
     if name not in supported():

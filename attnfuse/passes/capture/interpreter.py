@@ -238,4 +238,6 @@ def _with_stale_examples(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _same_sizes(ours: Any, theirs: Any) -> bool:
-    return list(map(symints.hint, ours)) == list(map(symints.hint, theirs))
+    return list(map(symints.example_or_symbol, ours)) == list(
+        map(symints.example_or_symbol, theirs)
+    )

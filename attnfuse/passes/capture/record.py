@@ -1,6 +1,7 @@
 """Running Python on fake tensors while noting the ATen operations it comes down to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -101,11 +102,27 @@ def derive_write(trace: Trace, compute: Callable[..., Any], *args: Any) -> AtenO
     return _record(trace, compute, args)[1][-1]
 
 
+def derive_whole(trace: Trace, target: Any, *args: Value, **kwargs: Any) -> Value:
+    """One call of a composite operator, which is left for autograd and the device to take apart."""
+    op = AtenOp(dispatch.op_name(target), target, args, kwargs, None, grad_enabled=True)
+    with _as_derived(trace):
+        result = target(*(value.fake for value in args), **kwargs)
+    op.result = trace.values[id(result)] = Value(result, Storage(), op)
+    op.outputs.append(op.result)
+    return op.result
+
+
+@contextmanager
+def _as_derived(trace: Trace) -> Iterator[None]:
+    with dispatch.fake_execution(trace.fake_mode), torch.no_grad():
+        for device in ("cpu", "cuda"):
+            torch.set_autocast_enabled(device, False)
+        yield
+
+
 def _record(trace: Trace, compute: Callable[..., Any], args: Any) -> tuple[Any, list[AtenOp]]:
     recorder = Recorder(trace, None, grad_enabled=True)
     fakes = map_tree(args, Value, lambda value: value.fake)
-    with dispatch.fake_execution(trace.fake_mode), torch.no_grad(), recorder:
-        for device in ("cpu", "cuda"):
-            torch.set_autocast_enabled(device, False)
+    with _as_derived(trace), recorder:
         result = compute(*fakes)
     return map_tree(result, Tensor, recorder.value), recorder.ops

@@ -19,7 +19,7 @@ from attnfuse.passes.capture.record import derive
 from attnfuse.passes.capture.trace import OPAQUE, AtenOp, Trace, Value
 from attnfuse.passes.indexing import views
 from attnfuse.passes.indexing.indices import Index, Point, Space
-from attnfuse.passes.indexing.sizes import Size
+from attnfuse.passes.indexing.sizes import Size, Sizes
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.saved import Saved
 
@@ -33,6 +33,12 @@ class Call:
     @property
     def program(self) -> Any:
         return text.loads(self.text)
+
+    def example(self, sizes: Sizes) -> tuple[Any, Any, Any, torch.device]:
+        """The ints, shapes, strides and device of the call being compiled."""
+        shapes = tuple(sizes.examples(value.sizes) for value in self.values)
+        strides = tuple(sizes.examples(value.strides) for value in self.values)
+        return sizes.examples(self.ints), shapes, strides, self.values[0].device
 
 
 class Operands:

@@ -9,12 +9,14 @@ it and its operands. Which axes are batch, row and feature then follows from wha
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from attnfuse.compat import dispatch
+from attnfuse.compat import dispatch, dynamo
 from attnfuse.ir import limits
 from attnfuse.ir.expr import Expr, Operand
 from attnfuse.ir.primitives import Op
@@ -26,7 +28,7 @@ from attnfuse.passes.capture.trace import PRODUCTS, AtenOp, Value
 from attnfuse.passes.indexing.indices import Grid, Index, Space, Split
 from attnfuse.passes.indexing.sizes import Size, tidy
 from attnfuse.passes.reasons import Decline, Reason
-from attnfuse.passes.recognise import rules
+from attnfuse.passes.recognise import rules, sdpa
 from attnfuse.passes.recognise.candidates import Candidate, Survey
 from attnfuse.passes.recognise.distances import tabulate_distances
 from attnfuse.passes.recognise.operands import Call, Operands
@@ -44,20 +46,26 @@ _MOST_ATTEMPTS = 32
 class Fusion:
     candidate: Candidate
     root: Value  # the value that is replaced
-    result: Value
+    result: Value | None  # None where the user's own SDPA call stays
     calls: list[Call]
     consumed: list[Value]  # scores and weights, which must die for the fusion to save anything
     delayed: list[AtenOp]  # writes that now run after it
     group: Size  # how many query heads share their keys
     obstacles: dict[Value, Decline]  # where reading stopped, and why
     repeats_scores: bool  # a view has cut its features, and each piece computes the scores anew
+    is_ours: bool  # False if PyTorch's kernel runs it
+    why: str  # that kernel does
+
+
+# (device, dtype, "prefill", "decode" or "training") -> whether our kernel is preferred, and why
+Choose = Callable[[torch.device, torch.dtype, Any], tuple[bool, str]]
 
 
 class _Stop(Exception):
     """Start again, with these values left as operands."""
 
 
-def recognise(exposure: Exposure, survey: Survey, candidate: Candidate) -> Fusion:
+def recognise(exposure: Exposure, survey: Survey, candidate: Candidate, choose: Choose) -> Fusion:
     shapes = map(exposure.sizes.shape, rules.reductions.matrices(candidate.product))
     if any(0 in shape for shape in shapes):
         raise Decline(Reason.EMPTY)
@@ -67,7 +75,7 @@ def recognise(exposure: Exposure, survey: Survey, candidate: Candidate) -> Fusio
     declines: list[Decline] = []
     for root in survey.roots(candidate.product):
         try:
-            fusion = _recognise_at(exposure, survey, candidate, root)
+            fusion = _recognise_at(exposure, survey, candidate, root, choose)
         except Decline as decline:
             declines.append(decline)
             continue
@@ -80,7 +88,9 @@ def recognise(exposure: Exposure, survey: Survey, candidate: Candidate) -> Fusio
     raise next((d for d in reversed(declines) if d.reason != Reason.NOT_NORMALISED), declines[-1])
 
 
-def _recognise_at(exposure: Exposure, survey: Survey, candidate: Candidate, root: Value) -> Fusion:
+def _recognise_at(
+    exposure: Exposure, survey: Survey, candidate: Candidate, root: Value, choose: Choose
+) -> Fusion:
     assert root.op is not None
     trace, sizes = exposure.trace, exposure.sizes
     grid, stops = Grid(sizes.shape(root)), set[Value]()
@@ -96,7 +106,7 @@ def _recognise_at(exposure: Exposure, survey: Survey, candidate: Candidate, root
         )
         try:
             result = reader.computed(root, point, Role.SCORE)
-            return _SiteBuilder(reader, root, grid).fusion(candidate, result)
+            return _SiteBuilder(reader, root, grid).fusion(candidate, result, choose)
         except Split as request:
             grid.split(request)
         except _Stop as request:
@@ -130,18 +140,18 @@ class _SiteBuilder:
         self.calls: list[Call] = []
         self.group: Size = 1
         self.repeats_scores = False
+        self.is_ours, self.why = True, "PyTorch's kernel cannot express it as it stands"
 
-    def fusion(self, candidate: Candidate, result: Expr) -> Fusion:
+    def fusion(self, candidate: Candidate, result: Expr, choose: Choose) -> Fusion:
         if not any(node.value == Reduction.ATTEND for node in find(Op.REDUCE, result)):
             raise Decline(Reason.UNREADABLE_PRODUCT)
         self._set_aside_projections(result)
         resolved, attentions = resolve(result, self.key, self.operands.is_learnt)
-        direct = bare(resolved).op == Op.RESULT and self.root.dtype in FLOAT_DTYPES
-        if direct:
-            flat = self._launch(attentions[0], self.axes, self.root.dtype, stats=False)[0]
+        if bare(resolved).op == Op.RESULT and self.root.dtype in FLOAT_DTYPES:
+            value = self._direct(attentions[0], candidate, choose)
         else:
             flat = self.operands.tabulate(self._with_kernels(resolved, attentions), self.axes)
-        value = derive(self.operands.trace, self._shaped_like_root, flat, direct)
+            value = derive(self.operands.trace, self._shaped_like_root, flat, False)
         origins = self.reader.origins
         quadratic = [
             n for n in walk(result) if n.op in (Op.DOT, Op.SOFTMAX, Op.EXP) and Op.DOT in n.ops
@@ -161,7 +171,38 @@ class _SiteBuilder:
             self.group,
             self.reader.obstacles,
             self.repeats_scores,
+            self.is_ours,
+            self.why,
         )
+
+    def _direct(self, attention: KernelWork, candidate: Candidate, choose: Choose) -> Value | None:
+        """The result, from whichever kernel is chosen."""
+        trace, node = self.operands.trace, candidate.product.owner
+        site = self._site(attention, self.axes, self.root.dtype, self.reader.needs_grad)
+        call = self._call(site)
+        rows = math.prod(self.space.extents[axis] for axis in site.rows)
+        work = "decode" if tidy(rows - self.group) == 0 else "prefill"
+        is_ours, why = choose(
+            self.root.device, site.dtype, "training" if self.reader.needs_grad else work
+        )
+        if is_ours:
+            self.why = why
+        elif node is not None and len(site.products) == 1:
+            is_fused = sdpa.is_already_fused(site, self.operands, node)
+            repeats_heads = self.group != 1 and not node.kwargs.get("enable_gqa")
+            may_rewrite = (repeats_heads or not is_fused) and not self._crosses_autocast(node)
+            flat = sdpa.as_sdpa(site, self.operands, self.axes) if may_rewrite else None
+            if is_fused or flat is not None:
+                self.is_ours, self.why = False, why
+                return flat and derive(trace, self._shaped_like_root, flat, False)
+        return derive(trace, self._shaped_like_root, self._launch(site, call)[0], True)
+
+    def _crosses_autocast(self, node: fx.Node) -> bool:
+        """SDPA would run where the root does, and autocast might change its dtype there."""
+        assert self.root.op is not None
+        while node is not self.root.op.owner and node.target not in dynamo.AUTOCAST_SWITCHES:
+            node = node.next
+        return node is not self.root.op.owner
 
     def _set_aside_projections(self, result: Expr) -> None:
         """A bias that a linear layer makes for each key, or each pair, is not a score product."""
@@ -183,9 +224,9 @@ class _SiteBuilder:
             )
             axes = [axis for axis in self.axes if axis in used]
             statistics = [attention.part(Op.ROW_MAX), attention.part(Op.ROW_SUM)]
-            out, stats, feature = self._launch(
-                attention, axes, torch.float32, bool(nodes & set(statistics))
-            )
+            with_stats = bool(nodes & set(statistics)) or self.reader.needs_grad
+            site = self._site(attention, axes, torch.float32, with_stats)
+            (out, stats), feature = self._launch(site, self._call(site)), site.feature
             point = [self.space.along(axis) for axis in dict.fromkeys([*axes, feature])]
             loads[attention.part(Op.RESULT)] = self.operands.load(out, tuple(point), None)
             rows = [self.space.along(axis) for axis in axes if axis is not feature]
@@ -193,19 +234,18 @@ class _SiteBuilder:
                 loads[node] = self.operands.load(stats, (Index(offset=half), *rows), None)
         return substitute(resolved, loads)
 
-    def _launch(
-        self, attention: KernelWork, axes: list[Expr], dtype: torch.dtype, stats: bool
-    ) -> tuple[Value, Value, Expr]:
-        """The result, with one dimension for each axis, the stats, and the feature axis."""
-        site = self._site(attention, axes, dtype, stats or self.reader.needs_grad)
-        call = self.operands.call(site, self._names(site))
-        self.calls.append(call)
+    def _call(self, site: Site) -> Call:
+        self.calls.append(self.operands.call(site, self._names(site)))
+        return self.calls[-1]
+
+    def _launch(self, site: Site, call: Call) -> tuple[Value, Value]:
+        """The result, with one dimension for each axis, and the stats."""
         summary = summary_for(call, self.operands)
         ints = [self.space.sizes.symint(size) for size in call.ints]
         ops = torch.ops.attnfuse
         op = ops.attention if site.stats is None else ops.attention_with_stats
         found = derive(self.operands.trace, op, call.text, list(call.values), ints, summary)
-        return (*(found if site.stats is not None else (found, None)), site.feature)  # type: ignore[return-value]
+        return found if site.stats is not None else (found, None)  # type: ignore[return-value]
 
     def _site(
         self, attention: KernelWork, axes: list[Expr], dtype: torch.dtype, stats: bool

@@ -2,13 +2,18 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+import torch
 from torch import fx
 
 from attnfuse.compat import dispatch
 from attnfuse.compat.dynamo import written_inputs
 from attnfuse.passes.capture.interpreter import capture
 from attnfuse.passes.capture.trace import AtenOp, Storage, Trace, Value, collecting
+from attnfuse.passes.indexing.sizes import Sizes
+from attnfuse.passes.reasons import Decline, Reason
+from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.rewrite.liveness import Liveness
 from attnfuse.passes.rewrite.plan import Plan, make_plan
 from attnfuse.passes.rewrite.splice import Splicer
@@ -37,11 +42,6 @@ class Outcome:
     inputs: dict[int, Storage] = field(default_factory=dict)  # the plain tensors, by position
 
     @property
-    def leaves_attention(self) -> bool:
-        left = (site for rewrite in self.rewrites for site in rewrite.plan.left_alone)
-        return bool(self.errors) or any(site.meets_values for site in left)
-
-    @property
     def has_writes(self) -> bool:
         return any(rewrite.plan.writes for rewrite in self.rewrites)
 
@@ -53,7 +53,16 @@ class Outcome:
         return f"an internal error left some code as it was ({cause}); strict mode shows where"
 
 
-def rewrite(module: fx.GraphModule) -> Outcome:
+class Kernels(Protocol):
+    """What the pass asks of the run time, which it does not import."""
+
+    def choose(self, device: torch.device, dtype: torch.dtype, work: Any) -> tuple[bool, str]: ...
+
+    def obstacle(self, call: Call, sizes: Sizes) -> str | None:
+        """Why our kernel cannot run the call."""
+
+
+def rewrite(module: fx.GraphModule, kernels: Kernels) -> Outcome:
     outcome, trace = Outcome(), None
     with collecting(outcome.errors):
         trace = capture(module) if _is_of_interest(module) else None
@@ -63,7 +72,7 @@ def rewrite(module: fx.GraphModule) -> Outcome:
     outcome.inputs = {n: value.storage for n, value in given if isinstance(value, Value)}
     for part in trace.with_bodies():
         with collecting(outcome.errors):
-            outcome.rewrites.append(_rewritten(part, rewrite_caches=part is trace))
+            outcome.rewrites.append(_rewritten(part, kernels, rewrite_caches=part is trace))
             outcome.errors += outcome.rewrites[-1].plan.errors
     for done in outcome.rewrites:
         if done.after is not done.before:
@@ -81,19 +90,31 @@ def _is_of_interest(module: fx.GraphModule) -> bool:
     )
 
 
-def _rewritten(trace: Trace, rewrite_caches: bool) -> Rewrite:
-    plan, errors = make_plan(trace, rewrite_caches), list[Exception]()
+def _rewritten(trace: Trace, kernels: Kernels, rewrite_caches: bool) -> Rewrite:
+    plan, sizes = make_plan(trace, kernels.choose, rewrite_caches), Sizes(trace.fake_mode)
+    # What has no kernel stays the user's own code.
+    calls = ((f, call) for f in plan.fusions if f.is_ours for call in f.calls)
+    failed: dict[AtenOp, Exception] = {
+        fusion.candidate.product: Decline(Reason.NO_KERNEL, why)
+        for fusion, call in calls
+        if (why := kernels.obstacle(call, sizes))
+    }
+    can_write = not any(kernels.obstacle(write.call, sizes) for write in plan.writes if write.call)
+    if failed or not can_write:
+        rewrite_caches &= can_write
+        plan = make_plan(trace, kernels.choose, rewrite_caches, failed)
+    errors: list[Exception] = []
     with collecting(errors):
         return _spliced(plan)
     # Try again without the sites that fail alone or, if none does, without the cache writes.
-    failed: dict[AtenOp, Exception] = {}
+    known = len(failed)
     for fusion in plan.fusions:
         own: list[Exception] = []
         with collecting(own):
             _spliced(Plan(trace, [fusion]))
         if own:
             failed[fusion.candidate.product] = own[0]
-    plan = make_plan(trace, rewrite_caches and bool(failed), failed)
+    plan = make_plan(trace, kernels.choose, rewrite_caches and len(failed) > known, failed)
     plan.errors = plan.errors or errors
     return _spliced(plan)
 

@@ -20,7 +20,6 @@ class Unfused:
     softmax: AtenOp
     decline: Decline
     is_attention: bool
-    meets_values: bool = True
 
 
 def left_alone(
@@ -72,11 +71,9 @@ def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
         if op in survey.lost and _looks_like_scores(source, survey):
             taker = survey.lost[op]
             if taker.describe() == "output":
-                return Unfused(
-                    op, Decline(Reason.ENDS_OUTSIDE, "weights"), is_matrix, meets_values=False
-                )
+                return Unfused(op, Decline(Reason.ENDS_OUTSIDE, "weights"), is_matrix)
             return Unfused(op, _through("weights", taker), is_matrix)
-        return Unfused(op, Decline(Reason.NO_VALUES), is_attention=False, meets_values=False)
+        return Unfused(op, Decline(Reason.NO_VALUES), is_attention=False)
     if source.products and all(map(_is_a_linear_layer, source.products)):
         return Unfused(op, Decline(Reason.ROUTER), is_attention=False)
     if source.products:
@@ -92,7 +89,7 @@ def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
 
 
 def _through(what: str, opaque: AtenOp) -> Decline:
-    return Decline(opaque.why_opaque, what, opaque.describe())
+    return Decline(opaque.why_opaque, f"its {what} pass", opaque.describe())
 
 
 def _is_a_linear_layer(product: AtenOp) -> bool:

@@ -8,7 +8,7 @@ from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.candidates import Survey
 from attnfuse.passes.recognise.saved import Exposure
-from attnfuse.passes.recognise.sites import Fusion, recognise
+from attnfuse.passes.recognise.sites import Choose, Fusion, recognise
 from attnfuse.passes.rewrite.left_alone import Unfused, left_alone, other_reader
 from attnfuse.passes.rewrite.liveness import Liveness
 from attnfuse.passes.rewrite.overlaps import protect
@@ -19,6 +19,7 @@ from attnfuse.passes.rewrite.writes import Write, is_cache_write, rewrite_writes
 class Plan:
     trace: Trace
     fusions: list[Fusion] = field(default_factory=list)
+    kept: list[Fusion] = field(default_factory=list)  # SDPA calls that stay as they are
     writes: list[Write] = field(default_factory=list)
     protected: dict[AtenOp, AtenOp | Value] = field(default_factory=dict)  # see overlaps.py
     left_alone: list[Unfused] = field(default_factory=list)
@@ -39,9 +40,12 @@ class Plan:
 
 
 def make_plan(
-    trace: Trace, rewrite_caches: bool, failed: Mapping[AtenOp, Exception] | None = None
+    trace: Trace,
+    choose: Choose,
+    rewrite_caches: bool,
+    failed: Mapping[AtenOp, Exception] | None = None,
 ) -> Plan:
-    """`failed` holds the products of sites that an earlier plan could not splice."""
+    """`failed` holds the products of sites that an earlier plan could not build or splice."""
     sizes, survey, plan = Sizes(trace.fake_mode), Survey(trace), Plan(trace)
     live, exposure = Liveness(trace, {}), Exposure(trace, sizes)
     reasons: dict[AtenOp, Decline] = {}
@@ -51,7 +55,8 @@ def make_plan(
             problems = [failed[candidate.product]] if failed and candidate.product in failed else []
             if not problems:
                 with collecting(problems):
-                    plan.fusions.append(recognise(exposure, survey, candidate))
+                    fusion = recognise(exposure, survey, candidate, choose)
+                    (plan.kept if fusion.result is None else plan.fusions).append(fusion)
                     fused.add(candidate.product)
             for problem in problems:
                 decline = _as_reason(problem, plan)
@@ -65,7 +70,10 @@ def make_plan(
     taken = plan.replacements
     guarded = {op: protect(trace, op) for op in trace.ops if op in live.ops and op not in taken}
     plan.protected = {op: safe for op, safe in guarded.items() if safe is not None}
-    plan.left_alone = left_alone(trace, survey, live, reasons)
+    served = {op for fusion in plan.kept for op in fusion.candidate.weights}
+    plan.left_alone = [
+        s for s in left_alone(trace, survey, live, reasons) if s.softmax not in served
+    ]
     return plan
 
 

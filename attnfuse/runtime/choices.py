@@ -1,0 +1,80 @@
+"""Whose kernel runs the attention that both attnfuse and PyTorch's SDPA can express.
+
+`choices.json` holds, by kind of device and of work, our time over PyTorch's at the worst of the
+shapes of `timing.py`. PyTorch's kernel is taken wherever ours has not been measured to win.
+"""
+
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+
+from attnfuse.kernels import cache
+from attnfuse.kernels.cpu import isa
+from attnfuse.runtime import library, lowerings, timing
+
+PREFERENCES = ("measured", "timed", "attnfuse", "pytorch")
+TABLE = Path(__file__).with_name("choices.json")
+
+Work = Literal["prefill", "decode", "training"]
+
+
+class Choice(NamedTuple):
+    is_ours: bool
+    why: str
+
+
+def preference(given: object = None) -> str:
+    """The option `prefer`, or else the variable."""
+    found = os.environ.get("ATTNFUSE_PREFER") or "measured" if given is None else given
+    if found not in PREFERENCES:
+        raise ValueError(f"attnfuse: 'prefer' must be one of {PREFERENCES}, not {found!r}")
+    return str(found)
+
+
+def choose(prefer: str, device: torch.device, dtype: torch.dtype, work: Work) -> Choice:
+    if prefer in ("attnfuse", "pytorch"):
+        return Choice(prefer == "attnfuse", f"prefer={prefer!r} asks for it")
+    if lowerings.forced():
+        return Choice(True, "ATTNFUSE_KERNEL asks for it")
+    return _by_figures(prefer == "timed" and lowerings.serves(device), device, dtype, work)
+
+
+def row_and_column(device: torch.device, dtype: torch.dtype, work: Work) -> tuple[str, str]:
+    return _kind(device, dtype), f"{work} float32" if dtype == torch.float32 else work
+
+
+@functools.cache
+def _by_figures(is_timed: bool, device: torch.device, dtype: torch.dtype, work: Work) -> Choice:
+    kind, column = row_and_column(device, dtype, work)
+    listed = json.loads(TABLE.read_text()).get(kind, {}).get(column)
+    ratio = _timed(device, dtype, work) if is_timed else listed
+    if ratio is None:
+        return Choice(False, f"ours has not been measured for {column} on {kind}")
+    where = "here" if is_timed else f"on {kind}"
+    return Choice(ratio < 1, f"for {column} {where}, ours took {ratio:.2f} of PyTorch's time")
+
+
+def _timed(device: torch.device, dtype: torch.dtype, work: Work) -> float:
+    model = torch.cuda.get_device_name(device) if device.type == "cuda" else isa.chosen().name
+    facts = model, _kind(device, dtype), dtype, work, torch.get_num_threads(), torch.__version__
+    name = f"ratio-{hashlib.sha256(repr((facts, library.source_hash())).encode()).hexdigest()[:32]}"
+    try:
+        return float(known.read_text() if (known := cache.lookup(name)) else "")
+    except ValueError:  # missing or damaged
+        ratio = timing.worst_ratio(device, dtype, work)
+        cache.store(name, repr(ratio).encode())
+        return ratio
+
+
+def _kind(device: torch.device, dtype: torch.dtype) -> str:
+    if device.type == "cpu":  # PyTorch uses AMX for half precision alone
+        return "amx" if dtype != torch.float32 and isa.has_amx() else isa.chosen().name
+    if device.type != "cuda":
+        return device.type
+    major = torch.cuda.get_device_capability(device)[0]
+    return "gfx942" if torch.version.hip else {9: "sm_90", 10: "sm_100"}.get(major, "sm_80")

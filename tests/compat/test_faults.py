@@ -1,0 +1,66 @@
+"""The workarounds that no test of the passes or of the invariants depends on."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from attnfuse.compat.faults import fusion_order
+from attnfuse.runtime import lowerings
+from tests.compare import agree
+from tests.probes import ops_run
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="Inductor needs no mending")
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_reshaped_loop_reads_a_written_buffer_by_its_newest_name_in_our_graphs_alone(is_ours):
+    from torch._inductor import dependencies, scheduler
+    from torch._inductor.virtualized import V
+
+    ours = SimpleNamespace()
+    fusion_order.keep_order_in(ours)
+    before = dependencies.ReadWrites({dependencies.MemoryDep("cache", 0, (), ())}, set(), set())
+    node = mock.Mock(read_writes=before, mutation_renames={"cache": "written"})
+    with V.set_graph_handler(ours if is_ours else SimpleNamespace()):
+        scheduler.SchedulerNode.recompute_size_and_body(node)
+    names = [
+        read.name for call in node.set_read_writes.call_args_list for read in call.args[0].reads
+    ]
+    assert names == ["written"] * is_ours
+
+
+class Writer(torch.nn.Module):
+    position = 0
+
+    def forward(self, cache, new):
+        cache[:, :, self.position : self.position + 1] = new
+
+
+def test_a_reset_takes_back_the_attributes_that_were_made_symbolic(monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
+    writer = Writer()
+    compiled = torch.compile(writer, backend="attnfuse_eager")
+    with torch.compiler.config.patch(dynamic_sources="theirs"):
+        for _ in range(2):  # Dynamo forgets the backend at the first reset
+            for writer.position in range(2, 5):
+                compiled(torch.zeros(1, 2, 9, 4), torch.ones(1, 2, 1, 4))
+            assert "position" in torch.compiler.config.dynamic_sources
+            torch.compiler.reset()
+            assert torch.compiler.config.dynamic_sources == "theirs"
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_only_inductors_masked_attention_patterns_are_off(is_masked, monkeypatch):
+    def attend(q, k, v, mask):
+        scores = q @ k.transpose(-2, -1) / 4.0
+        return (scores + mask if is_masked else scores).softmax(-1) @ v
+
+    monkeypatch.setattr(lowerings, "_BY_DEVICE", {})  # so that the site is left alone
+    monkeypatch.setattr("attnfuse.passes.recognise.sdpa.as_sdpa", lambda *args: None)
+    mask = torch.zeros(1, 1, 8, 8).index_fill(2, torch.tensor(3), -torch.inf)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        run = agree(attend, *(torch.randn(2, 4, 8, 16) for _ in "qkv"), mask, backend="attnfuse")
+    with ops_run() as names:
+        run()
+    assert names["aten::_scaled_dot_product_flash_attention_for_cpu"] == (not is_masked)
