@@ -110,7 +110,7 @@ class Backward(SiteCode):
         return [Launch(kernel, (self.entries * count, parts), arguments, tiles.options)]
 
     def _sum_dtype(self, operand: Operand, shape: Sequence[int]) -> torch.dtype:
-        """A small table, such as a relative bias, takes its addends one at a time."""
+        """An entry of a small table, such as a relative bias, sums too many terms for float32."""
         scored = any(term.load.value == operand for term in self._derivative.score)
         long = self.entries * self.rows * self.keys >= _LONG_SUM * math.prod(shape)
         return torch.float64 if scored and long else torch.float32
@@ -154,7 +154,8 @@ class Backward(SiteCode):
         delta = module.buffer("delta", torch.float32, [2, *shape])
         function = module.function("stats", self.b, self.r)
         numbers = [load(buffer, half, *index) for buffer in (stats, delta) for half in (0, 1)]
-        function.returns([f"primitives.spread({function(x)}, r[0])" for x in numbers])
+        spread = [f"primitives.spread({function(x)}, rows.exists)" for x in numbers]
+        function.returns(f"RowStats({', '.join(spread)})")
         self.define_scores()
         self.define_product(Product(site.feature, d_out, site.value, value_dtype(site)))
 
@@ -167,7 +168,7 @@ class Backward(SiteCode):
         self._define_terms("add_score_terms", found.score, r, k, seeds)
         self._define_terms("add_sink_terms", found.sink, r, supplied(d.D_SINK))
         for n, product in enumerate(self.products):
-            f, is_value = Point("f", (product.feature,)), n == len(self.site.products)
+            f, is_value = Point("features", (product.feature,)), n == len(self.site.products)
             by_row, by_key = (self._sides[own][n] for own in ("by_row", "by_key"))
             seed = d.D_VALUE if is_value else d.D_KEY
             self._define_terms(f"add_by_row_{n}", by_row, r, f, supplied(d.D_QUERY))

@@ -19,15 +19,11 @@ from attnfuse.kernels.triton.device import forward
 from attnfuse.kernels.triton.pointwise import Checks
 from attnfuse.kernels.triton.printer import Point, supplied
 from attnfuse.kernels.triton.runtime import Launch, SlotFiller, Static
-from attnfuse.kernels.triton.site_code import (
-    SiteCode,
-    run_first_that_fits,
-    value_dtype,
-)
+from attnfuse.kernels.triton.site_code import SiteCode, run_first_that_fits, value_dtype
 from attnfuse.kernels.triton.target import Target, fp32_precision
 from attnfuse.kernels.triton.tuning import Tiles, padded
 
-_DECODE_ROWS = 32  # up to here, tiles of few rows and a long reach suit better
+_DECODE_ROWS = 32  # up to here, a tile has few rows and many keys
 _KEYS_PER_SPLIT, _MOST_SPLITS = 256, 64
 
 
@@ -53,7 +49,7 @@ class Forward(SiteCode):
         dtype = value_dtype(site)
         self.define_scores()
         self.define_tile("value_tile", self.stored, site.feature, site.value, dtype)
-        # A weight that is the same for every key, such as a cache's scale, waits for the result.
+        # A weight that is the same for every key, such as a cache's scale, multiplies the result.
         self._weighs_keys = site.key in site.weight.axes
         self.module.define(
             "row_weight", [self.b, self.r], ONE if self._weighs_keys else site.weight
@@ -136,7 +132,7 @@ class Forward(SiteCode):
     def _define_results(self) -> None:
         site, module, ints = self.site, self.module, self.geometry.ints
         out, result = module.buffer("out", site.dtype, site.out.sizes(ints)), given("result")
-        points = self.b, self.r, Point("f", (site.feature,)), supplied(result)
+        points = self.b, self.r, Point("features", (site.feature,)), supplied(result)
         module.function("store_result", *points).store(load(out, *site.out.index), result)
         if site.stats is not None:
             stats = module.buffer("stats", torch.float32, [2, *site.stats.sizes(ints)])

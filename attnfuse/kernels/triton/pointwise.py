@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from attnfuse.ir.expr import Expr, const
+from attnfuse.ir.expr import Expr
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Program, Store, Summary, Update
 from attnfuse.ir.transforms.checks import Check, checks, index_error
@@ -18,16 +18,12 @@ from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Tensors
 from attnfuse.kernels.triton import runtime
 from attnfuse.kernels.triton.device import pointwise
-from attnfuse.kernels.triton.printer import NARROW, Function, Module, Point
+from attnfuse.kernels.triton.printer import NARROW, Function, Module, Point, batch_entry, extent
 from attnfuse.kernels.triton.runtime import Launch, SlotFiller, Static
 from attnfuse.kernels.triton.target import Target
 
 _BLOCK = 1024  # elements to a program: eight for each thread, a vector load of halves
 _SUMMARY_BLOCKS = 32
-
-
-def _extent(axes: Sequence[Expr]) -> Expr:
-    return math.prod((one.size for one in axes), start=const(1))
 
 
 class _Jobs:
@@ -44,11 +40,11 @@ class _Jobs:
         height, width = (math.prod(map(module.geometry.size, part)) for part in (outer, inner))
         if not height * width:
             return False
-        module.define(f"counts_{n}", [], [_extent(outer), _extent(inner)])
-        module.unflatten(f"outer_{n}", outer)
-        module.unflatten(f"inner_{n}", inner)
-        body(module.function(f"run_{n}", Point("r", tuple(outer)), Point("f", tuple(inner))))
-        # Few block shapes, since each is a binary.
+        module.define(f"counts_{n}", [], [extent(outer), extent(inner)])
+        module.define_positions(f"outer_{n}", outer)
+        module.define_positions(f"inner_{n}", inner)
+        body(module.function(f"run_{n}", Point("outer", (*outer,)), Point("inner", (*inner,))))
+        # Each block shape compiles to a binary of its own, so there are few.
         across = next(
             (size for size in (1, 16, 64, 128) if width <= size), 256 if outer else _BLOCK
         )
@@ -138,13 +134,11 @@ class Summaries:
         self.checks, self._device = Checks(summary, geometry, target), geometry.device
         self._rows = math.prod(map(geometry.size, summary.rows))
         module = Module(summary.operands, geometry, target)
-        module.unflatten("entry", summary.batch, masked=False)
-        module.unflatten("rows", summary.rows)
-        module.define("counts", [], [_extent(summary.rows), summary.key.size])
-        b, r = Point("b", summary.batch, masked=False), Point("r", summary.rows)
-        module.define(
-            "conditions", [b, r, Point("k", (summary.key,))], [summary.visible, ~summary.unmasked]
-        )
+        entry = batch_entry(summary.batch)
+        module.define_entry(summary.batch, extent(summary.rows), summary.key.size)
+        module.define_positions("rows", summary.rows, entry)
+        points = [entry, Point("rows", summary.rows), Point("keys", (summary.key,))]
+        module.define("conditions", points, [summary.visible, ~summary.unmasked])
         self.source, self._arguments = module.source(), SlotFiller(module)
         self._blocks = 1 if self._rows == 1 else _SUMMARY_BLOCKS
         self._static = Static(runtime.load(self.source), BLOCKS=self._blocks)

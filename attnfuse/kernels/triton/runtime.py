@@ -16,7 +16,7 @@ from torch import Tensor
 from attnfuse.compat.faults import triton_interpreter
 from attnfuse.ir.expr import Operand
 from attnfuse.kernels import cache as disk
-from attnfuse.kernels.triton.device import primitives
+from attnfuse.kernels.triton.device import parts, primitives
 from attnfuse.kernels.triton.printer import FP8, Module
 
 
@@ -27,8 +27,8 @@ def digest(text: str) -> str:
 @cache
 def load(source: str) -> ModuleType:
     """Triton reads a function's text from its file, so the source has to be saved."""
-    # Triton cannot see through `Static` to what generated code calls, so the name covers that.
-    name = f"attnfuse_{digest(source + inspect.getsource(primitives))}"
+    # Triton's cache key misses what generated code imports, so the module's name covers that.
+    name = f"attnfuse_{digest(source + inspect.getsource(primitives) + inspect.getsource(parts))}"
     module = ModuleType(name)
     module.__file__ = str(disk.store(f"{name}.py", source.encode()))
     sys.modules[name] = module
@@ -46,6 +46,8 @@ class Static:
         functions = {} if code is None else vars(code)
         vars(self).update({n: f for n, f in functions.items() if hasattr(f, "fn")})
         for name, member in members.items():
+            if isinstance(member, tuple) and not triton_interpreter.ACTIVE:
+                member = tuple(map(tl.constexpr, member))  # or 3.6 cannot pass one to a function
             setattr(self, name, tl.constexpr(member) if isinstance(member, int) else member)
         described = {name: _describe(member) for name, member in members.items()}
         self.cache_key = digest(f"{code and code.__name__} {described}")
@@ -65,7 +67,7 @@ def _describe(member: Any) -> str:
 
 
 class SlotFiller:
-    """Fills a module's tuple `a` from the operands and then the buffers, in their order."""
+    """Fills a module's tuple `args` from the operands and then the buffers, in their order."""
 
     def __init__(self, module: Module) -> None:
         positions = {operand: n for n, operand in enumerate(module.layouts)}

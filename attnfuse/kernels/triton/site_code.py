@@ -18,7 +18,7 @@ from attnfuse.ir.traversal import find, walk
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Unavailable
 from attnfuse.kernels.triton import runtime, tuning
-from attnfuse.kernels.triton.printer import NARROW, Module, Point, supplied
+from attnfuse.kernels.triton.printer import NARROW, Module, Point, batch_entry, extent, supplied
 from attnfuse.kernels.triton.runtime import Launch, Static
 from attnfuse.kernels.triton.target import Target
 from attnfuse.kernels.triton.tuning import Tiles, padded
@@ -70,18 +70,17 @@ class SiteCode:
             raise Unavailable("an axis of this attention is too long for the Triton kernels")
         self.products: list[Product] = []
 
-        self.b = b = Point("b", site.batch, masked=False)
-        self.r, self.k = r, k = Point("r", site.rows), Point("k", (site.key,))
+        self.b = b = batch_entry(site.batch)
+        self.r, self.k = r, k = Point("rows", site.rows), Point("keys", (site.key,))
         lookups = _lookups(site)
-        self.stored = Point("k", (site.key, *lookups))
-        module.unflatten("entry", site.batch, masked=False)
-        module.unflatten("rows", site.rows)
-        module.define("counts", [b], _counts(site))
+        self.stored = Point("keys", (site.key, *lookups))
+        module.define_entry(site.batch, *_counts(site))
+        module.define_positions("rows", site.rows, b)
         module.define("lookups", [b, k], lookups or [ZERO])
         module.define(
             "bounds", [b, r], [clamped(x, site.key.size) for x in (seen.first, seen.stop)]
         )
-        module.define("clearance", [], const(seen.ceiling + MARGIN))
+        module.define("clearance", [b], const(seen.ceiling + MARGIN))
         module.define("sink", [b, r], const(-math.inf) if site.sink is None else site.sink)
         module.define("weight", [b, r, k], site.weight)
         self._define_summary()
@@ -99,7 +98,7 @@ class SiteCode:
     def define_tile(
         self, name: str, point: Point, feature: Expr, x: Expr, dtype: torch.dtype
     ) -> None:
-        function = self.module.function(name, self.b, point, Point("f", (feature,)))
+        function = self.module.function(name, self.b, point, Point("features", (feature,)))
         function.returns(function.tile(x, dtype))
 
     def define_product(self, product: Product) -> None:
@@ -136,7 +135,7 @@ class SiteCode:
         return {
             "PRODUCTS": len(self.products),
             "SUMMARISED": self.summarised,
-            # With one loop body, a row's bits cannot depend on the rows that share its tile.
+            # Whether a tile is full depends on all its rows, so an invariant site has none.
             "HAS_FULL_TILES": (self.summarised or self.seen.summary is None)
             and not self.site.invariant,
             "GOES_BACK": self.seen.ceiling > -math.inf,
@@ -148,7 +147,7 @@ class SiteCode:
         shape = [] if summary is None else summary.shape(self.geometry.ints)
         buffer = self.module.buffer("summary", torch.uint8, shape)
         if summary is not None and self.summarised:
-            rows = math.prod((one.size for one in summary.rows), start=const(1))
+            rows = extent(summary.rows)
             block = flat_index(summary.rows) // ((rows + (SUMMARY_ROWS - 1)) // SUMMARY_ROWS)
             entry = load(buffer, flat_index(summary.batch), block, summary.key // KEY_TILE)
             self.module.define("summary", [self.b, self.r, self.k], entry)

@@ -19,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from attnfuse.ir.program import Site, Summary
+from attnfuse.ir.transforms.scales import unscaled
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels import triton as lowering
 from attnfuse.kernels.geometry import bind
@@ -37,6 +38,7 @@ GPUS = {
 def launches(job, target):
     """Every launch of a job, in order."""
     program, tensors, ints, backward = job
+    program = unscaled(program) if isinstance(program, Site) else program
     geometry, found = bind(program, tensors, ints), []
     with (
         mock.patch.object(lowering, "target_for", lambda *_: target),
@@ -66,7 +68,7 @@ def _call_site(site, geometry, tensors, backward):
     wanted = {o: t for o, t in zip(site.operands, tensors) if t.is_floating_point()}
     results = [stats.new_empty(t.shape) for t in wanted.values()]
     gradients = lowering.gradients(site, geometry, tuple(wanted))
-    return gradients(tensors, summary, stats, out, stats[0], results)
+    return gradients(tensors, summary, stats, out, stats, results)
 
 
 def describe(launch):

@@ -6,18 +6,19 @@ several jobs, and program n does block n of each one that has so many.
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
-from attnfuse.kernels.triton.device.traversal import KEY_TILE, SOME_MASKED, SOME_VISIBLE, lanes
+from attnfuse.kernels.triton.device.traversal import KEY_TILE, SOME_MASKED, SOME_VISIBLE, along
 
 
 @triton.jit
-def verify(a: tl.tuple, report: tl.tensor, P: tl.constexpr) -> None:
+def verify(args: tl.tuple, report: tensor, P: constexpr) -> None:
     """A failed assertion stops the stream, so the kernel that would use the index never runs."""
     for n in tl.static_range(P.JOBS):
-        due, r, f = _block(a, P, n)
+        due, outer, inner = _block(args, P.jobs[n], P)
         if due:
-            outside, index = P.jobs[n].run(a, r, f)
-            outside = outside & r[0] & f[0]
+            outside, index = P.jobs[n].run(args, outer, inner)
+            outside = outside & outer.exists & inner.exists
             if P.ASSERTS:
                 tl.device_assert(~outside, P.jobs[n].MESSAGE)
             else:
@@ -27,49 +28,45 @@ def verify(a: tl.tuple, report: tl.tensor, P: tl.constexpr) -> None:
 
 
 @triton.jit
-def write(a: tl.tuple, P: tl.constexpr) -> None:
+def write(args: tl.tuple, P: constexpr) -> None:
     for n in tl.static_range(P.JOBS):
-        due, r, f = _block(a, P, n)
+        due, outer, inner = _block(args, P.jobs[n], P)
         if due:
-            P.jobs[n].run(a, r, f)
+            P.jobs[n].run(args, outer, inner)
 
 
 @triton.jit
-def _block(a: tl.tuple, P: tl.constexpr, N: tl.constexpr) -> tl.tuple:
-    X: tl.constexpr = P.jobs[N]
-    outer_count, inner_count = X.counts(a)
+def _block(args: tl.tuple, X: constexpr, P: constexpr) -> tl.tuple:
+    """Whether the job has a block for this program, and the two sides of that block."""
+    outer_count, inner_count = X.counts(args)
     across = tl.cdiv(inner_count, X.INNER)
     program = tl.program_id(0).to(P.INDEX_DTYPE)
     first = program // across * X.OUTER
     outer = first + tl.arange(0, X.OUTER)[:, None]
     inner = program % across * X.INNER + tl.arange(0, X.INNER)[None, :]
-    return first < outer_count, X.outer(a, outer, outer_count), X.inner(a, inner, inner_count)
+    return first < outer_count, X.outer(args, outer), X.inner(args, inner)
 
 
 @triton.jit(do_not_specialize=["blocks", "rows_each", "tiles"])
 def summarise(
-    a: tl.tuple,
-    result: tl.tensor,
-    blocks: tl.tensor,
-    rows_each: tl.tensor,
-    tiles: tl.tensor,
-    P: tl.constexpr,
+    args: tl.tuple, result: tensor, blocks: tensor, rows_each: tensor, tiles: tensor, P: constexpr
 ) -> None:
     """A program fills one key tile's entries for P.BLOCKS row blocks."""
     tile, group = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     groups = tl.cdiv(blocks, P.BLOCKS)
-    b = P.entry(a, group // groups)
+    entry = P.entry(args, group // groups)
     block = group % groups * P.BLOCKS + tl.arange(0, P.BLOCKS)
-    row_count, key_count = P.counts(a)
-    k = lanes(tile * KEY_TILE + tl.arange(0, KEY_TILE)[None, :], key_count, False)
-    visible = tl.zeros((P.BLOCKS, KEY_TILE), tl.int1)
-    masked = tl.zeros((P.BLOCKS, KEY_TILE), tl.int1)
+    keys = along(tile * KEY_TILE + tl.arange(0, KEY_TILE)[None, :], entry.key_count, False, ())
+    visible, masked = (
+        tl.zeros((P.BLOCKS, KEY_TILE), tl.int1),
+        tl.zeros((P.BLOCKS, KEY_TILE), tl.int1),
+    )
     for offset in range(rows_each):
-        r = P.rows(a, block[:, None] * rows_each + offset, row_count)
-        conditions = P.conditions(a, b, r, k)
-        visible = visible | (r[0] & k[0] & conditions[0])
-        masked = masked | (r[0] & k[0] & conditions[1])
+        rows = P.rows(entry, block[:, None] * rows_each + offset)
+        is_visible, is_masked = P.conditions(entry, rows, keys)
+        visible = visible | (rows.exists & keys.exists & is_visible)
+        masked = masked | (rows.exists & keys.exists & is_masked)
     bits = tl.max(visible.to(tl.int32), 1) * SOME_VISIBLE
     bits += tl.max(masked.to(tl.int32), 1) * SOME_MASKED
-    place = (b[0].to(tl.int64) * blocks + block) * tiles + tile
+    place = ((group // groups).to(tl.int64) * blocks + block) * tiles + tile
     tl.store(result + place, bits.to(tl.uint8), block < blocks)

@@ -6,196 +6,163 @@ some partial ones. Each kind has a counted loop with no branch in it, which Trit
 
 import triton
 import triton.language as tl
+from triton.language import constexpr, tensor
 
 from attnfuse.ir import program
+from attnfuse.kernels.triton.device.parts import BatchEntry, Positions, Resident, TileRange
 
-HIDDEN, FULL, PARTIAL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-KEY_TILE = tl.constexpr(program.KEY_TILE)
-SOME_VISIBLE, SOME_MASKED = tl.constexpr(program.SOME_VISIBLE), tl.constexpr(program.SOME_MASKED)
+HIDDEN, FULL, PARTIAL = constexpr(0), constexpr(1), constexpr(2)
+KEY_TILE = constexpr(program.KEY_TILE)
+SOME_VISIBLE, SOME_MASKED = constexpr(program.SOME_VISIBLE), constexpr(program.SOME_MASKED)
 
 
 @triton.jit
-def own_rows(a: tl.tuple, row_tiles: tl.tensor, P: tl.constexpr) -> tl.tuple:
+def own_rows(args: tl.tuple, row_tiles: tensor, P: constexpr) -> tl.tuple:
     """This program's batch entry and first row. Late rows go first: they see the most keys."""
     first_row = (row_tiles - 1 - tl.program_id(0) % row_tiles) * P.ROWS
-    return P.entry(a, tl.program_id(0) // row_tiles), first_row
+    return P.entry(args, tl.program_id(0) // row_tiles), first_row
 
 
 @triton.jit
-def lanes(index: tl.tensor, count: tl.tensor, WHOLE: tl.constexpr) -> tl.tuple:
+def along(index: tensor, count: tensor, ALL_EXIST: constexpr, pages: tl.tuple) -> Positions:
     """Positions on one axis. If they are known to exist, their loads compile without a mask."""
-    if WHOLE:  # noqa: SIM108
-        exists = tl.full(index.shape, 1, tl.int1)
-    else:
-        exists = index < count
-    return exists, index
+    return Positions(
+        tl.full(index.shape, 1, tl.int1) if ALL_EXIST else index < count, (index,) + pages
+    )
 
 
 @triton.jit
-def features(
-    start: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr, WHOLE: tl.constexpr
-) -> tl.tuple:
-    return lanes(start + tl.arange(0, WIDTH)[None, :], SIZE, WHOLE)
+def features(start: tensor, SIZE: constexpr, WIDTH: constexpr) -> Positions:
+    return along(start + tl.arange(0, WIDTH)[None, :], SIZE, SIZE % WIDTH == 0 and SIZE > 0, ())
 
 
 @triton.jit
-def look_up(
-    a: tl.tuple, b: tl.tuple, tile: tl.tensor, key_count: tl.tensor, P: tl.constexpr
-) -> tl.tuple:
-    """A tile's page ids. Loops fetch them a tile early, so K and V wait for no other load."""
+def page_ids(entry: BatchEntry, tile: tensor, P: constexpr) -> tl.tuple:
+    """Loops fetch these a tile early, so that the loads of K and V wait for no other load."""
     key = tile * P.KEYS + tl.arange(0, P.KEYS)[:, None]
-    return P.lookups(a, b, lanes(key, key_count, False))
+    return P.lookups(entry, along(key, entry.key_count, False, ()))
 
 
 @triton.jit
-def _hold(a: tl.tuple, b: tl.tuple, own: tl.tuple, P: tl.constexpr, N: tl.constexpr) -> tl.tensor:
-    X: tl.constexpr = P.products[N]
-    if X.STREAMED:
-        tile = tl.program_id(0)  # a placeholder
-    else:
-        tile = X.own(a, b, own, features(0, X.SIZE, X.STEP, X.SIZE == X.STEP))
-    return tile
-
-
-@triton.jit
-def hold(a: tl.tuple, b: tl.tuple, own: tl.tuple, P: tl.constexpr) -> tl.tuple:
-    """This program's side of each product, which stays on chip unless it is too wide."""
-    held = ()  # type: tl.tuple
+def keep(entry: BatchEntry, lanes: Positions, P: constexpr) -> Resident:
+    """Load this program's side of each product, unless it is too wide to stay on chip."""
+    sides = ()  # type: tl.tuple
     for n in tl.static_range(P.PRODUCTS):
-        held = held + (_hold(a, b, own, P, n),)
-    return held
+        sides = sides + (_kept_side(entry, lanes, P.products[n]),)
+    return Resident(entry, lanes, sides)
+
+
+@triton.jit
+def _kept_side(entry: BatchEntry, lanes: Positions, X: constexpr) -> tensor:
+    return lanes.exists if X.STREAMED else X.own(entry, lanes, features(0, X.SIZE, X.STEP))
+
+
+@triton.jit
+def multiply(own: Resident, other: Positions, P: constexpr) -> tl.tuple:
+    """Each product as [own, other], and for gradients its other side as [other, features]."""
+    products, sides = (), ()  # type: tuple[tl.tuple, tl.tuple]
+    for n in tl.static_range(P.PRODUCTS):
+        product, side = _multiply(own, other, own.sides[n], P.products[n], P)
+        products, sides = products + (product,), sides + (side,)
+    return products, sides
 
 
 @triton.jit
 def _multiply(
-    a: tl.tuple,
-    b: tl.tuple,
-    own: tl.tuple,
-    other: tl.tuple,
-    held: tl.tensor,
-    P: tl.constexpr,
-    N: tl.constexpr,
+    own: Resident, other: Positions, kept: tensor, X: constexpr, P: constexpr
 ) -> tl.tuple:
-    X: tl.constexpr = P.products[N]
     if X.STREAMED:
-        product = tl.zeros((own[0].shape[0], other[0].shape[0]), tl.float32)
+        product = tl.zeros((own.lanes.exists.shape[0], other.exists.shape[0]), tl.float32)
         for start in range(0, X.SIZE, X.STEP):
-            f = features(start, X.SIZE, X.STEP, X.SIZE % X.STEP == 0)
-            left, right = X.own(a, b, own, f), X.other(a, b, other, f)
+            part = features(start, X.SIZE, X.STEP)
+            left, right = X.own(own.entry, own.lanes, part), X.other(own.entry, other, part)
             product = tl.dot(left, tl.trans(right), product, input_precision=P.PRECISION)
-        tile = X.other(a, b, other, features(tl.program_id(1) * X.WIDTH, X.SIZE, X.WIDTH, False))
+        side = X.other(own.entry, other, own_features(X))
     else:
-        tile = X.other(a, b, other, features(0, X.SIZE, X.STEP, X.SIZE == X.STEP))
-        product = tl.dot(held, tl.trans(tile), input_precision=P.PRECISION)
-    return product, tile
+        side = X.other(own.entry, other, features(0, X.SIZE, X.STEP))
+        product = tl.dot(kept, tl.trans(side), input_precision=P.PRECISION)
+    return product, side
 
 
 @triton.jit
-def multiply(
-    a: tl.tuple, b: tl.tuple, own: tl.tuple, other: tl.tuple, held: tl.tuple, P: tl.constexpr
-) -> tl.tuple:
-    """Each product as [own, other], and for gradients its other side as [other, features]."""
-    products = ()  # type: tl.tuple
-    tiles = ()  # type: tl.tuple
-    for n in tl.static_range(P.PRODUCTS):
-        pair = _multiply(a, b, own, other, held[n], P, n)
-        products = products + (pair[0],)
-        tiles = tiles + (pair[1],)
-    return products, tiles
+def own_features(X: constexpr) -> Positions:
+    """This program's part of a product's features. A narrower product may have none left."""
+    return along(tl.program_id(1) * X.WIDTH + tl.arange(0, X.WIDTH)[None, :], X.SIZE, False, ())
 
 
 @triton.jit
-def needs_hidden_keys(a: tl.tuple, r: tl.tuple, top: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def needs_hidden_keys(entry: BatchEntry, rows: Positions, top: tensor, P: constexpr) -> tensor:
     """The rows whose maximum is too low to make hidden keys vanish."""
-    return r[0] & (top <= P.clearance(a))
+    return rows.exists & (top <= P.clearance(entry))
 
 
 @triton.jit
-def _bounds(
-    a: tl.tuple, b: tl.tuple, r: tl.tuple, key_count: tl.tensor, P: tl.constexpr
-) -> tl.tuple:
-    first, stop = P.bounds(a, b, r)
-    shape: tl.constexpr = r[0].shape
-    return tl.broadcast_to(first, shape), tl.broadcast_to(tl.minimum(stop, key_count), shape)
+def _key_range(entry: BatchEntry, rows: Positions, P: constexpr) -> tl.tuple:
+    first, stop = P.bounds(entry, rows)
+    shape: constexpr = rows.exists.shape
+    return tl.broadcast_to(first, shape), tl.broadcast_to(tl.minimum(stop, entry.key_count), shape)
 
 
 @triton.jit
 def classify(
-    a: tl.tuple,
-    b: tl.tuple,
-    r: tl.tuple,
-    tile: tl.tensor,
-    key_count: tl.tensor,
-    sees_hidden: tl.tensor,
-    P: tl.constexpr,
-) -> tl.tensor:
-    """The kind of each of P.WINDOW tiles. Dimension 0 of `r` runs over a tile's rows, and
-    dimension 1 of either `r` or `tile` over the tiles. `sees_hidden` rows see every key."""
+    entry: BatchEntry, rows: Positions, tile: tensor, sees_hidden: tensor, P: constexpr
+) -> tensor:
+    """The kind of each of P.WINDOW tiles. Dimension 0 of `rows` runs over a tile's rows, and
+    dimension 1 of either `rows` or `tile` over the tiles. `sees_hidden` rows see every key."""
     start = tile * P.KEYS
-    first, stop = _bounds(a, b, r, key_count, P)
+    first, stop = _key_range(entry, rows, P)
     visible = (tl.maximum(first, start) < stop) & (first < start + P.KEYS)
     masked = (start < first) | (stop < start + P.KEYS)
     if P.SUMMARISED:
-        bits = P.summary(a, b, r, lanes(start, key_count, False))
+        bits = P.summary(entry, rows, along(start, entry.key_count, False, ()))
         for offset in tl.static_range(KEY_TILE, P.KEYS, KEY_TILE):
-            bits = bits | P.summary(a, b, r, lanes(start + offset, key_count, False))
+            bits = bits | P.summary(entry, rows, along(start + offset, entry.key_count, False, ()))
         visible = visible & ((bits & SOME_VISIBLE) != 0)
         masked = masked | ((bits & SOME_MASKED) != 0)
     if P.GOES_BACK:
         visible = visible | sees_hidden
-    some_visible = tl.max((r[0] & visible).to(tl.int32), 0)
-    if P.HAS_FULL_TILES:  # noqa: SIM108
-        kind = FULL + tl.max((r[0] & masked).to(tl.int32), 0)
-    else:
-        kind = PARTIAL
-    return some_visible * kind
+    kind = FULL + tl.max((rows.exists & masked).to(tl.int32), 0) if P.HAS_FULL_TILES else PARTIAL
+    return tl.max((rows.exists & visible).to(tl.int32), 0) * kind
 
 
 @triton.jit
-def first_run(kinds: tl.tensor, base: tl.tensor, end: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    """Full tiles [start, middle) and partial ones [middle, stop) in the window at `base`."""
+def first_run(kinds: tensor, left: TileRange, P: constexpr) -> tl.tuple:
+    """The first full tiles among those that are `left`, and the partial ones that follow."""
     lane = tl.arange(0, P.WINDOW)
-    kinds = tl.where(base + lane < end, kinds, HIDDEN)
+    kinds = tl.where(left.start + lane < left.stop, kinds, HIDDEN)
     start = tl.min(tl.where(kinds != HIDDEN, lane, P.WINDOW), 0)
     middle = tl.min(tl.where((lane >= start) & (kinds != FULL), lane, P.WINDOW), 0)
     stop = tl.min(tl.where((lane >= middle) & (kinds != PARTIAL), lane, P.WINDOW), 0)
-    return base + start, base + middle, base + stop
+    start, middle, stop = left.start + start, left.start + middle, left.start + stop
+    return TileRange(start, middle), TileRange(middle, stop)
 
 
 @triton.jit
-def key_tiles(
-    a: tl.tuple, b: tl.tuple, r: tl.tuple, key_count: tl.tensor, P: tl.constexpr
-) -> tl.tuple:
-    """By the key ranges alone: the tiles that some row sees, and those that all see whole."""
-    first, stop = _bounds(a, b, r, key_count, P)
-    sees = r[0] & (first < stop)
-    start = tl.min(tl.where(sees, first, key_count), 0) // P.KEYS
+def key_tiles(entry: BatchEntry, rows: Positions, P: constexpr) -> tl.tuple:
+    """By the key ranges alone: the tiles that some row sees, and those that are full."""
+    first, stop = _key_range(entry, rows, P)
+    sees = rows.exists & (first < stop)
+    start = tl.min(tl.where(sees, first, entry.key_count), 0) // P.KEYS
     end = tl.cdiv(tl.max(tl.where(sees, stop, 0), 0), P.KEYS)
-    open_start = tl.cdiv(tl.max(tl.where(r[0], first, 0), 0), P.KEYS)
-    open_end = tl.min(tl.where(r[0], stop, key_count), 0) // P.KEYS
-    return start, end, (open_start, open_end)
+    full_start = tl.cdiv(tl.max(tl.where(rows.exists, first, 0), 0), P.KEYS)
+    full_stop = tl.min(tl.where(rows.exists, stop, entry.key_count), 0) // P.KEYS
+    return TileRange(start, end), TileRange(full_start, full_stop)
 
 
 @triton.jit
 def next_key_run(
-    a: tl.tuple,
-    b: tl.tuple,
-    r: tl.tuple,
-    tile: tl.tensor,
-    end: tl.tensor,
-    whole: tl.tuple,
-    key_count: tl.tensor,
-    sees_hidden: tl.tensor,
-    P: tl.constexpr,
+    own: Resident, left: TileRange, unmasked: TileRange, sees_hidden: tensor, P: constexpr
 ) -> tl.tuple:
-    """The first run of key tiles in [tile, end). `whole` comes from `key_tiles`."""
+    """The first run among the key tiles that are `left`. `unmasked` comes from `key_tiles`."""
     if P.SUMMARISED:
-        window = tile + tl.arange(0, P.WINDOW)[None, :]
-        run = first_run(classify(a, b, r, window, key_count, sees_hidden, P), tile, end, P)
+        window = left.start + tl.arange(0, P.WINDOW)[None, :]
+        run = first_run(classify(own.entry, own.lanes, window, sees_hidden, P), left, P)
     elif P.HAS_FULL_TILES:
-        early = tile < whole[0]
-        middle = tl.where(early, tile, tl.minimum(tl.maximum(whole[1], tile), end))
-        run = (tile, middle, tl.where(early, tl.minimum(whole[0], end), end))
+        early = left.start < unmasked.start
+        middle = tl.minimum(tl.maximum(unmasked.stop, left.start), left.stop)
+        middle = tl.where(early, left.start, middle)
+        stop = tl.where(early, tl.minimum(unmasked.start, left.stop), left.stop)
+        run = TileRange(left.start, middle), TileRange(middle, stop)
     else:
-        run = (tile, tile, end)
+        run = TileRange(left.start, left.start), left
     return run
