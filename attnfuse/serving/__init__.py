@@ -27,6 +27,7 @@ from attnfuse.serving.layers.unified import (
     unified_mla_attention,
     unified_mla_attention_with_output,
 )
+from attnfuse.serving.moved import keep_old_names as _keep_old_names
 from attnfuse.serving.ops.append import append_attention
 from attnfuse.serving.ops.caches import (
     concat_and_cache_mla,
@@ -56,6 +57,7 @@ from attnfuse.serving.ops.paged import paged_attention_v1, paged_attention_v2, v
 
 # These ops are compiled by plain Inductor too, whose cache outlives an upgrade of attnfuse.
 _inductor.add_to_cache_key("attnfuse", _source_hash())
+_keep_old_names()
 
 __all__ = [
     "Attention",

@@ -104,6 +104,13 @@ class Attention(Layer):
         self._target = () if kv_sharing_target_layer_name is None else (self._find_target(),)
         self.claim_name()
 
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state["_sinks"], tuple):  # saved by version 0.1
+            (sinks,) = state["_sinks"]
+            borrowed = None if sinks is None else Borrowed(sinks)
+            state = state | {"_sinks": borrowed, "_late_slopes": None}
+        super().__setstate__(state)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for borrowed in (self._sinks, self._late_slopes):
             if borrowed is not None:

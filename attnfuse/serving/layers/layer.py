@@ -147,7 +147,9 @@ class Layer(ScaledModule):
 
     def __setstate__(self, state: Any) -> None:
         """A copy that kept the name unclaimed would run on the original's cache."""
-        super().__setstate__(state)
+        # What a layer saved by version 0.1 lacks.
+        added = {"_retired": {}, "_asked_to_calibrate": state["calculate_kv_scales"]}
+        super().__setstate__(added | state)
         self.claim_name()
         self._own_scales()
         self._renew_token()

@@ -60,6 +60,11 @@ class MLAAttention(Layer):
         self._probed = ProbedMatrix()
         self.claim_name()
 
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__({"_probed": ProbedMatrix()} | state)
+        for name in ("W_UK_T", "W_UV"):  # version 0.1 saved copies
+            self._buffers.pop(name, None)
+
     @property
     def W_UK_T(self) -> Tensor:
         """[heads, qk_nope_head_dim, kv_lora_rank]"""
