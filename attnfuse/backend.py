@@ -16,6 +16,7 @@ from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.compat.faults import (
     dropped_tangents,
     eager_graphs,
+    flex_on_cpu,
     inference_mode,
     masked_patterns,
     moving_attributes,
@@ -68,6 +69,7 @@ def _register_if_not_installed() -> None:
 
 
 _register_if_not_installed()
+flex_on_cpu.allow_training()
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ class _Kernels:
 
     def choose(self, device: torch.device, dtype: torch.dtype, work: Any) -> tuple[bool, str]:
         prefer = self.settings.prefer
+        if work == "flex" and device.type == "cpu" and prefer != "pytorch":
+            return True, "on a CPU, Inductor's FlexAttention is slower, and cannot train"
+        if work == "flex" and prefer == "timed":  # the timing is beside SDPA
+            prefer = "measured"
         if prefer == "attnfuse" and not lowerings.serves(device):
             prefer = "measured"
         return choices.choose(prefer, device, dtype, work)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -20,6 +21,8 @@ storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: i
 real_tensors = _disable_current_modes
 untracked_view = torch.ops.aten._unsafe_view.default
 softmax = torch.ops.aten._softmax.default
+safe_softmax = torch.ops.aten._safe_softmax.default  # an empty row gives zeros
+indexing_under_vmap = TransformGetItemToIndex
 assert_on_device = torch._assert_async
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 

@@ -103,5 +103,5 @@ def _race(rows: int, weight: Tensor) -> Linear:
         return time.perf_counter() - start
 
     turns = [(seconds(F.linear), seconds(onednn.onednn_linear)) for _ in range(5)]
-    stock, onednn = map(min, zip(*turns))
-    return onednn.onednn_linear if onednn < _CLEARLY_FASTER * stock else F.linear
+    stock, other = map(min, zip(*turns))
+    return onednn.onednn_linear if other < _CLEARLY_FASTER * stock else F.linear

@@ -7,6 +7,7 @@ import torch
 
 from attnfuse.errors import ProgramError
 from attnfuse.ir.expr import TRUE, Expr, Kind, Like, Operand, apply, const, kind_of, where
+from attnfuse.ir.integers import intervals
 from attnfuse.ir.primitives import ROUNDING_TO, Op
 
 
@@ -71,6 +72,8 @@ def exact_in(x: Expr, dtype: torch.dtype) -> bool:
         return x.value.dtype == dtype or x.value.dtype.itemsize == 1
     if x.op in (Op.WHERE, Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.DETACH):
         return all(exact_in(arg, dtype) for arg in x.args if arg.kind == "float")
+    if x.op == Op.TO_FLOAT:
+        return max(map(abs, intervals(x.args)[x.args[0]])) <= 256
     if x.op == Op.CONST:
         return apply(ROUNDING_TO[dtype], x) is x
     return x.op == ROUNDING_TO[dtype]

@@ -116,6 +116,8 @@ def _interval(node: Expr, args: list[Interval]) -> Interval:
             return node.value, node.value
         case (Op.AXIS, [(_, size)]) | (Op.CHECKED, [_, (_, size)]):
             return 0, max(size - 1, 0)
+        case Op.LOAD, _ if node.value.dtype.itemsize == 1:
+            return (-128, 127) if node.value.dtype.is_signed else (0, 255)
         case Op.ADD, [(a, b), (c, d)]:
             return a + c, b + d
         case Op.SUB, [(a, b), (c, d)]:

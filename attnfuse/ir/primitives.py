@@ -86,13 +86,14 @@ class Op(enum.Enum):
     # Only while a site is recognised: see `passes/recognise/weights.py`.
     SOFTMAX = ()  # of a score and perhaps a sink; `value` is True if an empty row gives zero
     REDUCE = ()  # over the axis args[0]; `value` is a Reduction
-    NAN_TO_ZERO = ()
+    NAN_TO_ZERO = ()  # of weights, and then the same spelled in primitives
     RESULT = ()  # this and the next two come from the kernel that `value` describes
     ROW_MAX = ()
     ROW_SUM = ()
 
     # Only on the way to C++: see `kernels/cpu/addresses.py`.
     FETCH = ()  # `value` is an Operand, and args[0] an offset in elements
+    UNPACK = ()  # of the first byte's fetch and the feature; `value` is (Nibbles, the head size)
     STRIDE = ()  # `value` is (operand, dimension)
     LITERAL = ()  # an integer that is written into the source
     LOCAL = ()  # a vector that the template supplies; `value` is its C++ name

@@ -91,7 +91,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Site(Program):
-    """out[batch, rows, feature] = sum over key of softmax(score) * weight * value.
+    """out[batch, rows, feature] = sum over key of softmax(score) * weight * value, or of
+    score * weight * value if there is no `softmax`.
 
     Keys and values do not depend on `rows`, so all the rows of one batch entry (a query's
     position, then its head within a group) share one pass over them.
@@ -121,6 +122,8 @@ class Site(Program):
     key_count: Expr | None = None
     # A batch entry's bits must not depend on the other entries, the axes' sizes or the threads.
     invariant: bool = False
+    # Without it there is no sink or NaN to clear, and the stats are 0 and the scores' sum.
+    softmax: bool = True
 
     @cached_property
     def products(self) -> tuple[Expr, ...]:
@@ -132,6 +135,7 @@ class Site(Program):
         _distinct_axes(*outer, self.key, self.feature)
         _require(self.dtype in FLOAT_DTYPES, f"the result cannot be {self.dtype}")
         _require(bool(self.products), "the score holds no dot product")
+        _require(self.softmax or (self.sink is None and self.keeps_nan is TRUE), "needs a softmax")
         limits.check("score products", len(self.products))
         _scoped("score", self.score, "float", *outer, self.key, dots=True)
         _scoped("value", self.value, "float", *self.batch, self.key, self.feature)
@@ -212,8 +216,11 @@ class Update(Program):
         for store in self.stores:
             _distinct_axes(*store.axes)
             _require(store.target.op == Op.LOAD, "a store's target must be a tensor element")
-            _scoped("a target", store.target, "float", *store.axes)
-            _scoped("a stored value", store.value, "float", *store.axes)
+            target, value = store.target, store.value
+            is_copy = value.op == Op.LOAD and value.value.dtype == target.value.dtype
+            is_byte = target.kind == "int" and target.value.dtype.itemsize == 1
+            _scoped("a target", target, "int" if is_byte else "float", *store.axes)
+            _scoped("a stored value", value, target.kind if is_copy else "float", *store.axes)
             _scoped("a store's condition", store.when, "bool", *store.axes)
         _require(self.operands[: len(self.targets)] == self.targets, "targets must come first")
         for store in self.stores:

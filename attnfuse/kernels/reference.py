@@ -77,8 +77,10 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
                     return exponent.exp() / torch.where(live, total, 1.0)  # noqa: B023
 
                 d_weights = at.contract(site.feature, _read(d_out, site.out, at), at(site.value))
-                p, weight = probability(_scores(site, at)), at(site.weight)
+                p, weight = _scores(site, at), at(site.weight)
+                p = probability(p) if site.softmax else p
                 dominates = (total == 1) & (p > 0.5) & (weight.abs() >= DOMINANT_WEIGHT)
+                dominates &= site.softmax
                 weighed = torch.where(dominates, p.detach(), p) * weight * d_weights
                 # Its gradient at fixed stats is p * (weight * dp - delta) for each score.
                 loss = (weighed - p * torch.where(dominates, rest, shift)).sum()
@@ -197,6 +199,9 @@ def _scores(site: Site, at: Evaluator) -> Tensor:
 def _weights(site: Site, at: Evaluator) -> tuple[Tensor, Tensor, Tensor]:
     """The factor on each value, and each row's maximum and sum."""
     scores, dim = _scores(site, at), at.axes.index(site.key)
+    if not site.softmax:
+        total = scores.sum(dim, keepdim=True)
+        return scores * at(site.weight), torch.zeros_like(total), total
     sink = scores.new_full(at.shape(site.batch + site.rows), -math.inf)
     if site.sink is not None:
         sink = at(site.sink).expand_as(sink)

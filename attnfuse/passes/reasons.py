@@ -43,7 +43,7 @@ class Reason(enum.Enum):
     NOISE_NEEDED = "its noise is needed as a tensor"
     FRACTIONS = "it is a range of fractions"
     LITERALS = "it is a table of literals"
-    POWER = "it raises to a general power"
+    POWER = "it raises an integer to a general power"
     ZERO_DIVISOR = "an integer divisor may be zero"
     FLOAT_REMAINDER = "it takes a floating-point remainder"
     FLOAT_QUOTIENT = "it rounds a floating-point quotient"
@@ -79,23 +79,10 @@ class Reason(enum.Enum):
 
     # Weights
     NO_PRODUCT = "its scores do not come from a product of queries and keys"
-    WHOLE_ROW = "a score depends on the other scores of its row"
-    NAN_CLEARED_LATE = (
-        "NaN is cleared from its weights after a step that could make it",
-        "call nan_to_num on the softmax itself",
-    )
-    MASKED_LATE = "its weights are masked after a hand-written normalisation"
-    ROW_FACTOR = "a factor on the weights depends on the whole row"
-    NO_MULTIPLE = (
-        "the weights are not a multiple of the softmax",
-        "only scaling and masking may come between the softmax and the values",
-    )
-    MANY_MAPS = "it adds up more than {} maps"
     SCORED_SINKS = "its extra softmax columns are scores of their own"
     SINGLE_WEIGHT = "a single weight is used outside its sum"
     SINGLE_SCORE = "a single score is used outside its softmax"
     THROUGH_MAXIMUM = "its gradient flows through the row maximum", "detach the maximum"
-    NOT_NORMALISED = "its weights are never normalised"
     MORE_WORK = "a kernel would compute its scores again, for {:.1f} times the work"
 
     # Cache writes
@@ -115,6 +102,13 @@ class Reason(enum.Enum):
         "its {0} leave the graph: they are returned, or live across a graph break",
         "do not return the {0} (in transformers: output_attentions=False), nor break the graph",
     )
+    STORED = (
+        "its {0} are stored in the attribute `{1}`",
+        "do not store them, or store only a statistic of them, such as a sum or a maximum",
+    )
+    MIXED_WEIGHTS = "its weights are mixed across heads by a further product"
+    PREDICTED = "a linear layer predicts its scores, so there is no product of queries and keys"
+    ONE_QUERY = "`{}` needs each weight of a single query, which take little memory"
     OTHER_READER = "`{0}` needs its {1} too", "use the {1} only for this attention"
     UNTRACED = "{} through `{}`, which cannot be traced"
     RESHAPED = "{} through `{}`, and one of the tensors there has its shape changed in place"

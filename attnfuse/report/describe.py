@@ -47,7 +47,12 @@ def graph(
 
 def fusions(outcome: Outcome) -> list[tuple[Rewrite, Fusion]]:
     """In the order of the report's sites."""
-    return [(done, f) for done in outcome.rewrites for f in (*done.plan.fusions, *done.plan.kept)]
+    return [
+        (done, f)
+        for done in outcome.rewrites
+        for f in (*done.plan.fusions, *done.plan.kept)
+        if f.launcher.reader.product
+    ]
 
 
 def left_alone(outcome: Outcome, breaks: Mapping[Reason, GraphBreak | None]) -> list[LeftAlone]:
@@ -92,7 +97,7 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
     return FusedSite(
         location=code.location(fusion.candidate.weights[0].owner),
         formula="\n".join(words.formula(call.program) for call in fusion.calls),
-        heads=words.heads(*sizes.examples([fusion.group])),
+        heads=words.heads(*sizes.examples([fusion.launcher.group])),
         mask=words.mask(first.program),
         cache=words.cache(first),
         kernel=taken[0],

@@ -20,7 +20,7 @@ from attnfuse.runtime import library, lowerings, timing
 PREFERENCES = ("measured", "timed", "attnfuse", "pytorch")
 TABLE = Path(__file__).with_name("choices.json")
 
-Work = Literal["prefill", "decode", "training"]
+Work = Literal["prefill", "decode", "training", "flex"]
 
 
 class Choice(NamedTuple):

@@ -121,8 +121,12 @@ def gradients(
     _require(d_out, "the result's gradient", plan.shape, site.dtype, device)
     _require(stats, "the stats", [2, *site.stats.sizes(ints)], torch.float32, device)
     _require_summary(summary, plan)
-    of_sum = torch.zeros_like(stats[1]) if d_sum is None else -d_sum * stats[1]
-    delta = torch.stack([_row_sums(site, out.float() * d_out) + of_sum, of_sum])
+    of_sum = torch.zeros_like(stats[1]) if d_sum is None else -d_sum
+    if site.softmax:
+        of_sum = of_sum if d_sum is None else of_sum * stats[1]
+        delta = torch.stack([_row_sums(site, out.float() * d_out) + of_sum, of_sum])
+    else:
+        delta = torch.stack([of_sum, of_sum])
     results = [torch.zeros(tensors[n].shape, dtype=torch.float32, device=device) for n in wanted]
     plan.kernel(tensors, summary, stats, d_out, delta, results)
     return [result.to(tensors[n].dtype) for result, n in zip(results, wanted)]

@@ -6,7 +6,7 @@ the pool. `passes/rewrite/overlaps.py` puts an op that Inductor cannot see into 
 
 import functools
 
-_DECOMPOSED = ("_to_copy", "stack", "roll")  # into operators of Inductor's table
+_DECOMPOSED = ("_to_copy", "roll")  # into operators of Inductor's table
 
 
 @functools.cache

@@ -9,6 +9,8 @@ a backward kernel supplies these cotangents and adds every term to its operand's
     D_QUERY   sum over key of d_dot * the key      at each row and feature
     D_KEY     sum over rows of d_dot * the query   at each key and feature
     D_VALUE   sum over rows of p * weight * d_out  at each key and feature
+
+With no softmax, p is the score itself, and D_SCORE is weight * dp - delta.
 """
 
 from collections.abc import Callable, Collection

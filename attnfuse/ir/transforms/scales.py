@@ -10,7 +10,7 @@ from attnfuse.ir.build import dot
 from attnfuse.ir.expr import ONE, Expr, apply
 from attnfuse.ir.primitives import ROUNDINGS, Op
 from attnfuse.ir.program import Site
-from attnfuse.ir.traversal import substitute
+from attnfuse.ir.traversal import find, substitute
 
 _MOST_EXTREME = 2.0**24  # a constant beyond this is there to keep the sum in range
 
@@ -41,7 +41,8 @@ def _split(x: Expr, feature: Expr, keys: Expr | None) -> tuple[Expr, Expr]:
     ):
         is_extreme = factor.is_const() and not 1 / _MOST_EXTREME < abs(factor.value) < _MOST_EXTREME
         is_free = keys is not None and keys not in factor.axes
-        is_narrow = core.op == Op.LOAD and core.value.dtype.itemsize < width
+        stored = [node for node in find(Op.LOAD, core) if feature in node.axes]
+        is_narrow = bool(stored) and all(node.value.dtype.itemsize < width for node in stored)
         if feature in core.axes - factor.axes and (is_free or is_narrow) and not is_extreme:
             rest, scale = _split(core, feature, keys)
             return rest, scale * apply(bare.op, ONE, factor)

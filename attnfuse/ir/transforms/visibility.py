@@ -2,7 +2,8 @@
 
 A key is *hidden* when its score is at most `ceiling` whatever the key holds. A kernel leaves
 hidden keys out; if the row's maximum then fails to clear the ceiling by MARGIN, it goes back
-for them. That is how a row masked wholly by finfo.min still averages every value.
+for them. That is how a row masked wholly by finfo.min still averages every value. With no
+softmax, a key is hidden when its score is exactly zero.
 """
 
 import math
@@ -12,10 +13,11 @@ from functools import lru_cache
 import torch
 
 from attnfuse.ir.build import all_of, exact_in
-from attnfuse.ir.expr import TRUE, ZERO, Expr, apply, const
+from attnfuse.ir.expr import TRUE, ZERO, Expr, apply, const, where
 from attnfuse.ir.integers import split_linear
 from attnfuse.ir.primitives import ROUNDINGS, Op
 from attnfuse.ir.program import Site, Summary
+from attnfuse.ir.transforms.zeros import is_zero
 from attnfuse.ir.traversal import find, rebuild, substitute, walk
 
 MARGIN = 104.0  # exp(-104) is zero in float32
@@ -50,7 +52,7 @@ class _Gate:
 
 @lru_cache(maxsize=1024)
 def visibility(site: Site) -> Visibility:
-    gate = _gate(site.score, site.key)
+    gate = (_gate if site.softmax else _zero_gate)(site.score, site.key)
     visible = _conjuncts(all_of(condition for condition, _ in gate.visible))
     bounds = {c: bound for c in visible if (bound := _bound(c, site.key)) is not None}
     firsts = [first for first, _ in bounds.values() if first is not None] or [ZERO]
@@ -70,6 +72,13 @@ def visibility(site: Site) -> Visibility:
     return Visibility(
         _extreme(Op.MAX, firsts), _extreme(Op.MIN, stops), summary, ceiling, unmasked_score
     )
+
+
+def hidden_unless(score: Expr, key: Expr) -> tuple[list[Expr], float]:
+    """For a softmax's score: conditions, and the most that it can be where one of them fails."""
+    gate = _gate(score, key)
+    conditions = _conjuncts(all_of(condition for condition, _ in gate.visible))
+    return conditions, max((ceiling for _, ceiling in gate.visible), default=-math.inf)
 
 
 def _extreme(op: Op, items: list[Expr]) -> Expr:
@@ -113,6 +122,25 @@ def _gate(score: Expr, key: Expr, half: bool = False) -> _Gate:
             if 0 < other.value < math.inf and (leads or score.op == Op.MUL):
                 return inner.moved(plain, other.value if score.op == Op.MUL else 1 / other.value)
     return _Gate(score)
+
+
+def _zero_gate(score: Expr, key: Expr) -> _Gate:
+    """Try each mask in the score, to see whether it makes the score zero."""
+    visible, settled = [], {}
+    for node in walk(score, stop=lambda n: n.op in (Op.DOT, Op.LOAD)):
+        if node.op == Op.WHERE and key in node.args[0].axes and not _scored(node.args[0]):
+            for holds in (False, True):
+                if node.args[0] not in settled and is_zero(score, {node.args[0]: (holds, holds)}):
+                    settled[node.args[0]] = const(not holds)
+        elif node.op == Op.LOAD and node.kind == "float" and _may_be_a_mask(node, key):
+            lowest = torch.finfo(node.value.dtype).min
+            if is_zero(score, {node: (-math.inf, lowest)}):
+                visible.append(~(node <= lowest))
+    unmasked = tuple(
+        condition if value is TRUE else ~condition for condition, value in settled.items()
+    )
+    hiding = tuple((condition, -math.inf) for condition in (*unmasked, *visible))
+    return _Gate(substitute(score, settled), hiding, unmasked)
 
 
 def _sum(main: _Gate, term: Expr, key: Expr, half: bool) -> _Gate:
@@ -172,6 +200,14 @@ def _conjuncts(condition: Expr) -> list[Expr]:
 
 def _bound(condition: Expr, key: Expr) -> tuple[Expr | None, Expr | None] | None:
     """`(first, stop)` for a comparison that is linear in the key's index."""
+    if condition.op == Op.OR and key not in condition.args[1].axes:  # a switch that lifts the mask
+        found, is_lifted = _bound(condition.args[0], key), condition.args[1]
+        if found is not None:
+            first, stop = (
+                None if x is None else where(is_lifted, end, x)
+                for x, end in zip(found, (ZERO, key.size))
+            )
+            return first, stop
     if condition.op not in (Op.LT, Op.LE) or condition.args[0].kind != "int":
         return None
     left, right = (split_linear(side, key) for side in condition.args)

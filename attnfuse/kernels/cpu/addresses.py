@@ -1,20 +1,15 @@
-"""Expressions brought closer to the machine: a load becomes a fetch at one offset.
-
-These nodes exist only on the way to C++:
-
-    fetch    `value` is an Operand, and args[0] an offset in elements
-    stride   `value` is (operand, dimension)
-    literal  an integer that is written into the source
-    local    a vector that the template supplies; `value` is its C++ name
-"""
+"""Expressions brought closer to the machine: a load becomes a fetch at one offset."""
 
 from collections.abc import Iterator, Mapping
 from functools import reduce
 
+import torch
+
 from attnfuse.ir.expr import ZERO, Expr, const
 from attnfuse.ir.integers import is_size
 from attnfuse.ir.primitives import Op
-from attnfuse.ir.traversal import walk
+from attnfuse.ir.transforms.nibbles import nibbles
+from attnfuse.ir.traversal import find, substitute, walk
 from attnfuse.kernels.cpu.arguments import Arguments
 
 # How deep in the loops an axis changes.
@@ -36,15 +31,45 @@ def integer(op: Op, *args: Expr) -> Expr:
 
 class Addresses:
     def __init__(
-        self, arguments: Arguments, depths: Mapping[Expr, int], supplied: Mapping[Expr, Expr]
+        self,
+        arguments: Arguments,
+        width: int,
+        depths: Mapping[Expr, int],
+        supplied: Mapping[Expr, Expr],
     ) -> None:
-        self._arguments, self._depths, self._done = arguments, depths, dict(supplied)
+        self._arguments, self._width, self._depths, self._done = (
+            arguments,
+            width,
+            depths,
+            dict(supplied),
+        )
 
     def __call__(self, root: Expr) -> Expr:
-        for node in walk(root, stop=lambda n: n in self._done or n.op == Op.AXIS):
+        for node in walk(
+            root, stop=lambda n: n in self._done or n.op == Op.AXIS or self._unpacks(n)
+        ):
             if node not in self._done:
                 self._done[node] = node if node.op == Op.AXIS else self._lower(node)
         return self._done[root]
+
+    def _unpacks(self, x: Expr) -> bool:
+        """Whether `x` is 4-bit numbers that can be read a vector at a time. It is then lowered."""
+        features = [axis for axis in x.axes if self._depths[axis] == FEATURE]
+        if x.kind != "float" or len(features) != 1 or not {Op.TO_FLOAT, Op.MOD} <= x.ops:
+            return False
+        loads = [node for node in find(Op.LOAD, x) if features[0] in node.axes]
+        if not loads or any(node.value.dtype not in (torch.uint8, torch.int8) for node in loads):
+            return False
+        size = self._arguments.assume_of(features[0].size, int)
+        rest = substitute(x, {node: node.args[-1] for node in loads})
+        used = [] if Op.LOAD in rest.ops else find(Op.PARAM, rest)
+        ints = tuple((parameter, self._arguments.assume_of(parameter, int)) for parameter in used)
+        is_whole = size > 0 and size % (2 * self._width) == 0 and Op.LOAD not in rest.ops
+        found = nibbles(x, features[0], size, ints) if is_whole else None
+        if found is None or not self._arguments.has_unit_stride(loads[0].value, -1):
+            return False
+        self._done[x] = Expr(Op.UNPACK, "float", (self(found.first), features[0]), (found, size))
+        return True
 
     def _depth(self, x: Expr) -> int:
         return max((self._depths[axis] for axis in x.axes), default=-1)

@@ -62,7 +62,7 @@ class Struct:
         supplied: Mapping[Expr, Expr] | None = None,
     ) -> None:
         self.name, self.arguments, self.width = name, arguments, width
-        self.lower = Addresses(arguments, depths, supplied or {})
+        self.lower = Addresses(arguments, width, depths, supplied or {})
         self.names = (f"x{number}" for number in itertools.count())
         self._constants: list[str] = []
         self._stages: list[Stage] = []
@@ -248,7 +248,12 @@ class Body:
         return hoisted or x in self._known or x.op in _LEAVES
 
     def _is_lazy(self, x: Expr) -> bool:
-        return self._is_in_runs(x) or self._is_branch(x)
+        return x.op == Op.UNPACK or self._is_in_runs(x) or self._is_branch(x) or self._is_bytes(x)
+
+    def _is_bytes(self, x: Expr) -> bool:
+        """An integer cache's numbers, which need not pass through 64-bit lanes."""
+        is_read = x.op == Op.TO_FLOAT and x.args[0].op == Op.FETCH and not self.lanes.is_scalar(x)
+        return is_read and x.args[0].value.dtype.itemsize == 1
 
     def _is_ramp(self, x: Expr) -> bool:
         return self.lanes.is_scalar(x) and not self.lanes.is_uniform(x)
@@ -266,6 +271,13 @@ class Body:
     def _emit(self, node: Expr) -> None:
         if self._is_branch(node):
             self._branch(node)
+        elif node.op == Op.UNPACK:
+            (first, feature), (found, size) = node.args, node.value
+            form = ", ".join(str(int(x)) for x in (size // 2 * found.in_halves, *found[2:]))
+            start = f"(const u8*){self.pointer(first)} + {self.value(first.args[0])}"
+            self.bind(node, f"unpack<{form}>({start}, {self.value(feature)})")
+        elif self._is_bytes(node):
+            self.bind(node, f"bytes_as_floats({self.raw(node.args[0])})")
         elif node.op == Op.FETCH and self.lanes.is_scalar(node):
             self.bind(node, f"element({self.pointer(node)} + {self.value(node.args[0])})")
         elif node.op == Op.FETCH:
@@ -274,7 +286,8 @@ class Body:
             self.bind(node, f"float_ramp({self._start_and_slope(node.args[0])})")
         else:
             args = [self._argument(node, position) for position in range(len(node.args))]
-            call = f"{node.op}({', '.join(args)})"
+            is_quick = node.op == Op.LOG and Op.LOCAL in node.ops  # it decides no bucket
+            call = f"{'quick_log' if is_quick else node.op}({', '.join(args)})"
             self.bind(node, _OPERATORS[node.op].format(*args) if node.op in _OPERATORS else call)
 
     def _argument(self, node: Expr, position: int) -> str:

@@ -117,7 +117,7 @@ class SiteStruct(Struct):
         for n, (feature, query, key) in enumerate(self.pairs):
             self.returns("query", query, self.row, feature, before=f"Nth<{n}>")
             self.returns("key", key, self.key, feature, before=f"Nth<{n}>")
-            sizes.append(self._address(n, feature, key) * heads[n])
+            sizes.append(int(self._address(n, feature, key) * heads[n]))
             whole = heads[n] > 0 and heads[n] % (2 * self.width) == 0
             stored.append(self._stored(n, feature, key) if whole else 0)
             runs.append(self._element_at(n, feature, key) if heads[n] and not sizes[-1] else 0)
@@ -154,14 +154,18 @@ class SiteStruct(Struct):
         body.add(f"return {_chosen(body, key, feature, pointer)};")
         return dtype.itemsize
 
-    def _address(self, n: int, feature: Expr, key: Expr) -> int:
+    def _address(self, n: int, feature: Expr, key: Expr) -> float:
         """Where to prefetch a key from. Returns the bytes to a feature, or zero if unknown."""
         lanes = Lanes(feature, self.width, self.arguments)
         body = self.function("const void* address", self.key, before=f"Nth<{n}>")
-        sizes = []
+        sizes: list[float] = []
 
         def pointer(part: Expr) -> str:
-            for x in walk(part, stop=lambda x: x.op == Op.FETCH):
+            for x in walk(part, stop=lambda x: x.op in (Op.FETCH, Op.UNPACK)):
+                if x.op == Op.UNPACK:
+                    sizes.append(0.5)
+                    first = x.args[0]
+                    return f"(const void*)({body.pointer(first)} + {body.value(first.args[0])})"
                 if x.op == Op.FETCH and self.site.key in x.axes and lanes.is_consecutive(x.args[0]):
                     sizes.append(x.value.dtype.itemsize)
                     start = body.value(_at_zero(x.args[0], feature))
@@ -180,6 +184,7 @@ class SiteStruct(Struct):
         self._score("unmasked_score", seen.unmasked_score)
         self.returns("weight", site.weight, self.row, site.key)
         self.returns("sink", const(-math.inf) if site.sink is None else site.sink, self.row)
+        self.constant("bool", "SOFTMAX", site.softmax)
         self.constant("bool", "WEIGHTED", site.weight is not ONE)
         self.constant("bool", "HAS_SINK", site.sink is not None)
         self.constant("bool", "SUMMARIZED", seen.summary is not None)

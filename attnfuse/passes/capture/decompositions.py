@@ -31,6 +31,12 @@ def _matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.mm(matrix, vector[:, None])[:, 0]
 
 
+def _distances(x: Tensor, y: Tensor) -> Tensor:
+    """`cdist`, where eager uses a product too. Its gradient is zero at a distance of zero."""
+    squares = x.square().sum(-1)[..., None] + y.square().sum(-1)[..., None, :] - x @ y.mT * 2
+    return squares.masked_fill(squares <= 0, 1).sqrt().masked_fill(squares <= 0, 0)
+
+
 def _multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -90,6 +96,8 @@ _FACTORIES: dict[str, Callable[..., Tensor]] = {
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **{f"{name}_like": _like(make) for name, make in _FACTORIES.items()},
     **{f"new_{name}": _new(make) for name, make in _FACTORIES.items()},
+    "stack": lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),
+    "_euclidean_dist": _distances,
     "mv": _matrix_vector,
     "dot": lambda left, right: _matrix_vector(left[None], right)[0],
     "_native_multi_head_attention": _multi_head_attention,

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnfuse.compat import autograd, dispatch, dynamo, symints
 from attnfuse.compat.autograd import in_forward_mode
+from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.record import Recorder
 from attnfuse.passes.capture.trace import (
     OPAQUE,
@@ -86,6 +87,8 @@ class _Interpreter:
         return self.trace.values.get(id(tensor), tensor)
 
     def _evaluate(self, node: fx.Node, example: Any) -> Any:
+        if node.op == "get_attr" and any(map(flex.is_call, node.users)) and example is None:
+            return operator.attrgetter(str(node.target))(self.trace.module)
         if node.op in ("placeholder", "get_attr"):
             return map_tree(example, Tensor, lambda tensor: self._adopt(tensor, None))
         args: Any
@@ -113,7 +116,7 @@ class _Interpreter:
             and plain
             and (results or is_write)
             and node not in self.stale
-            and not dispatch.is_higher_order(node.target)
+            and (flex.is_call(node) or not dispatch.is_higher_order(node.target))
         ):
             try:
                 return self._traced(node, args, kwargs, example)
@@ -126,7 +129,10 @@ class _Interpreter:
             raise _Mismatch
         recorder = Recorder(self.trace, node, self.grad_enabled)
         with recorder:
-            if isinstance(node.target, str):
+            if flex.is_call(node):
+                out, *stats = flex.spelled(example[0].dtype, *args, **kwargs)
+                result: Any = self._with_strides(out, example[0], node), *stats
+            elif isinstance(node.target, str):
                 result = getattr(args[0], node.target)(*args[1:], **kwargs)
             else:
                 result = node.target(*args, **kwargs)

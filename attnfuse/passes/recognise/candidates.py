@@ -1,17 +1,25 @@
-"""Where attention may be: the products that a softmax feeds, and how far their results reach."""
+"""Where attention may be: the products that weights feed, and how far their results reach."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from torch import nn
+
+from attnfuse.compat import dynamo
+from attnfuse.compat.symints import guess_of
 from attnfuse.passes.capture.trace import OPAQUE, PRODUCTS, SOFTMAXES, AtenOp, Storage, Trace, Value
 from attnfuse.passes.indexing import views
+from attnfuse.passes.recognise import rules  # noqa: F401  (it fills RULES)
 from attnfuse.passes.recognise.reader import RULES
+from attnfuse.passes.recognise.rows import STATISTICS
 from attnfuse.passes.recognise.rules.formulas import FORMULAS
 from attnfuse.passes.recognise.rules.reductions import matrices
 
 _REACH = 24  # operators between the steps of one attention
-_STATISTICS = ("sum", "amax", "max", "logsumexp")
+_FEWEST_KEYS = 8  # of attention with no softmax; fewer are a chain of small matrices
+_LINEAR = ("mul", "div", "add", "sub", "neg")
 _RELAYOUTS = (*views.RESHAPES, *views.PERMUTES, "clone", "alias", "_to_copy")
 
 
@@ -24,13 +32,14 @@ class Flow:
     statistics: dict[AtenOp, int] = field(default_factory=dict)
     from_outside: bool = False  # an input, with no product since
     untraced: AtenOp | None = None  # the last opaque op, with no product since
+    bend: AtenOp | None = None  # the last op that is neither linear nor a copy, since a product
 
 
 @dataclass(frozen=True)
 class Candidate:
     product: AtenOp
     side: int  # which of its matrices holds the weights
-    weights: tuple[AtenOp, ...]
+    weights: tuple[AtenOp, ...]  # the softmaxes; without one, the op that makes the weights
 
 
 class Survey:
@@ -38,6 +47,8 @@ class Survey:
         self.flows: dict[Storage, Flow] = {}
         self.candidates: list[Candidate] = []
         self.softmaxes: dict[AtenOp, Flow] = {}  # with what feeds each
+        self.statistics: dict[AtenOp, Flow] = {}
+        self.unnormalised: dict[AtenOp, bool] = {}  # whether each is surely attention
         self.lost: dict[
             AtenOp, AtenOp
         ] = {}  # a softmax: the output or opaque op that takes its weights
@@ -61,7 +72,7 @@ class Survey:
         flow = Flow()
         for source in map(self.flow, op.inputs):
             flow.from_outside |= source.from_outside
-            flow.untraced = flow.untraced or source.untraced
+            flow.untraced, flow.bend = flow.untraced or source.untraced, flow.bend or source.bend
             for name in ("products", "weights", "statistics"):
                 for origin, distance in getattr(source, name).items():
                     if distance < _REACH:
@@ -70,11 +81,14 @@ class Survey:
             for side, matrix in enumerate(matrices(op)):
                 if self.flow(matrix).weights:
                     self.candidates.append(Candidate(op, side, tuple(self.flow(matrix).weights)))
+                else:
+                    self._consider(op, side, self.flow(matrix))
             flow = Flow({op: 0})
         elif op.name in SOFTMAXES or (op.pure_name == "exp" and flow.products):
             self.softmaxes[op] = flow
             flow = Flow(flow.products, {**flow.weights, op: 0} if op.name == "exp" else {op: 0})
-        elif op.name in _STATISTICS:
+        elif op.name in STATISTICS and len(op.inputs) == 1:
+            self.statistics[op] = flow
             flow = Flow(flow.products, statistics={op: 0})
         elif op.name == OPAQUE:
             self.lost = dict.fromkeys(flow.weights, op) | self.lost
@@ -83,8 +97,29 @@ class Survey:
             return
         elif op.pure_name not in RULES:  # the weights of a top-k router are not attention's
             flow.weights = flow.weights if _keeps_shape(op) else {}
+        is_linear = op.pure_name in (*_LINEAR, *_RELAYOUTS, *PRODUCTS, *STATISTICS)
+        flow.bend = op if flow.products and not is_linear else flow.bend
         for value in op.outputs + op.written:
             self.flows[value.storage] = flow
+
+    def _consider(self, product: AtenOp, side: int, flow: Flow) -> None:
+        """Two products in a row are attention with no softmax, unless they are a perceptron's."""
+        weights, values = matrices(product)[side], matrices(product)[1 - side]
+        taken = {candidate.product for candidate in self.candidates}
+        for first in flow.products.keys() - taken:
+            keys, features = (guess_of(matrices(op)[0].sizes[-1]) for op in (product, first))
+            is_whole = _count(weights) % max(_count(first.outputs[0]), 1) == 0
+            if not is_whole or keys < _FEWEST_KEYS or any(map(is_a_linear_layer, (first, product))):
+                continue
+            # Without a batch, only the usual layout of keys and values sets attention apart.
+            is_flat = len(weights.sizes) == 2 or len(first.outputs[0].sizes) == 2
+            is_usual = (
+                side == 0 and _is_transposed(matrices(first)[1]) and not _is_transposed(values)
+            )
+            if (keys > features or flow.bend) and (is_usual or not is_flat):
+                self.candidates.append(Candidate(product, side, (flow.bend or first,)))
+                self.unnormalised[flow.bend or first] = keys > features and is_usual
+                return
 
     def roots(self, product: AtenOp) -> Iterator[Value]:
         """The values that an op could stand in for, furthest first.
@@ -112,6 +147,27 @@ class Survey:
             and same_rank
             and any(flow.statistics and flow.products for flow in others)
         )
+
+
+def is_a_linear_layer(product: AtenOp) -> bool:
+    """Whether one of its matrices is a parameter, or a cast or a copy of one."""
+    for value in (matrix.root for matrix in matrices(product)):
+        while value.op is not None and value.op.name in (*_RELAYOUTS, "index", "index_select"):
+            value = value.op.inputs[0].root
+        if isinstance(dynamo.example(value.node), nn.Parameter):
+            return True
+    return False
+
+
+def _count(value: Value) -> int:
+    return math.prod(map(guess_of, value.sizes))
+
+
+def _is_transposed(matrix: Value) -> bool:
+    """Through the copy that a batched product may make of it."""
+    maker = matrix.root.op
+    source = maker.inputs[0] if maker is not None and maker.name == "clone" else matrix
+    return guess_of(source.strides[-1]) > guess_of(source.strides[-2])
 
 
 def _keeps_shape(op: AtenOp) -> bool:

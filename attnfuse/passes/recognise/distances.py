@@ -45,7 +45,8 @@ def _is_costly(reader: Reader, x: Expr) -> bool:
     lookups = (
         n for n in walk(x) if n.op == Op.CHECKED and reader.key in n.axes and n.axes & reader.rows
     )
-    return reader.key in x.axes and (any(True for _ in lookups) or needs_exact_bits(x))
+    is_power = {Op.EXP, Op.LOG} <= x.ops and bool(x.axes & reader.rows)  # such as a decay
+    return reader.key in x.axes and (any(True for _ in lookups) or needs_exact_bits(x) or is_power)
 
 
 def _table(reader: Reader, x: Expr) -> Expr | None:

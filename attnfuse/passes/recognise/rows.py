@@ -18,6 +18,13 @@ class Reduction(enum.Enum):
     ATTEND = enum.auto()  # the sum of weight * value
 
 
+STATISTICS = {  # by ATen's name
+    **dict.fromkeys(("sum", "mean"), Reduction.SUM),
+    **dict.fromkeys(("amax", "max", "amin", "min"), Reduction.MAX),
+    "logsumexp": Reduction.LOGSUMEXP,
+}
+
+
 def bare(x: Expr) -> Expr:
     return bare(x.args[0]) if x.op in ROUNDINGS else x
 

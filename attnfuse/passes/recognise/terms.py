@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from attnfuse.ir.expr import FALSE, ONE, TRUE, Expr, apply, where
 from attnfuse.ir.primitives import ROUNDINGS, Op
 from attnfuse.ir.traversal import walk
-from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.rows import bare, per_key
 
 _MOST_TERMS = 8  # each is a kernel
@@ -23,52 +22,53 @@ class WeightTerm:
     keeps_nan: Expr = TRUE
 
 
+class NoTerms(Exception):
+    """The weights are some other function of the scores."""
+
+
 def terms_of(x: Expr, key: Expr) -> list[WeightTerm]:
     x = bare(x)
-    found = _RULES[x.op](x, key) if x.op in _RULES and per_key(x) else None
-    if found is None:
-        raise Decline(Reason.NO_MULTIPLE)
-    return found
+    if x.op not in _RULES or not per_key(x):
+        raise NoTerms
+    return _RULES[x.op](x, key)
 
 
-def _sum(x: Expr, key: Expr) -> list[WeightTerm] | None:
+def _sum(x: Expr, key: Expr) -> list[WeightTerm]:
     """sum((p + q) * v) = sum(p * v) + sum(q * v)"""
     if not all(map(per_key, x.args)):
-        return None
+        raise NoTerms
     first, second = (terms_of(arg, key) for arg in x.args)
     if len(first + second) > _MOST_TERMS:
-        raise Decline(Reason.MANY_MAPS, _MOST_TERMS)
+        raise NoTerms
     return first + (second if x.op == Op.ADD else _negated(second))
 
 
-def _product(x: Expr, key: Expr) -> list[WeightTerm] | None:
+def _product(x: Expr, key: Expr) -> list[WeightTerm]:
     """(f * w * p) * y = (f * y) * w * p if y is the same for all keys, else f * (w * y) * p"""
     weights, by = x.args if per_key(x.args[0]) or x.op == Op.DIV else x.args[::-1]
     if per_key(by):
-        return None
+        raise NoTerms
     terms = terms_of(weights, key)
     if key not in by.axes:
         return [replace(term, factor=apply(x.op, term.factor, by)) for term in terms]
     if Op.REDUCE in by.ops:
-        raise Decline(Reason.ROW_FACTOR)
+        raise NoTerms
     return [replace(term, weight=apply(x.op, term.weight, by)) for term in terms]
 
 
-def _choice(x: Expr, key: Expr) -> list[WeightTerm] | None:
+def _choice(x: Expr, key: Expr) -> list[WeightTerm]:
     """where(c, f * w * p, 0) = where(c, f * w, 0) * p, if the kernel clears NaN where c fails.
 
     The factor goes under the mask too: outside it, an infinite one would turn zeros to NaN.
     """
     if not any(arg.is_const(0) for arg in x.args[1:]):
-        return None
+        raise NoTerms
     kept, weights = (~x.args[0], x.args[2]) if x.args[1].is_const(0) else x.args[:2]
     terms = terms_of(weights, key)
     if kept is apply(Op.EQ, weights, weights):  # where(isnan(p), 0, p)
         return _without_nan(terms)
-    if kept.ops & {Op.DOT, Op.SOFTMAX, Op.REDUCE}:
-        return None
-    if any(Op.REDUCE in term.factor.ops for term in terms):
-        raise Decline(Reason.MASKED_LATE)
+    if kept.ops & {Op.DOT, Op.SOFTMAX, Op.REDUCE} or any(Op.REDUCE in t.factor.ops for t in terms):
+        raise NoTerms
     return [
         WeightTerm(t.core, ONE, where(kept, t.weight * t.factor, 0.0), t.keeps_nan & kept)
         for t in terms
@@ -80,7 +80,7 @@ def _without_nan(terms: list[WeightTerm]) -> list[WeightTerm]:
     which is all that a softmax by itself can hold."""
     term = terms[0]
     if len(terms) > 1 or term.core.op != Op.SOFTMAX or not _is_finite(term.weight * term.factor):
-        raise Decline(Reason.NAN_CLEARED_LATE)
+        raise NoTerms
     return [replace(term, keeps_nan=FALSE)]
 
 
@@ -106,7 +106,7 @@ def _detached(term: WeightTerm) -> WeightTerm:
     )
 
 
-_RULES: dict[Op, Callable[[Expr, Expr], list[WeightTerm] | None]] = {
+_RULES: dict[Op, Callable[[Expr, Expr], list[WeightTerm]]] = {
     **dict.fromkeys((Op.SOFTMAX, Op.EXP), lambda x, key: [WeightTerm(x)]),
     **dict.fromkeys((Op.ADD, Op.SUB), _sum),
     **dict.fromkeys((Op.MUL, Op.DIV), _product),

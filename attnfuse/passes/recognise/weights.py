@@ -5,6 +5,10 @@ A kernel gives sum(softmax(s) * w * v), and each row's m = max(s) and l = sum(ex
     sum(exp(s - c) * w * v) = sum(softmax(s) * w * v) * l * exp(m - c)
 
 for any c that is constant along the keys, and sums, maxima and log-sum-exps follow from m and l.
+
+Weights of any other form are computed as they stand, by a kernel with no softmax. If they hold a
+softmax or a row's statistic, that comes from an earlier pass over the keys.
+
 docs/numerics.md lists each identity with the condition under which it holds.
 """
 
@@ -16,7 +20,7 @@ from dataclasses import dataclass, replace
 
 from attnfuse.ir.expr import ONE, TRUE, Expr, apply, const, where
 from attnfuse.ir.primitives import Op
-from attnfuse.ir.traversal import find, rewrite, walk
+from attnfuse.ir.traversal import find, rewrite, substitute, walk
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.rows import (
     Reduction,
@@ -26,7 +30,7 @@ from attnfuse.passes.recognise.rows import (
     per_key,
     shifted,
 )
-from attnfuse.passes.recognise.terms import WeightTerm, terms_of
+from attnfuse.passes.recognise.terms import NoTerms, WeightTerm, terms_of
 
 # The least weights whose logarithms join a score. A learnt one of zero still has a gradient, which
 # would underflow far below the row's maximum.
@@ -37,42 +41,38 @@ _LEAST_WEIGHT, _LEAST_LEARNT_WEIGHT = 2.0**-126, 2.0**-60
 class KernelWork:
     """One kernel's work. In an expression it stands as a RESULT, ROW_MAX or ROW_SUM node."""
 
-    score: Expr
-    value: Expr
+    key: Expr  # the axis that it sums over
+    score: Expr  # it may hold a softmax, and the parts of earlier work
+    value: Expr = ONE
     weight: Expr = ONE
     keeps_nan: Expr = TRUE
     sink: Expr | None = None
-    empty_is_zero: bool = False
+    empty_is_zero: bool = True
+    softmax: bool = True
 
     def part(self, op: Op) -> Expr:
         return Expr(op, "float", (), self)
 
 
-def resolve(
-    result: Expr, key: Expr, is_learnt: Callable[[Expr], bool]
-) -> tuple[Expr, list[KernelWork]]:
-    """The result in terms of kernels, with no softmax or reduction left."""
+def resolve(result: Expr, key: Expr, is_learnt: Callable[[Expr], bool]) -> Expr:
+    """The result in terms of kernels, with no reduction left. Its softmaxes run over `key`."""
     result = rewrite(result, normalised)
     reductions = find(Op.REDUCE, result)
-    if len(reductions) == 1 and Op.SOFTMAX not in result.ops:
-        raise Decline(Reason.NOT_NORMALISED)
     if is_learnt(result) and not maximum_cancels(result):
         raise Decline(Reason.THROUGH_MAXIMUM)
     algebra = _Algebra(key, reductions, is_learnt)
     for node in reductions:  # the kernels first, since the statistics are read off them
         if node.value == Reduction.ATTEND:
             algebra.resolved(node)
-    resolved = algebra.resolved(result)
-    used = [node.value for node in walk(resolved) if isinstance(node.value, KernelWork)]
-    return resolved, list(dict.fromkeys(used))
+    return algebra.resolved(result)
 
 
 class _Algebra:
     def __init__(
         self, key: Expr, reductions: list[Expr], is_learnt: Callable[[Expr], bool]
     ) -> None:
-        self.key, self.is_learnt = key, is_learnt
-        self.by_score: dict[Expr, KernelWork] = {}
+        self.key, self.is_learnt, self.is_normalised = key, is_learnt, len(reductions) > 1
+        self.by_score: dict[tuple[Expr, Expr, bool], KernelWork] = {}
         self._summed_whole = {
             bare(node.args[1]) for node in reductions if node.value == Reduction.SUM
         }
@@ -93,29 +93,58 @@ class _Algebra:
             raise Decline(Reason.SINGLE_WEIGHT)
         if x.op != Op.REDUCE:
             return apply(x.op, *map(self.resolved, x.args))
+        key, body = x.args[:2]
         if x.value in (Reduction.ATTEND, Reduction.SUM):
-            terms = terms_of(x.args[1], self.key)
             value = x.args[2] if x.value == Reduction.ATTEND else None
-            return sum((self._summed(term, value, len(terms) == 1) for term in terms), const(0.0))
-        score, shift = shifted(x.args[1])
-        attention = self._with_score(score)
+            try:
+                terms = terms_of(body, key) if self.is_normalised or Op.SOFTMAX in body.ops else []
+            except NoTerms:
+                terms = []
+            # A softmax along the keys is none along the queries.
+            if not terms or not all(map(_is_pointwise, terms)) or key is not self.key:
+                return self._as_it_stands(key, body, value)
+            parts = (self._summed(key, term, value, len(terms) == 1) for term in terms)
+            return sum(parts, const(0.0))
+        score, shift = shifted(body) if key is self.key else (body, const(0.0))
+        attention = self._with_score(key, self._with_earlier_passes(score))
         top = attention.part(Op.ROW_MAX)
         if x.value == Reduction.LOGSUMEXP:
             top = where(top < math.inf, top + apply(Op.LOG, attention.part(Op.ROW_SUM)), top)
         return top - self.resolved(shift)
 
-    def _with_score(self, score: Expr) -> KernelWork:
-        _require_pointwise(score)
-        return self.by_score.setdefault(score, KernelWork(score, ONE, empty_is_zero=True))
+    def _as_it_stands(self, key: Expr, weight: Expr, value: Expr | None) -> Expr:
+        """sum(w / c * v) = sum(w * v) / c, so that a row's own sum needs no second pass."""
+        inner = bare(weight)
+        orders = {Op.MUL: (inner.args, inner.args[::-1]), Op.DIV: (inner.args,)}
+        for rest, by in orders.get(inner.op, ()):
+            if Op.REDUCE in by.ops and key is self.key and key not in by.axes and not per_key(by):
+                return apply(inner.op, self._as_it_stands(key, rest, value), self.resolved(by))
+        score = self._with_earlier_passes(weight)
+        work = KernelWork(key, score, ONE if value is None else value, softmax=False)
+        first = self.by_score.setdefault((key, score, False), work)
+        return first.part(Op.ROW_SUM) if value is None else work.part(Op.RESULT)
 
-    def _summed(self, term: WeightTerm, value: Expr | None, alone: bool) -> Expr:
+    def _with_earlier_passes(self, x: Expr) -> Expr:
+        if Op.DOT not in x.ops:
+            raise Decline(Reason.NO_PRODUCT)
+        inner = (n for n in walk(x, stop=lambda n: n.op == Op.REDUCE) if n.op == Op.REDUCE)
+        found = substitute(x, {node: self.resolved(node) for node in inner})
+        if Op.DOT not in found.ops:
+            raise Decline(Reason.OTHER_KEYS)
+        return rewrite(found, lambda node: node.args[1] if node.op == Op.NAN_TO_ZERO else None)
+
+    def _with_score(self, key: Expr, score: Expr) -> KernelWork:
+        return self.by_score.setdefault((key, score, True), KernelWork(key, score))
+
+    def _summed(self, key: Expr, term: WeightTerm, value: Expr | None, alone: bool) -> Expr:
         is_softmax = term.core.op == Op.SOFTMAX
         score, shift = (term.core.args[0], ONE) if is_softmax else shifted(term.core.args[0])
         sink = term.core.args[1] if len(term.core.args) > 1 else None
-        _require_pointwise(score)
+        if Op.DOT not in score.ops:
+            raise Decline(Reason.NO_PRODUCT)
         # Where eager sums every key too, what underflows beside the largest is lost in that sum.
         if not (is_softmax or term.core in self._summed_whole):
-            score, weight = self._weighed_in_the_exponent(score, term.weight)
+            score, weight = self._weighed_in_the_exponent(key, score, term.weight)
             term = replace(term, weight=weight, keeps_nan=TRUE)
         if alone and value is not None and Op.REDUCE not in term.factor.ops:
             term = replace(term, weight=term.weight * term.factor, factor=ONE)
@@ -126,6 +155,7 @@ class _Algebra:
         else:
             empty_is_zero = term.core.value if is_softmax else True
             attention = KernelWork(
+                key,
                 score,
                 ONE if value is None else value,
                 term.weight,
@@ -134,11 +164,11 @@ class _Algebra:
                 empty_is_zero,
             )
             if sink is None:
-                self.by_score.setdefault(score, attention)
+                self.by_score.setdefault((key, score, True), attention)
             share = attention.part(Op.RESULT)
         if is_softmax:
             return self._times(share, term.factor)
-        source = self._with_score(score)
+        source = self._with_score(key, score)
         top = apply(Op.EXP, source.part(Op.ROW_MAX) - self.resolved(shift))
         return share * self._times(source.part(Op.ROW_SUM) * top, term.factor)
 
@@ -150,11 +180,11 @@ class _Algebra:
             return self._times(x, factor.args[0]) * self.resolved(factor.args[1])
         return x * self.resolved(factor)
 
-    def _weighed_in_the_exponent(self, score: Expr, weight: Expr) -> tuple[Expr, Expr]:
+    def _weighed_in_the_exponent(self, key: Expr, score: Expr, weight: Expr) -> tuple[Expr, Expr]:
         """exp(s) * w = exp(s + log|w|) * sign(w). A key of no weight must not set the maximum that
         a kernel subtracts, or the others would underflow."""
         kept, weight = _as_mask(weight)
-        if self.key in weight.axes:
+        if key in weight.axes:
             least = _LEAST_LEARNT_WEIGHT if self.is_learnt(weight) else _LEAST_WEIGHT
             size = apply(Op.DETACH, apply(Op.MAX, apply(Op.ABS, weight), least))
             score, weight = score + apply(Op.LOG, size), weight / size
@@ -176,8 +206,7 @@ def _as_mask(weight: Expr) -> tuple[Expr, Expr]:
     return TRUE, weight
 
 
-def _require_pointwise(score: Expr) -> None:
-    if score.ops & {Op.REDUCE, Op.SOFTMAX, Op.NAN_TO_ZERO}:
-        raise Decline(Reason.WHOLE_ROW)
-    if Op.DOT not in score.ops:
-        raise Decline(Reason.NO_PRODUCT)
+def _is_pointwise(term: WeightTerm) -> bool:
+    """Whether its score is free of the other scores of the row."""
+    score = term.core.args[0] if term.core.op == Op.SOFTMAX else shifted(term.core.args[0])[0]
+    return not score.ops & {Op.REDUCE, Op.SOFTMAX, Op.NAN_TO_ZERO}

@@ -12,6 +12,7 @@ from attnfuse.passes.capture.trace import PRODUCTS, AtenOp
 from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.operands import Call
+from attnfuse.passes.recognise.rows import STATISTICS
 from attnfuse.passes.recognise.rules.reductions import matrices
 
 # The time of a softmax for one score, in multiply-adds: in a kernel, and in passes over memory.
@@ -20,7 +21,7 @@ _MOST = 1.5  # the estimate is no finer than this
 
 
 def require_no_more_work(sizes: Sizes, calls: Sequence[Call], replaced: set[AtenOp]) -> None:
-    """`replaced` holds the products and softmaxes that the calls stand in for."""
+    """`replaced` holds the products, softmaxes and statistics that the calls stand in for."""
     ours = sum(_of_kernel(sizes, call) for call in calls)
     eager = sum(_of_op(sizes, op) for op in replaced)
     if ours > _MOST * eager:
@@ -29,7 +30,8 @@ def require_no_more_work(sizes: Sizes, calls: Sequence[Call], replaced: set[Aten
 
 def _of_op(sizes: Sizes, op: AtenOp) -> int:
     each = sizes.examples(matrices(op)[0].sizes)[-1] if op.name in PRODUCTS else _PLAIN_SOFTMAX
-    return math.prod(sizes.examples((op.outputs or op.written)[0].sizes)) * each
+    largest = op.args[0] if op.name in STATISTICS else (op.outputs or op.written)[0]
+    return math.prod(sizes.examples(largest.sizes)) * each
 
 
 def _of_kernel(sizes: Sizes, call: Call) -> int:

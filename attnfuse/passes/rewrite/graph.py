@@ -20,7 +20,8 @@ from attnfuse.passes.rewrite.splice import Splicer
 
 # A graph that calls nothing of the kind, and writes to no input, is not worth tracing.
 _OF_INTEREST = re.compile(
-    r"softm|exp(?!and)|attention|encoder_layer|setitem|copy|put|scatter|[a-z]_$|^i(add|sub|mul)"
+    r"softm|exp(?!and)|attention|encoder_layer|matmul|mm$|einsum|cdist"
+    r"|setitem|copy|put|scatter|[a-z]_$|^i(add|sub|mul)"
 )
 
 
@@ -111,7 +112,7 @@ def _rewritten(trace: Trace, kernels: Kernels, rewrite_caches: bool) -> Rewrite:
     for fusion in plan.fusions:
         own: list[Exception] = []
         with collecting(own):
-            _spliced(Plan(trace, [fusion]))
+            _spliced(Plan(trace, [f for f in plan.fusions if f.candidate is fusion.candidate]))
         if own:
             failed[fusion.candidate.product] = own[0]
     plan = make_plan(trace, kernels.choose, rewrite_caches and len(failed) > known, failed)

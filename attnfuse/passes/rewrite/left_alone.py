@@ -3,16 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from torch import nn
-
 from attnfuse.compat import dispatch
 from attnfuse.passes.capture.trace import OPAQUE, SOFTMAXES, AtenOp, Trace, Value
 from attnfuse.passes.reasons import Decline, Reason
-from attnfuse.passes.recognise.candidates import Flow, Survey
-from attnfuse.passes.recognise.rules.reductions import matrices
+from attnfuse.passes.recognise.candidates import Flow, Survey, is_a_linear_layer
 from attnfuse.passes.rewrite.liveness import Liveness
 
-_ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention")
+_ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention", "flex_attention")
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,8 @@ def left_alone(
         for op in survey.softmaxes
         if op in live.ops and (op.name in SOFTMAXES or (op in reasons and _normalised(op, survey)))
     ]
+    plain = (op for op, is_sure in survey.unnormalised.items() if is_sure and op in live.ops)
+    found += [Unfused(op, reasons[op], is_attention=True) for op in plain if op in reasons]
     untraced = (op for op in trace.ops if op.name == OPAQUE)
     found += [_untraced(op) for op in untraced if _is_softmax_or_attention(op.describe())]
     return sorted(found, key=lambda site: site.softmax.time)
@@ -74,7 +73,7 @@ def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
                 return Unfused(op, Decline(Reason.ENDS_OUTSIDE, "weights"), is_matrix)
             return Unfused(op, _through("weights", taker), is_matrix)
         return Unfused(op, Decline(Reason.NO_VALUES), is_attention=False)
-    if source.products and all(map(_is_a_linear_layer, source.products)):
+    if source.products and all(map(is_a_linear_layer, source.products)):
         return Unfused(op, Decline(Reason.ROUTER), is_attention=False)
     if source.products:
         return Unfused(op, decline, decline.reason != Reason.EMPTY)
@@ -90,12 +89,6 @@ def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
 
 def _through(what: str, opaque: AtenOp) -> Decline:
     return Decline(opaque.why_opaque, f"its {what} pass", opaque.describe())
-
-
-def _is_a_linear_layer(product: AtenOp) -> bool:
-    nodes = (matrix.root.node for matrix in matrices(product))
-    examples = (node.meta.get("example_value") for node in nodes if node is not None)
-    return any(isinstance(example, nn.Parameter) for example in examples)
 
 
 def _looks_like_scores(source: Flow, survey: Survey) -> bool:

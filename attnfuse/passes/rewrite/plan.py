@@ -8,11 +8,16 @@ from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.candidates import Survey
 from attnfuse.passes.recognise.saved import Exposure
-from attnfuse.passes.recognise.sites import Choose, Fusion, recognise
+from attnfuse.passes.recognise.sites import Choose, Context, Fusion, recognise
+from attnfuse.passes.recognise.statistics import recognise_statistic
+from attnfuse.passes.recognise.work import require_no_more_work
 from attnfuse.passes.rewrite.left_alone import Unfused, left_alone, other_reader
 from attnfuse.passes.rewrite.liveness import Liveness
 from attnfuse.passes.rewrite.overlaps import protect
 from attnfuse.passes.rewrite.writes import Write, is_cache_write, rewrite_writes
+
+# Why a statistic was declined, where that says more than that it needs the scores.
+_TELLING = (Reason.ONE_QUERY, Reason.MORE_WORK, Reason.NO_RULE, Reason.INTERNAL_ERROR)
 
 
 @dataclass
@@ -47,20 +52,14 @@ def make_plan(
 ) -> Plan:
     """`failed` holds the products of sites that an earlier plan could not build or splice."""
     sizes, survey, plan = Sizes(trace.fake_mode), Survey(trace), Plan(trace)
-    live, exposure = Liveness(trace, {}), Exposure(trace, sizes)
-    reasons: dict[AtenOp, Decline] = {}
-    fused: set[AtenOp] = set()
-    for candidate in survey.candidates:
-        if candidate.product in live.ops and candidate.product not in fused:
-            problems = [failed[candidate.product]] if failed and candidate.product in failed else []
-            if not problems:
-                with collecting(problems):
-                    fusion = recognise(exposure, survey, candidate, choose)
-                    (plan.kept if fusion.result is None else plan.fusions).append(fusion)
-                    fused.add(candidate.product)
-            for problem in problems:
-                decline = _as_reason(problem, plan)
-                reasons |= {op: decline for op in candidate.weights if op not in reasons}
+    context, reasons = Context(Exposure(trace, sizes), survey, choose), dict[AtenOp, Decline]()
+    _find_sites(plan, context, reasons, failed or {})
+    if statistics := _statistics_of_sites(plan, survey):
+        context.observed = {
+            product for op in statistics for product in survey.statistics[op].products
+        }
+        _find_sites(plan, context, reasons, failed or {})  # again, now keeping their stats
+        _find_statistics(plan, context, reasons, statistics)
     plan.fusions.sort(key=lambda fusion: fusion.root.op.time if fusion.root.op else 0)
     live = _drop_shared_scores(plan, reasons)
     if rewrite_caches and not trace.has_tangents:
@@ -77,6 +76,64 @@ def make_plan(
     return plan
 
 
+def _find_sites(
+    plan: Plan, context: Context, reasons: dict[AtenOp, Decline], failed: Mapping[AtenOp, Exception]
+) -> None:
+    live, fused = Liveness(plan.trace, {}), set[AtenOp]()
+    plan.fusions, plan.kept, plan.errors = [], [], []
+    for candidate in context.survey.candidates:
+        if candidate.product in live.ops and candidate.product not in fused:
+            problems = [failed[candidate.product]] if candidate.product in failed else []
+            if not problems:
+                with collecting(problems):
+                    fusion = recognise(context, candidate)
+                    (plan.kept if fusion.result is None else plan.fusions).append(fusion)
+                    fused.add(candidate.product)
+            for problem in problems:
+                decline = _as_reason(problem, plan)
+                reasons |= {op: decline for op in candidate.weights if op not in reasons}
+
+
+def _statistics_of_sites(plan: Plan, survey: Survey) -> dict[AtenOp, AtenOp]:
+    """Each reduction that keeps a site's scores alive, latest first, with the site's product."""
+    live = Liveness(plan.trace, plan.replacements)
+    sites = {
+        value.op: fusion.candidate.product
+        for fusion in plan.fusions
+        for value in fusion.consumed
+        if value in live.needed_by
+    }
+    pairs = ((op, p) for op, flow in reversed(survey.statistics.items()) for p in flow.products)
+    return {
+        op: sites[p] for op, p in pairs if p in sites and op in live.ops and op not in live.replaced
+    }
+
+
+def _find_statistics(
+    plan: Plan,
+    context: Context,
+    reasons: dict[AtenOp, Decline],
+    statistics: Mapping[AtenOp, AtenOp],
+) -> None:
+    sites = {fusion.candidate.product: [fusion] for fusion in plan.fusions}
+    for fusion in plan.fusions:
+        context.stats |= fusion.launcher.stats
+    for op, product in statistics.items():
+        if product in sites and op in Liveness(plan.trace, plan.replacements).ops:
+            problems: list[Exception] = []
+            group = sites[product]
+            with collecting(problems):
+                found = recognise_statistic(context, op, group[0].candidate)
+                calls = [call for fusion in (*group, found) for call in fusion.calls]
+                replaced = found.replaced.union(*(fusion.replaced for fusion in group))
+                require_no_more_work(context.exposure.sizes, calls, replaced)
+                group.append(found)
+                plan.fusions.append(found)
+            for decline in (_as_reason(problem, plan) for problem in problems):
+                if decline.reason in _TELLING:
+                    reasons |= dict.fromkeys(group[0].candidate.weights, decline)
+
+
 def _as_reason(problem: Exception, plan: Plan) -> Decline:
     if isinstance(problem, Decline):
         return problem
@@ -90,9 +147,12 @@ def _drop_shared_scores(plan: Plan, reasons: dict[AtenOp, Decline]) -> Liveness:
         live = Liveness(plan.trace, plan.replacements)
         wanted = [f for f in plan.fusions if f.root.op in live.ops]
         shared = {f: v for f in wanted for v in f.consumed if v in live.needed_by}
-        plan.fusions = [fusion for fusion in wanted if fusion not in shared]
+        # A site and its statistics stand or fall together.
+        lost = {fusion.candidate for fusion in shared}
+        plan.fusions = [fusion for fusion in wanted if fusion.candidate not in lost]
         if not shared:
             return live
         for fusion, value in shared.items():
             for op in fusion.candidate.weights:
-                reasons.setdefault(op, other_reader(value, live, fusion.obstacles))
+                if op not in reasons or reasons[op].reason not in _TELLING:
+                    reasons[op] = other_reader(value, live, fusion.launcher.reader.obstacles)

@@ -48,10 +48,10 @@ def is_cache_write(op: AtenOp, beside_attention: bool) -> bool:
     target, source = op.written[0], op.named.get(_SOURCES[op.pure_name])
     if not isinstance(source, Value) or op.named.get("accumulate") or op.named.get("reduce"):
         return False
-    floats = all(v.dtype.is_floating_point and v.dtype in DTYPE_NAMES for v in (target, source))
-    plain = (
-        floats and torch.float64 not in (target.dtype, source.dtype) and len(target.root.sizes) > 1
-    )
+    dtypes = {target.dtype, source.dtype}
+    floats = all(dtype.is_floating_point for dtype in dtypes) and torch.float64 not in dtypes
+    is_quantised = dtypes in ({torch.int8}, {torch.uint8})
+    plain = (floats or is_quantised) and dtypes <= DTYPE_NAMES.keys() and len(target.root.sizes) > 1
     if not plain or target.root.op is not None or not target.storage.is_input:
         return False
     # A graph break can part a cache write from its attention. Inductor would still copy a pool
@@ -163,7 +163,7 @@ def _fused(reader: Reader, ops: list[AtenOp], stores: list[Store]) -> Write:
     names: dict[Operand | str, str] = {store.target.value: "cache" for store in stores}
     for store in stores:
         for node in find(Op.LOAD, store.value):
-            if node.kind == "float" and node.axes:
+            if node.kind == store.value.kind and node.axes:
                 names.setdefault(node.value, "new")
     call = reader.operands.call(Update((), tuple(stores)), names)
     count = len(call.program.targets)

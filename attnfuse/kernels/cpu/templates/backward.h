@@ -1,7 +1,7 @@
 // Gradients, recomputing each tile's probabilities from the rows' maxima and sums.
 //
 // The values being one more product, their dots are dp, and the gradient of their "key" is that
-// of the values. The cotangents are those of ir/derivative.py.
+// of the values. The cotangents are those of ir/transforms/derivative.py.
 //
 // Scores repeat forward's bit for bit: in the millions, one rounding is a large factor on a weight.
 #pragma once
@@ -63,6 +63,7 @@ struct Backward : Block<P> {
   void begin_row(int i) {
     auto& row = rows[i];
     float top = p.top(e, row.at), sum = p.sum(e, row.at), delta = p.delta(e, row.at);
+    if constexpr (!P::SOFTMAX) return void(stats[i] = {0, 1, delta, 0, false});
     bool live = sum > 0;
     stats[i] = {top, live ? 1 / sum : 0, delta, p.dominant_delta(e, row.at), sum == 1};
     // A row without probabilities adds nothing, unless its result was NaN.
@@ -163,7 +164,9 @@ struct Backward : Block<P> {
         for (int side = 0; side < SIDES; side++) x[side] = at(dots[side] + line + k);
         vf score = full ? p.unmasked_score(e, row, j, n, x) : p.score(e, row, j, n, x);
         // A score can pass a maximum that another lowering found.
-        vf probability = exp_weight(-greater(vf{}, stat.top - score)) * stat.scale;
+        vf probability = score;
+        if constexpr (P::SOFTMAX)
+          probability = exp_weight(-greater(vf{}, stat.top - score)) * stat.scale;
         probability = keep(probability, stat.scale > 0);
         vf weight = P::WEIGHTED ? p.weight(e, row, j, n) : splat(1.0f);
         vf slope = weight * x[VALUE] - stat.delta;
@@ -171,7 +174,7 @@ struct Backward : Block<P> {
           vi dominates = (probability > 0.5f) & (greater(weight, -weight) >= p.dominant_weight());
           slope = dominates ? splat(-stat.dominant_delta) : slope;
         }
-        vf d_score = keep(probability * slope, true);
+        vf d_score = keep(P::SOFTMAX ? probability * slope : slope, true);
         p.add_to_score(e, row, j, n, x, d_score, keep(probability * x[VALUE], true));
         if (full) p.unmasked_d_dots(e, row, j, n, x, d_score, d_dots);
         else p.d_dots(e, row, j, n, x, d_score, d_dots);

@@ -12,7 +12,7 @@ namespace attnfuse {
 constexpr int LINE = 64;       // bytes to a cache line
 constexpr int CHUNK = 48;      // rows whose scores are held at once
 constexpr int DEPTH = 128;     // terms of a dot product that are summed in turn
-constexpr float MARGIN = 104;  // as in ir/visibility.py
+constexpr float MARGIN = 104;  // as in ir/transforms/visibility.py
 
 template <class F, int... I>
 INLINE void each(F f, std::integer_sequence<int, I...>) {

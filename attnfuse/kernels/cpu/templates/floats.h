@@ -151,6 +151,18 @@ OUTLINE inline vf log(vf x) {
   return x > 0 ? (x < INF ? result : x) : x == 0 ? splat(-INF) : splat(NOT_A_NUMBER);
 }
 
+// The same series in single precision, within two ulps.
+INLINE vf quick_log(vf x) {
+  vi subnormal = x < 0x1p-126f;
+  vi normal = vi(subnormal ? x * 0x1p24f : x), power = (normal - 0x3F3504F3) >> 23;
+  vf m = vf(vu(normal) - (vu(power) << 23)), z = (m - 1) / (m + 1), square = z * z;
+  vf series = splat(2.0f / 9);
+  UNROLL
+  for (int odd = 7; odd > 0; odd -= 2) series = fma(series, square, splat(2.0f / odd));
+  vf result = fma(to_float(power - (subnormal & 24)), splat(0.693147182f), series * z);
+  return x > 0 ? (x < INF ? result : x) : x == 0 ? splat(-INF) : splat(NOT_A_NUMBER);
+}
+
 INLINE vf round_bf16(vf x) {
   vu nearest = (vu(x) + 0x7FFF + (vu(x) >> 16 & 1)) & 0xFFFF0000;
   return x != x ? splat(NOT_A_NUMBER) : vf(nearest);

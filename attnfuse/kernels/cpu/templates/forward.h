@@ -1,4 +1,4 @@
-// Attention with an online softmax.
+// Attention with an online softmax, or with scores that are their own weights.
 #pragma once
 
 #include "direct.h"
@@ -195,18 +195,21 @@ struct Forward : Block<P> {
         UNROLL
         for (int k = 0; k < TILE; k += W) scores[k / W] = at(dots[0] + line + k);
       }
-      vf top = scores[0];
-      UNROLL
-      for (int n = 1; n < TILE / W; n++) top = greater(scores[n], top);
-      partial.top = greater(top, partial.top);
-      if (__builtin_expect(any_above(top, splat(partial.base + SLACK)), 0))
-        partial.rebase(greatest_lane(top));
-      vf base = greater(splat(partial.base), splat(-__FLT_MAX__)), sum = partial.sum;
+      if constexpr (P::SOFTMAX) {
+        vf top = scores[0];
+        UNROLL
+        for (int n = 1; n < TILE / W; n++) top = greater(scores[n], top);
+        partial.top = greater(top, partial.top);
+        if (__builtin_expect(any_above(top, splat(partial.base + SLACK)), 0))
+          partial.rebase(greatest_lane(top));
+      }
+      vf base = P::SOFTMAX ? greater(splat(partial.base), splat(-__FLT_MAX__)) : vf{};
+      vf sum = partial.sum;
       ROLLED
       for (int k = 0; k < TILE; k += 4 * W) {
         const vf* own = scores + k / W;
         vf x[] = {own[0] - base, own[1] - base, own[2] - base, own[3] - base};
-        exp_weights(x);
+        if constexpr (P::SOFTMAX) exp_weights(x);
         sum += (x[0] + x[1]) + (x[2] + x[3]);
         UNROLL
         for (int n = 0; n < 4; n += 2) {
@@ -235,7 +238,7 @@ struct Forward : Block<P> {
     const auto span = spans[i];
     ROLLED
     for (int k = 0; k < TILE; k += W) {
-      vf score = splat(-INF);
+      vf score = splat(P::SOFTMAX ? -INF : 0.0f);
       if (k < span.stop && k + W > span.first) {
         int n = lanes_left(start + k, keys);
         Dots x = dots_at(line + k);
@@ -279,7 +282,10 @@ struct Forward : Block<P> {
     const auto& row = rows[i].at;
     const Partial<P>& partial = partials[i];
     float sum = sum_of_lanes(partial.sum), factor = 1;
-    if constexpr (P::HAS_STATS || P::HAS_SINK) {  // measure from the true maximum
+    if constexpr (!P::SOFTMAX) {
+      if constexpr (P::HAS_STATS) p.write_stats(e, row, 0, sum);
+      sum = 1;
+    } else if constexpr (P::HAS_STATS || P::HAS_SINK) {  // measure from the true maximum
       float top = top_of(i), shift = top == -INF ? 0 : top;
       factor = exp_weight(partial.base - shift);
       sum *= factor;

@@ -101,10 +101,37 @@ INLINE V small_half(V extended) {
 INLINE vf widen(Raw<e4m3> x) { return from_half(small_half(extend_sign(x.words))) * 256.0f; }
 INLINE vi widen(Raw<boolean> x) { return extend(x.words) != 0; }
 INLINE vl widen(Raw<u8> x) { return to_long(vi(extend(x.words))); }
-INLINE vl widen(Raw<i8> x) { return to_long(vi(extend(x.words) << 24) >> 24); }
+INLINE vl widen(Raw<i8> x) { return to_long(extend_signed(x.words)); }
 INLINE vl widen(Raw<i16> x) { return to_long(vi(extend(x.words) << 16) >> 16); }
 INLINE vl widen(Raw<i32> x) { return to_long(vi(x.words)); }
 INLINE vl widen(Raw<i64> x) { return bits<vl>(x); }
+
+INLINE vf bytes_as_floats(Raw<u8> x) { return to_float(vi(extend(x.words))); }
+INLINE vf bytes_as_floats(Raw<i8> x) { return to_float(extend_signed(x.words)); }
+
+// W features from `first` on, of 4 bits each: see ir/transforms/nibbles.py. With a Half, the second
+// half of the features shares its bytes with the first.
+template <int Half, bool HighFirst, int Flip, int Zero>
+INLINE vf unpack(const u8* p, i64 first) {
+  vu x;
+  if constexpr (Half > 0) {
+    bool second = first >= Half;
+    x = vu(extend(read(p + (second ? first - Half : first), W).words)) >> 4 * (second != HighFirst);
+  } else {
+    u32 words[2] = {};
+    __builtin_memcpy(words, p + size_t(first) / 2, W / 2);
+    x = lane_numbers() < 8 ? vu{} + words[0] : vu{} + words[1];
+    x >>= vu((lane_numbers() & 7) ^ int(HighFirst)) * 4;
+  }
+  auto number = [](vu x) INLINED { return to_float(vi((x & 15) ^ Flip) - Zero); };
+#if ISA_AVX512  // a table of 16, which heeds only the low bits of an index
+  vf result;
+  asm("vpermps %2, %1, %0" : "=v"(result) : "v"(x), "v"(number(vu(lane_numbers()))));
+  return result;
+#else
+  return number(x);
+#endif
+}
 
 INLINE vf read_pairs(const bf16* p) {
   vf x;
@@ -161,6 +188,8 @@ INLINE Raw<T> narrow(vf x) {
   if constexpr (std::is_same_v<T, f32>) return {Words(x)};
   else if constexpr (std::is_same_v<T, f64>)
     return {Words(__builtin_convertvector(x, Vector<f64>))};
+  else if constexpr (std::is_integral_v<T>)
+    return {__builtin_convertvector(low_word(to_int(x)), Words)};
   else if constexpr (std::is_same_v<T, f16>) return {to_half(x)};
   else if constexpr (std::is_same_v<T, bf16>)
     return {__builtin_convertvector(vu(round_bf16(x)) >> 16, Words)};

@@ -211,12 +211,14 @@ INLINE V read_part(const void* p, int bytes) {
   }
 CONVERSION(vu, extend, Vector<u8>, "vpmovzxbd")
 CONVERSION(vu, extend, Vector<u16>, "vpmovzxwd")
+CONVERSION(vi, extend_signed, Vector<u8>, "vpmovsxbd")
 CONVERSION(Vector<u16>, extend_sign, Vector<u8>, "vpmovsxbw")
 CONVERSION(Shorts, extend_sign, Bytes, "vpmovsxbw")
 CONVERSION(vf, from_half, Vector<u16>, "vcvtph2ps")
 #else
 INLINE vu extend(Vector<u16> x) { return __builtin_convertvector(x, vu); }
 INLINE vu extend(Vector<u8> x) { return extend(__builtin_convertvector(x, Vector<u16>)); }
+INLINE vi extend_signed(Vector<u8> x) { return vi(extend(x) << 24) >> 24; }
 INLINE Vector<u16> extend_sign(Vector<u8> x) {
   return __builtin_convertvector(Vector<i8>(x), Vector<u16>);
 }

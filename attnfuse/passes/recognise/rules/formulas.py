@@ -9,6 +9,7 @@ import torch
 
 from attnfuse.ir.build import convert
 from attnfuse.ir.expr import Expr, apply, const, where
+from attnfuse.ir.integers import intervals
 from attnfuse.ir.primitives import PRIMITIVES, Op
 from attnfuse.passes.reasons import Decline, Reason
 
@@ -86,14 +87,21 @@ def _bounded(x: Expr, beyond: Expr, bound: Expr, op: Op) -> Expr:
 
 
 def _power(x: Expr, y: Expr) -> Expr:
-    if y.is_const() and y.value in (1, 2, 3):
+    if y.is_const() and y.value in range(1, 9):
         return math.prod([x] * (int(y.value) - 1), start=x)  # type: ignore[type-var]
     if x.kind == "float" and y.is_const() and y.value in (0.5, -0.5, -1, -2):
         positive = apply(Op.SQRT, x) if abs(y.value) == 0.5 else _power(x, -y)
         return positive if y.value > 0 else 1.0 / positive
     if x.kind == "float" and x.is_const() and 0 < x.value < math.inf:
         return apply(Op.EXP, y * math.log(x.value))
-    raise Decline(Reason.POWER)
+    if x.kind != "float":
+        raise Decline(Reason.POWER)
+    is_zero = apply(Op.EQ, x, 0.0)
+    size = apply(Op.EXP, y * apply(Op.LOG, where(is_zero, 1.0, _magnitude(x))))
+    size = where(is_zero & (y > 0), 0.0, where(is_zero & (y < 0), math.inf, size))
+    signed = where(_floor(y) < y, math.nan, where(_is_odd(y), -1.0, 1.0))
+    found = where(x < 0, signed, 1.0) * size
+    return where(apply(Op.EQ, y, 1.0) & is_zero, x, found)
 
 
 def _sigmoid(x: Expr) -> Expr:
@@ -152,10 +160,66 @@ def _nan_to_num(x: Expr, nan: Any, high: Any, low: Any, *, dtype: torch.dtype) -
     nan, high, low = (
         const(d) if v is None else v for v, d in ((nan, 0.0), (high, limit), (low, -limit))
     )
-    if Op.SOFTMAX in x.ops and nan.is_const(0):
-        return Expr(Op.NAN_TO_ZERO, "float", (x,))
     finite = where(apply(Op.EQ, x, math.inf), high, where(apply(Op.EQ, x, -math.inf), low, x))
-    return where(apply(Op.EQ, x, x), finite, nan)
+    found = where(apply(Op.EQ, x, x), finite, nan)
+    is_weights = Op.SOFTMAX in x.ops and nan.is_const(0)
+    return Expr(Op.NAN_TO_ZERO, "float", (x, found)) if is_weights else found
+
+
+def _round(x: Expr, decimals: Expr | None = None) -> Expr:
+    """Ties go to the even neighbour."""
+    if decimals is not None:
+        raise Decline(Reason.NO_RULE, "round(decimals=...)")
+    if x.kind == "int":
+        return x
+    low = _floor(x)
+    is_up = (x - low > 0.5) | (apply(Op.EQ, x - low, 0.5) & _is_odd(low))
+    return where(is_up, low + 1.0, low)
+
+
+def _is_odd(whole: Expr) -> Expr:
+    return _floor(whole * 0.5) * 2.0 < whole
+
+
+def _expm1(x: Expr) -> Expr:
+    near = where(_magnitude(x) < 0.1, x, 0.0)
+    series = near * (1.0 + near * (0.5 + near * (1 / 6 + near * (1 / 24 + near / 120))))
+    return where(_magnitude(x) < 0.1, series, apply(Op.EXP, x) - 1.0)
+
+
+def _elu(x: Expr, alpha: Expr, scale: Expr, input_scale: Expr) -> Expr:
+    return where(x > 0, x, _expm1(where(x > 0, 0.0, x) * input_scale) * alpha) * scale
+
+
+def _xlogy(x: Expr, y: Expr) -> Expr:
+    is_zero = apply(Op.EQ, x, 0.0) & apply(Op.EQ, y, y)
+    return x * apply(Op.LOG, where(is_zero & (y <= 0), 1.0, y))
+
+
+def _bits_and(x: Expr, y: Expr) -> Expr:
+    """With one run of ones, such as 0x0F or 0xF0."""
+    x, y = (y, x) if x.is_const() else (x, y)
+    lowest = y.value & -y.value if y.is_const() and y.kind == "int" and y.value > 0 else 0
+    count = y.value // lowest + 1 if lowest else 3
+    if count & (count - 1) or count > 2**62:
+        return _logical("and")(x, y)
+    return x // lowest % count * lowest
+
+
+def _power_of_two(shift: Expr) -> Expr:
+    """For a shift of 0 to 31, which is all that unpacking needs."""
+    if shift.is_const() and 0 <= shift.value < 32:
+        return const(2**shift.value)
+    low, high = intervals([shift])[shift]
+    if low < 0 or high >= 32:
+        raise Decline(Reason.BITS)
+    return math.prod(
+        (
+            where(apply(Op.EQ, shift // 2**n % 2, 1), 2**2**n, 1)
+            for n in range(int(high).bit_length())
+        ),
+        start=const(1),
+    )
 
 
 # Each takes the operator's arguments in the order of its schema, numbers and tensors as Exprs.
@@ -165,6 +229,9 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     **{f"logical_{name}": _as_bools(name) for name in ("and", "or", "xor", "not")},
     **{f"bitwise_{name}": _logical(name) for name in ("and", "or", "xor", "not")},
     **{f"__{name}__": _logical(name) for name in ("and", "or", "xor")},
+    **dict.fromkeys(("bitwise_and", "__and__"), _bits_and),
+    **dict.fromkeys(("bitwise_right_shift", "__rshift__"), lambda x, n: x // _power_of_two(n)),
+    **dict.fromkeys(("bitwise_left_shift", "__lshift__"), lambda x, n: x * _power_of_two(n)),
     "add": _add,
     "sub": lambda x, y, alpha=1: x - y * alpha,
     "rsub": lambda x, y, alpha=1: y - x * alpha,
@@ -187,6 +254,15 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "silu": lambda x: x * _sigmoid(x),
     "softplus": _softplus,
     "erf": _erf,
+    "expm1": _expm1,
+    "elu": _elu,
+    "celu": lambda x, alpha: _elu(x, alpha, const(1.0), 1.0 / alpha),
+    "mish": lambda x: x * apply(Op.TANH, _softplus(x, const(1.0), const(20.0))),
+    "hardsigmoid": lambda x: where(x <= -3, 0.0, where(x >= 3, 1.0, x / 6.0 + 0.5)),
+    "threshold": lambda x, limit, fill: where(x <= limit, fill, x),
+    "xlogy": _xlogy,
+    "special_entr": lambda x: where(x < 0, -math.inf, -_xlogy(x, x)),
+    "round": _round,
     "gelu": _gelu,
     "relu": lambda x: where(x <= 0, 0, x),
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),

@@ -11,7 +11,7 @@ from attnfuse.passes.indexing.indices import Point, axes_of
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
 from attnfuse.passes.recognise.rules.factories import constant
-from attnfuse.passes.recognise.rules.pointwise import cast
+from attnfuse.passes.recognise.rules.pointwise import cast, dequantises
 
 _MOST_SEGMENTS = 16
 
@@ -112,5 +112,7 @@ def require_unneeded(reader: Reader, copy: Value, point: Point, role: Role, *dim
     """Keys are read where they came from only if nothing else needs the copy."""
     stored = any(copy.storage is not v.storage for op in copy.storage.reads for v in op.written)
     along_features = axes_of([point[dim] for dim in dims]) & reader.features
+    if dequantises(copy, role):  # as the two halves of a byte are joined
+        along_features = frozenset()
     if role is not Role.KEY or copy.storage.escapes or stored or along_features:
         raise Decline(Reason.COMPUTED_ONCE)

@@ -18,6 +18,19 @@ from attnfuse.passes.recognise.rules.formulas import COMPARISONS, CONDITIONS, FO
 
 _SCALINGS = ("mul", "div")
 _CHEAP = (*_SCALINGS, "add", "sub", "where", "masked_fill", "clamp", "nan_to_num")
+_DEQUANTISING = {
+    *_SCALINGS,
+    "add",
+    "sub",
+    "addcmul",
+    "where",
+    "gt",
+    "ge",
+    "floor_divide",
+    "remainder",
+}
+_DEQUANTISING |= {"bitwise_and", "bitwise_right_shift", "bitwise_left_shift"}
+_DEQUANTISING |= {"__and__", "__rshift__", "__lshift__"}
 
 
 def cast(reader: Reader, x: Expr, source: torch.dtype | None, target: torch.dtype) -> Expr:
@@ -54,12 +67,15 @@ def _fitted(reader: Reader, x: Expr, dtype: torch.dtype) -> Expr:
 def _convert(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     source = op.args[op.pure_name == "copy"]
     if role is Role.STORED:  # the store itself casts
-        if not source.dtype.is_floating_point or source.dtype == torch.float64:
+        if (
+            not (source.dtype.is_floating_point and result.dtype.is_floating_point)
+            or source.dtype == torch.float64
+        ):
             raise Decline(Reason.NOT_FLOAT)
         return reader.argument(op, source, point, Role.QUANTISED)
     found = reader.argument(op, source, point, role)
     converted = cast(reader, found, source.dtype, result.dtype)
-    if role in (Role.QUERY, Role.KEY) and converted is not found:
+    if role in (Role.QUERY, Role.KEY) and converted is not found and not dequantises(source, role):
         _require_saving(reader, found, point, role)
     return converted
 
@@ -67,7 +83,10 @@ def _convert(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role
 @rule(*FORMULAS)
 def _pointwise(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     name = op.pure_name
-    main = None if role is Role.SCORE else _main_argument(reader, op, point, role)
+    unpacked = [value for value in op.inputs if dequantises(value, role)]
+    main = None if role is Role.SCORE or unpacked else _main_argument(reader, op, point, role)
+    if unpacked and name not in _DEQUANTISING:
+        raise Decline(Reason.COMPUTED_ONCE)
     dtype = _compute_dtype(op, result)
     if dtype == torch.float64:
         raise Decline(Reason.DTYPE, dtype)
@@ -76,7 +95,15 @@ def _pointwise(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
         if actual is None or isinstance(actual, str):
             args.append(actual)
             continue
-        x = reader.argument(op, actual, point, role if actual is main else Role.SCORE)
+        x = reader.argument(
+            op,
+            actual,
+            point,
+            role
+            if any(actual is v for v in (main, *unpacked))
+            or (unpacked and isinstance(actual, Value) and actual.dtype.is_floating_point)
+            else Role.SCORE,
+        )
         source = actual.dtype if isinstance(actual, Value) else None
         if formal == "alpha" and x.is_const(1):
             continue
@@ -92,6 +119,19 @@ def _pointwise(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
     if main is not None and not (name in _SCALINGS and _is_uniform_scaling(found)):
         _require_saving(reader, reader.argument(op, main, point, role), point, role)
     return _fitted(reader, found, result.dtype) if _rounding_matters(name, found, args) else found
+
+
+def dequantises(value: Value, role: Role, reach: int = 12) -> bool:
+    """Whether keys or values are made, in a few cheap steps, from a tensor of bytes."""
+    root = value.root
+    if role is not Role.KEY or reach == 0:
+        return False
+    if value.dtype in (torch.int8, torch.uint8):
+        return True
+    maker = None if root.op is None else root.op.pure_name
+    is_cheap = maker in (*_DEQUANTISING, "_to_copy", "cat", "clone", "index", "index_select")
+    sources = root.op.inputs[:2] if root.op is not None and is_cheap else []
+    return any(dequantises(source, role, reach - 1) for source in sources)
 
 
 def _compute_dtype(op: AtenOp, result: Value) -> torch.dtype:

@@ -19,13 +19,11 @@ from attnfuse.passes.indexing.sizes import Size, tidy
 from attnfuse.passes.indexing.views import replaced
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
-from attnfuse.passes.recognise.rows import Reduction
+from attnfuse.passes.recognise.rows import STATISTICS, Reduction
 from attnfuse.passes.recognise.rules.formulas import logaddexp
 from attnfuse.passes.recognise.rules.pointwise import cast
 
 _MOST_SINKS = 8
-_STATISTICS = {kind.name.lower(): kind for kind in Reduction if kind != Reduction.ATTEND}
-_STATISTICS["amax"] = Reduction.MAX
 _JOIN: dict[Reduction, Callable[[Expr, Expr], Expr]] = {
     Reduction.SUM: Expr.__add__,
     Reduction.MAX: functools.partial(expr.apply, Op.MAX),
@@ -118,7 +116,7 @@ def _softmax(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role
     return Expr(Op.SOFTMAX, "float", (score, *sink), op.name == "_safe_softmax")
 
 
-@rule(*_STATISTICS)
+@rule("sum", "mean", "amax", "max", "logsumexp")
 def _statistic(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     dims = op.named.get("dim")
     dims = [dims] if isinstance(dims, int) else dims or []
@@ -135,13 +133,26 @@ def _statistic(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
     body, sinks = _row(reader, op, dim, full)
     if not is_scored(body):
         raise Decline(Reason.COMPUTED_ONCE)
-    kind = _STATISTICS[op.name]
+    kind = STATISTICS[op.name]
     body = (
         body
         if result.dtype == torch.float32
         else cast(reader, body, op.args[0].dtype, result.dtype)
     )
-    return functools.reduce(_JOIN[kind], sinks, Expr(Op.REDUCE, "float", (reader.key, body), kind))
+    found = functools.reduce(_JOIN[kind], sinks, Expr(Op.REDUCE, "float", (reader.key, body), kind))
+    count = reader.space.scalar(reader.sizes.shape(op.args[0])[dim] if op.name == "mean" else 1)
+    return found / build.convert(count, "float")
+
+
+@rule("_log_softmax")
+def _log_softmax(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
+    weight = _softmax(reader, op, result, point, role)
+    if len(weight.args) > 1 or not is_scored(weight.args[0]):
+        raise Decline(Reason.COMPUTED_ONCE)
+    assert reader.key is not None
+    return weight.args[0] - Expr(
+        Op.REDUCE, "float", (reader.key, *weight.args), Reduction.LOGSUMEXP
+    )
 
 
 def _row(reader: Reader, op: AtenOp, dim: int, point: Point) -> tuple[Expr, list[Expr]]:

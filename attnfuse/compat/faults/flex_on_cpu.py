@@ -1,0 +1,31 @@
+"""`flex_attention` refuses CPU tensors that need a gradient, before any backend is asked (2.11 to
+2.14). Inductor has no backward for it there, but attnfuse has, so its check is passed by while
+Dynamo traces for attnfuse, and at no other time.
+"""
+
+from typing import Any
+
+import torch
+from torch._dynamo.symbolic_convert import tls
+from torch.nn.attention import flex_attention as upstream
+
+_validate = upstream._validate_device
+
+
+@torch.compiler.assume_constant_result
+def _is_for_attnfuse() -> bool:
+    backend: Any = tls.current_tx.output.compiler_fn
+    while backend is not None:
+        if getattr(backend, "compiler_name", None) in ("attnfuse", "attnfuse_eager"):
+            return True
+        backend = getattr(backend, "_torchdynamo_orig_backend", None)
+    return False
+
+
+def _validate_device(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    if not (torch.compiler.is_dynamo_compiling() and query.is_cpu and _is_for_attnfuse()):
+        _validate(query, key, value)
+
+
+def allow_training() -> None:
+    upstream._validate_device = _validate_device

@@ -1,0 +1,129 @@
+"""Sums, means and maxima of any pointwise function of a site's scores and weights.
+
+    weights.sum(-2)    ->  attnfuse.attention(with the queries as its keys)[..., None, :].sum(-2)
+
+A kernel reduces along the keys or along the queries. The user's own operator then finishes on that
+result, in which the dimension is left with size one.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfuse.compat import dispatch, dynamo
+from attnfuse.ir import build
+from attnfuse.ir.expr import Expr, apply, where
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.passes.capture.record import derive
+from attnfuse.passes.capture.trace import PRODUCTS, AtenOp
+from attnfuse.passes.indexing.indices import Grid
+from attnfuse.passes.indexing.views import replaced
+from attnfuse.passes.reasons import Decline, Reason
+from attnfuse.passes.recognise.candidates import Candidate
+from attnfuse.passes.recognise.launches import Launcher
+from attnfuse.passes.recognise.reader import Reader
+from attnfuse.passes.recognise.rows import STATISTICS, Reduction
+from attnfuse.passes.recognise.sites import (
+    Context,
+    Fusion,
+    attempted,
+    consumed_by,
+    set_aside_projections,
+)
+from attnfuse.passes.recognise.weights import resolve
+
+# At this factor on the scores, a softmax has weight only at a row's largest, which is where the
+# gradient of a maximum goes.
+_SHARPNESS = 2.0**40
+
+
+def recognise_statistic(context: Context, op: AtenOp, site: Candidate) -> Fusion:
+    """`site` is the attention whose scores `op` reduces."""
+    source, rank = op.args[0], len(op.args[0].sizes)
+    dims = op.named.get("dim")
+    dims = {dim % rank - rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))}
+    is_count = op.name == "sum" and source.dtype == torch.bool
+    has_indices = any(value.users for value in op.outputs[1:])
+    if rank < 2 or not dims & {-1, -2} or has_indices or op.written:
+        raise Decline(Reason.OTHER_REDUCTION, op.describe())
+    if not (is_count or {source.dtype, op.outputs[0].dtype} <= set(FLOAT_DTYPES)):
+        raise Decline(Reason.DTYPE, op.outputs[0].dtype)
+    try:
+        return _with_keys_at(context, op, site, dims, -1)
+    except Decline as first:
+        try:
+            return _with_keys_at(context, op, site, dims, -2)
+        except Decline:
+            raise first from None
+
+
+def _with_keys_at(
+    context: Context, op: AtenOp, site: Candidate, dims: set[int], dim: int
+) -> Fusion:
+    source, root, other = op.args[0], op.outputs[0], -3 - dim
+    shape = context.exposure.sizes.shape(source)
+    along = dim if dim in dims else other
+    if shape[along] == 1:
+        raise Decline(Reason.ONE_QUERY, op.describe())
+    if 0 in shape:
+        raise Decline(Reason.EMPTY)
+    grid = Grid(replaced(shape, dim, 1))  # type: ignore[arg-type]
+
+    def attempt(reader: Reader) -> Fusion:
+        point, space = grid.lay_out(reader.space), reader.space
+        examples = dispatch.tensors_in(dynamo.example(op.owner))
+        if not any(example.requires_grad for example in examples):  # as after `detach`
+            reader.operands.saved, reader.needs_grad = None, False
+        reader.key, reader.rows = space.axis("j", shape[dim]), point[other].axes
+        body = reader.read(source, replaced(point, dim, space.along(reader.key)), op.time)
+        axes = [[reader.key] if n == len(shape) + dim else own for n, own in enumerate(grid.axes)]
+        for obstacle in reader.obstacles.values():
+            if obstacle.reason == Reason.OTHER_AXIS or Op.DOT not in body.ops:
+                raise obstacle
+        set_aside_projections(reader, body)
+        inner = axes[along][-1]
+        reduced = _reduced(op, inner, build.convert(body, "float"), reader)
+        launcher = Launcher(
+            reader, [axis for own in grid.axes for axis in own], context.stats, False
+        )
+        kept = [axis for own in axes for axis in own if axis is not inner]
+        found = launcher.loaded(resolve(reduced, reader.key, reader.operands.is_learnt))
+        sizes = list(source.sizes)
+        sizes[along] = space.sizes.symint(space.sizes.quotient(shape[along], space.extents[inner]))
+
+        def finish(partial: Tensor) -> Any:
+            if op.name == "mean":
+                partial = partial / space.sizes.symint(space.extents[inner])
+            options = {name: x for name, x in op.kwargs.items() if name != "dtype"}
+            partial = partial.reshape(sizes).to(
+                root.dtype if source.dtype == torch.bool else partial.dtype
+            )
+            whole = op.target(partial, *op.args[1:], **options)
+            return (whole if isinstance(whole, Tensor) else whole[0]).to(root.dtype).contiguous()
+
+        value = derive(context.exposure.trace, finish, reader.operands.tabulate(found, kept))
+        consumed = consumed_by(reader, body)
+        products = {v.op for v in consumed if v.op is not None and v.op.name in PRODUCTS}
+        delayed = reader.operands.delayed_writes(body)
+        return Fusion(site, root, value, launcher, consumed, {op, *products}, delayed)
+
+    return attempted(context.exposure, root, grid, attempt)
+
+
+def _reduced(op: AtenOp, axis: Expr, body: Expr, reader: Reader) -> Expr:
+    def reduced(kind: Reduction, x: Expr) -> Expr:
+        return Expr(Op.REDUCE, "float", (axis, x), kind)
+
+    kind, sign = STATISTICS[op.name], -1.0 if op.name in ("amin", "min") else 1.0
+    if kind != Reduction.MAX:
+        return reduced(kind, body)
+    top = apply(Op.DETACH, reduced(kind, body * sign))
+    if reader.operands.is_learnt(body):
+        sharp = reduced(Reduction.LOGSUMEXP, body * (sign * _SHARPNESS))
+        top += (
+            where(apply(Op.ABS, sharp) < torch.inf, sharp - apply(Op.DETACH, sharp), 0.0)
+            / _SHARPNESS
+        )
+    return top * sign
