@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"attnfuse: cannot run {options.model!r}: {error}", file=sys.stderr)
         return 2
     with torch.no_grad():
-        report = attnfuse.explain(model, dump_to=options.dump)(**inputs)
+        report = attnfuse.explain(model, dump_to=options.dump, timed=options.time)(**inputs)
     print(report)
     unfused = report.errors or any(site.is_attention for site in report.left_alone)
     return int(options.strict and bool(unfused))
@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument(
         "--dump", type=Path, metavar="DIR", help="write graphs, kernels and a page"
     )
+    explain.add_argument("--time", action="store_true", help="time each site beside eager")
     explain.add_argument(
         "--strict", action="store_true", help="exit with 1 if attention is unfused"
     )

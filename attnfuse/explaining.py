@@ -13,7 +13,7 @@ from attnfuse.compat import dispatch
 from attnfuse.compat.faults import eager_graphs
 from attnfuse.ir.program import Site
 from attnfuse.passes.rewrite.graph import Outcome
-from attnfuse.report import describe, dump
+from attnfuse.report import describe, dump, times
 from attnfuse.report.records import FusedSite, Report
 from attnfuse.report.tiles import tile_map
 from attnfuse.report.uncompiled import Watcher
@@ -26,6 +26,7 @@ def explain(
     dump_to: str | os.PathLike[str] | None = None,
     dynamic: bool | None = None,
     prefer: str | None = None,
+    timed: bool = False,
 ) -> Callable[..., Report]:
     """A function that takes the same arguments, really runs, and returns a Report.
 
@@ -36,16 +37,19 @@ def explain(
     def explained(*args: Any, **kwargs: Any) -> Report:
         report = Report()
 
-        def backend(module: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+        def attnfuse_explain(module: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
             outcome = transform(module, options.Options(prefer=settings.prefer))
             breaks = [graph.graph_break for graph in report.graphs if graph.graph_break]
             report.graphs.append(describe.graph(outcome, module, *breaks[-1:]))
-            _draw_tiles(outcome, report.graphs[-1].sites)
+            sites = report.graphs[-1].sites
+            _draw_tiles(outcome, sites)
 
             forward = eager_graphs.runnable(module)
 
             def run(*values: Any) -> Any:
                 with dispatch.real_tensors():  # out of the watcher's sight
+                    if timed and all(site.seconds is None for site in sites):
+                        times.measure(outcome, sites, values)
                     return forward(*values)
 
             return run
@@ -53,11 +57,11 @@ def explain(
         torch.compiler.reset()
         try:
             with Watcher() as watcher:
-                compiled = torch.compile(function, backend=backend, dynamic=dynamic)
+                compiled = torch.compile(function, backend=attnfuse_explain, dynamic=dynamic)
                 report.output = compiled(*args, **kwargs)
         finally:
             torch.compiler.reset()
-        report.not_compiled = list(watcher.found.values())
+        report.not_compiled = watcher.found
         if settings.dump is not None:
             dump.write(settings.dump, report)
         return report
@@ -68,9 +72,14 @@ def explain(
 def _draw_tiles(outcome: Outcome, sites: list[FusedSite]) -> None:
     """Have each site's op fill in the site's tiles when it first runs."""
     for (done, fusion), site in zip(describe.fusions(outcome), sites):
-        assert fusion.root.op is not None
-        for node in done.emitted_for.get(fusion.root.op, ()):
-            if node.target in (ops.attention, ops.attention_with_stats):
+        family = (
+            f.root.op for f in done.plan.fusions if f.candidate is fusion.candidate and f.root.op
+        )
+        for node in (node for op in family for node in done.emitted_for[op]):
+            if (
+                node.target in (ops.attention, ops.attention_with_stats)
+                and node.args[0] == fusion.calls[0].text
+            ):
                 node.target = _drawing(node.target, site)  # type: ignore[arg-type]
     for done in outcome.rewrites:
         done.plan.trace.module.recompile()

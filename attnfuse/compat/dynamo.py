@@ -1,6 +1,5 @@
 """Reading and editing Dynamo's graph."""
 
-import sys
 from collections.abc import Callable
 from traceback import FrameSummary
 from typing import Any
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo import mark_static as mark_static
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.symbolic_convert import tls
+from torch._dynamo.variables.tensor import TensorVariable
 
 from attnfuse.compat.autograd import version
 from attnfuse.compat.dispatch import fake_execution
@@ -75,10 +76,18 @@ def replace_by(node: fx.Node, function: Callable[..., Any], *args: Any) -> None:
 
 def edit_whole_graph(edit: Callable[[fx.GraphModule], None]) -> None:
     """Call from an op's fake. However often it is asked for, `edit` runs once on each graph."""
-    dynamo = sys.modules.get("torch._dynamo.symbolic_convert")
-    translator = getattr(dynamo.tls, "current_tx", None) if dynamo else None
+    translator = getattr(tls, "current_tx", None)
     if translator is not None and edit not in translator.output.register_finalizer_fns:
         translator.output.add_graph_finalizer(edit)
+
+
+def stored_attributes(module: fx.GraphModule) -> dict[fx.Node, str]:
+    """The graph's results that the function assigns to an object's attribute, with its name."""
+    translator = getattr(tls, "current_tx", None)
+    stores = translator.output.side_effects.store_attr_mutations.values() if translator else ()
+    held = ((name, x) for store in stores for name, x in store.items() if x.is_realized())
+    names = {x.as_proxy().node.name: name for name, x in held if isinstance(x, TensorVariable)}
+    return {node: names[node.name] for node in module.graph.nodes if node.name in names}
 
 
 def written_inputs(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:

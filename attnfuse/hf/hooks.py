@@ -41,7 +41,10 @@ class Hook:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         compiler = torch.compiler
         if compiler.is_dynamo_compiling() or compiler.is_exporting() or torch.jit.is_tracing():
-            return self.original(*args, **kwargs)
+            if self.shadowed is not None:
+                return self.shadowed(*args, **kwargs)
+            # Not through `original`, since Dynamo 2.11 cannot trace the binding of a method.
+            return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
         return self.run(*args, **kwargs)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -247,6 +247,8 @@ def _add(x: Expr, y: Expr) -> Expr | None:
 
 
 def _sub(x: Expr, y: Expr) -> Expr | None:
+    if x is ZERO and y.op == Op.SUB and y.args[0] is ZERO:
+        return y.args[1]
     return x if y.is_const(0) else ZERO if x is y and x.kind == "int" else None
 
 

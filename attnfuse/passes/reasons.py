@@ -107,6 +107,7 @@ class Reason(enum.Enum):
         "do not store them, or store only a statistic of them, such as a sum or a maximum",
     )
     MIXED_WEIGHTS = "its weights are mixed across heads by a further product"
+    POSITIONS = "its scores come from no product of queries and keys, so a kernel only reads it"
     PREDICTED = "a linear layer predicts its scores, so there is no product of queries and keys"
     ONE_QUERY = "`{}` needs each weight of a single query, which take little memory"
     OTHER_READER = "`{0}` needs its {1} too", "use the {1} only for this attention"

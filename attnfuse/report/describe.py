@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from torch import fx
 
@@ -17,6 +18,7 @@ from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.recognise.sites import Fusion
 from attnfuse.passes.rewrite.graph import Outcome, Rewrite
 from attnfuse.report import code, words
+from attnfuse.report.formula import Formula
 from attnfuse.report.records import CacheWrite, FusedSite, Graph, GraphBreak, LeftAlone, Location
 from attnfuse.runtime import launch, lowerings
 
@@ -86,19 +88,33 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
     sizes, first = _sizes(done), fusion.calls[0]
     assert fusion.root.op is not None
     is_kept = fusion.result is None
-    replaced = [] if is_kept else _replaced(done, fusion.root.op)
-    made = [v for op in replaced for v in op.outputs if v.parent is None and v is not fusion.root]
+    replaced = replaced_ops(done, fusion)
+    made = [
+        v
+        for op in replaced
+        for v in op.outputs
+        if v.parent is None and v.op not in done.emitted_for
+    ]
     owners = dict.fromkeys(
         op.owner for op in replaced or [fusion.candidate.product] if op.owner is not None
     )
-    taken = (
-        [_kernel(call, sizes, sources) for call in fusion.calls] if fusion.is_ours else ["pytorch"]
-    )
+    family = [other for other in done.plan.fusions if other.candidate is fusion.candidate] or [
+        fusion
+    ]
+    (group,), scores = sizes.examples([fusion.launcher.group]), _scores(fusion)
+    has_heads = len(scores) > 3 and sizes.examples(scores[1:-2]) != (group,)
+    launchers = [member.launcher for member in sorted(family, key=lambda f: f is not fusion)]
+    weights: set[str] = set()
+    formulas = [
+        Formula(x, work, has_heads, group, weights) for x in launchers for work, _ in x.passes
+    ]
+    calls = [call for launcher in launchers for call in launcher.calls]
+    taken = [_kernel(call, sizes, sources) for call in calls] if fusion.is_ours else ["pytorch"]
     return FusedSite(
         location=code.location(fusion.candidate.weights[0].owner),
-        formula="\n".join(words.formula(call.program) for call in fusion.calls),
-        heads=words.heads(*sizes.examples([fusion.launcher.group])),
-        mask=words.mask(first.program),
+        formula="\n".join(map(str, formulas)),
+        heads=words.heads(group),
+        mask=words.mask(fusion.launcher.passes[0][1], formulas[0].shown),
         cache=words.cache(first),
         kernel=taken[0],
         saved_bytes=sum(math.prod(sizes.examples(v.sizes)) * v.dtype.itemsize for v in made),
@@ -108,10 +124,20 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
     )
 
 
-def _replaced(done: Rewrite, root: AtenOp) -> list[AtenOp]:
-    """The ops that led to the root and no longer run."""
-    assert done.live is not None
-    found, pending = {root}, [root]
+def _scores(fusion: Fusion) -> tuple[Any, ...]:
+    """The sizes of the score matrix, as the user's code has it."""
+    op = fusion.candidate.weights[0]
+    return (op.outputs or op.written)[0].sizes
+
+
+def replaced_ops(done: Rewrite, fusion: Fusion) -> list[AtenOp]:
+    """The ops that led to the site's result and statistics, and no longer run."""
+    if done.live is None:
+        return []
+    pending = [
+        f.root.op for f in done.plan.fusions if f.candidate is fusion.candidate and f.root.op
+    ]
+    found = set(pending)
     while pending:
         for value in pending.pop().inputs:
             for op in (value.op, *value.storage.writes):

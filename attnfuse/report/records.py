@@ -36,6 +36,9 @@ class FusedSite:
     # From `explain`: [row block, key tile] of the first head; 0 skipped, 1 full, 2 partly masked.
     tiles: Tensor | None = field(default=None, repr=False)
     why: str = ""  # that kernel was chosen
+    # From `explain(..., timed=True)`: its forward pass, and eager's for the code that it replaced.
+    seconds: float | None = None
+    seconds_before: float | None = None
 
     @property
     def facts(self) -> dict[str, str]:
@@ -43,6 +46,11 @@ class FusedSite:
         facts = {"formula": self.formula, "heads": self.heads, "mask": self.mask}
         if self.tiles is not None and self.tiles.numel():
             facts["tiles"] = f"{int((self.tiles == 0).sum())} of {self.tiles.numel()} skipped"
+        if self.seconds and self.seconds_before:
+            times = self.seconds * 1e3, self.seconds_before * 1e3
+            facts["time"] = "{:.3g} ms, where the code that it replaced takes {:.3g} ms".format(
+                *times
+            )
         return facts | {
             "cache": self.cache,
             "kernel": kernel,

@@ -1,5 +1,6 @@
 """Noticing attention that runs in eager mode, outside every compiled graph."""
 
+import itertools
 import traceback
 from typing import Any
 
@@ -16,6 +17,10 @@ _ADVICE = (
     "look for torch.compiler.disable, a graph break inside a loop, or the recompile limit "
     "(TORCH_LOGS=graph_breaks,recompiles shows them)"
 )
+_CAUSAL_ADVICE = (
+    "pass True or False as {}: without it, PyTorch reads the mask on the host to see whether it is "
+    "causal, which Dynamo cannot trace"
+)
 
 
 class Watcher(dispatch.DispatchMode):
@@ -23,7 +28,8 @@ class Watcher(dispatch.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: dict[Location, LeftAlone] = {}
+        self._places: dict[Location, None] = {}
+        self._advice = _ADVICE
         self._weights = WeakIdKeyDictionary()
 
     @classmethod
@@ -34,6 +40,8 @@ class Watcher(dispatch.DispatchMode):
         result = func(*args, **(kwargs or {}))
         name = dispatch.op_name(func)
         sources = [self._weights[t] for t in dispatch.tensors_in(args) if t in self._weights]
+        if name == "_local_scalar_dense" and (argument := _causal_argument()):
+            self._advice = _CAUSAL_ADVICE.format(argument)
         if name.lstrip("_").startswith(tuple(prefix.lstrip("_") for prefix in _WHOLE)):
             self._note(_caller())
         elif name in PRODUCTS or name in ("matmul", "einsum"):
@@ -47,7 +55,22 @@ class Watcher(dispatch.DispatchMode):
         return result
 
     def _note(self, where: Location) -> None:
-        self.found.setdefault(where, LeftAlone(where, _REASON, _ADVICE, is_attention=True))
+        self._places[where] = None
+
+    @property
+    def found(self) -> list[LeftAlone]:
+        return [
+            LeftAlone(where, _REASON, self._advice, is_attention=True) for where in self._places
+        ]
+
+
+def _causal_argument() -> str | None:
+    """The argument whose absence makes `nn.Transformer` or one of its halves look at a mask."""
+    for caller, callee in itertools.pairwise(traceback.extract_stack()):
+        if callee.name == "_detect_is_causal_mask":
+            is_decoder = "tgt_is_causal" in (caller.line or "")
+            return "tgt_is_causal" if is_decoder else "is_causal (to nn.Transformer, src_is_causal)"
+    return None
 
 
 def _caller() -> Location:

@@ -167,7 +167,7 @@ def test_a_boolean_mask_is_not_added_after_enable():
 @torch.no_grad()
 def test_weights_are_returned_by_a_model_that_does_not_pass_the_request_down():
     ids = torch.tensor(prompts(7))
-    with pytest.warns(RuntimeWarning, match="weights are asked for"):
+    with pytest.warns(RuntimeWarning, match="runs its own eager attention"):
         found = causal_lm("gpt2", "attnfuse")(ids, output_attentions=True).attentions
     torch.testing.assert_close(found, causal_lm("gpt2")(ids, output_attentions=True).attentions)
 

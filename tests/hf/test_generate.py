@@ -58,7 +58,8 @@ def test_a_padded_batch_gives_stocks_tokens(family, attention, cache, backend):
     model, rows = causal_lm(family, attention), prompts(5, 3, 6)
     ours, options = enabled(model, backend), {"cache_implementation": cache}
     expected = generate(causal_lm(family), rows, **options)
-    assert torch.equal(generate(ours, rows, **options), expected)
+    for _ in range(2):  # transformers 4.57 keeps a static cache for the next call, in another state
+        assert torch.equal(generate(ours, rows, **options), expected)
     with ops_run() as names:
         generate(ours, rows, **options)
     assert fused(names) == 12 * (1 if family in ("lfm2", "jamba") else 2)

@@ -132,3 +132,30 @@ def test_the_command_explains_a_folder(tmp_path, capsys):
     assert "2 of 2 attention sites fused" in capsys.readouterr().out
     assert cli.main(["explain", str(tmp_path / "missing")]) == 2
     assert "missing" in capsys.readouterr().err
+
+
+def test_the_formula_has_the_users_names_and_no_addresses():
+    def attention(queries, keys, values, bias):
+        keys, values = (x.repeat_interleave(2, 1) for x in (keys, values))
+        weights = (queries @ keys.mT * 0.5 + bias).softmax(-1)
+        return weights @ values, weights.sum(-2)
+
+    args = [torch.randn(2, heads, 40, size) for heads, size in ((4, 8), (2, 8), (2, 8), (1, 40))]
+    (site,) = attnfuse.explain(attention)(*args).sites
+    assert site.formula.splitlines() == [
+        "sum_key softmax_key(dot(queries[batch, head, query], keys[batch, head // 2, key]) * 0.5"
+        " + bias[batch, query, key]) * values[batch, head // 2, key]",
+        "sum_query weight",
+    ]
+
+
+def test_timing_runs_on_copies_and_shows_on_the_page(tmp_path):
+    def step(q, cache):
+        cache[:, :, :1] += 1
+        return (q @ cache.mT).softmax(-1) @ cache
+
+    q, cache = torch.randn(1, 2, 64, 8), torch.zeros(1, 2, 64, 8)
+    (site,) = attnfuse.explain(step, timed=True, dump_to=tmp_path)(q, cache).sites
+    assert site.seconds > 0 and site.seconds_before > 0 and cache.max() == 1
+    assert site.facts["time"] in Tags((tmp_path / "index.html").read_text()).text
+    assert attnfuse.explain(step)(q, cache).sites[0].seconds is None

@@ -16,7 +16,7 @@ _validate = upstream._validate_device
 def _is_for_attnfuse() -> bool:
     backend: Any = tls.current_tx.output.compiler_fn
     while backend is not None:
-        if getattr(backend, "compiler_name", None) in ("attnfuse", "attnfuse_eager"):
+        if "attnfuse" in getattr(backend, "compiler_name", ""):
             return True
         backend = getattr(backend, "_torchdynamo_orig_backend", None)
     return False

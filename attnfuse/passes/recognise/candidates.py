@@ -32,7 +32,7 @@ class Flow:
     statistics: dict[AtenOp, int] = field(default_factory=dict)
     from_outside: bool = False  # an input, with no product since
     untraced: AtenOp | None = None  # the last opaque op, with no product since
-    bend: AtenOp | None = None  # the last op that is neither linear nor a copy, since a product
+    bend: AtenOp | None = None  # the last op since a product that does more than scale, add or copy
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,7 @@ class Survey:
         elif op.pure_name not in RULES:  # the weights of a top-k router are not attention's
             flow.weights = flow.weights if _keeps_shape(op) else {}
         is_linear = op.pure_name in (*_LINEAR, *_RELAYOUTS, *PRODUCTS, *STATISTICS)
+        is_linear &= op.pure_name != "mul" or len(op.inputs) == 1  # a mask or a decay counts
         flow.bend = op if flow.products and not is_linear else flow.bend
         for value in op.outputs + op.written:
             self.flows[value.storage] = flow
@@ -108,7 +109,7 @@ class Survey:
         taken = {candidate.product for candidate in self.candidates}
         for first in flow.products.keys() - taken:
             keys, features = (guess_of(matrices(op)[0].sizes[-1]) for op in (product, first))
-            is_whole = _count(weights) % max(_count(first.outputs[0]), 1) == 0
+            is_whole = elements(weights) % max(elements(first.outputs[0]), 1) == 0
             if not is_whole or keys < _FEWEST_KEYS or any(map(is_a_linear_layer, (first, product))):
                 continue
             # Without a batch, only the usual layout of keys and values sets attention apart.
@@ -159,7 +160,7 @@ def is_a_linear_layer(product: AtenOp) -> bool:
     return False
 
 
-def _count(value: Value) -> int:
+def elements(value: Value) -> int:
     return math.prod(map(guess_of, value.sizes))
 
 

@@ -43,17 +43,17 @@ class Launcher:
         self.key, self.axes, self.known = reader.key, list(axes), known
         self.with_stats = keeps_stats or reader.needs_grad
         self.calls: list[Call] = []
+        self.passes: list[tuple[KernelWork, Site]] = []  # the same, for the report
         self.stats: shared_stats.Known = {}  # of these calls
-        self.borrowed: list[Call] = []  # other sites' calls, whose stats are read
         self.group: Size = 1
         self.repeats_scores = False
         self._parts: dict[Expr, Expr] = {}
 
     def loaded(self, x: Expr) -> Expr:
-        """`x`, with a load in the place of each kernel's part. Each softmax in it is spelled out."""
+        """`x`, with loads in the place of kernels' parts, and its softmaxes spelled out."""
         parts = [node for node in walk(x) if isinstance(node.value, KernelWork)]
         wanted = {node.value for node in parts if node.op in _STATS}
-        for node in sorted(parts, key=lambda node: node.op != Op.RESULT):
+        for node in sorted(parts, key=lambda node: node.op in _STATS):
             if node not in self._parts:
                 self._compute(node, node.value in wanted)
         found = substitute(x, self._parts)
@@ -65,11 +65,10 @@ class Launcher:
         if node.op != Op.RESULT:
             found = shared_stats.find_stats(work, self.reader, self.stats | self.known)
             if found is not None:
-                self.borrowed += [] if found[0] in self.calls else [found[0]]
-                self._parts.update(zip(halves, found[1:]))
+                self._parts.update(zip(halves, found))
                 return
         site = self.site(work, None, torch.float32, wants_stats)
-        out, stats = self.launch(work, site, self.call(site))
+        out, stats = self.launch(work, site, self.call(work, site))
         self._parts[work.part(Op.RESULT)] = self._element(out, site.out.index)
         for half, part in enumerate(halves if site.stats is not None else ()):
             self._parts[part] = self._element(stats, site.stats.index, Index(offset=half))  # type: ignore[union-attr]
@@ -105,8 +104,9 @@ class Launcher:
         is_lifted = self._element(self.operands.shared(Tensor.any, unusual), ())
         return where(all_of(condition | is_lifted for condition in conditions), weight, 0.0)
 
-    def call(self, site: Site) -> Call:
+    def call(self, work: KernelWork, site: Site) -> Call:
         self.calls.append(self.operands.call(site, self._names(site)))
+        self.passes.append((work, site))
         return self.calls[-1]
 
     def launch(self, work: KernelWork, site: Site, call: Call) -> tuple[Value, Value]:
@@ -168,12 +168,20 @@ class Launcher:
 
         # Rows that see the same keys go next to each other, so that they share their tiles.
         rows = [axis for axis in outer if axis not in keyed]
-        positions = [axis for axis in self.space.extents if axis in self.reader.rows][-1:]
         if work.value.axes:
-            self.group = tidy(math.prod(self.space.extents[a] for a in rows if a not in positions))
+            self.group = tidy(
+                math.prod(self.space.extents[a] for a in rows if a is not self.position)
+            )
         seen = visibility(site(rows))
         masking = seen.first.axes | seen.stop.axes | set(seen.summary.rows if seen.summary else ())
         return site(sorted(rows, key=lambda axis: axis not in masking))
+
+    @property
+    def position(self) -> Expr | None:
+        """The axis of the queries. Other rows are heads that share their keys."""
+        return next(
+            (axis for axis in reversed(self.space.extents) if axis in self.reader.rows), None
+        )
 
     def _require_shared_keys(self, products: list[Expr], value: Expr) -> None:
         """In talking heads, the last product takes the scores for keys, and they stay quadratic."""

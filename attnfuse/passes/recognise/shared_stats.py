@@ -34,8 +34,8 @@ def entries(
     return {_signature(work, reader, learns): found for learns in {False, reader.needs_grad}}
 
 
-def find_stats(work: KernelWork, reader: Reader, known: Known) -> tuple[Call, Expr, Expr] | None:
-    """The call that has them, and loads of the maximum and the sum."""
+def find_stats(work: KernelWork, reader: Reader, known: Known) -> tuple[Expr, Expr] | None:
+    """Loads of the maximum and the sum."""
     found, at = known.get(_signature(work, reader, reader.needs_grad)), reader.operands.at
     if found is None:
         return None
@@ -49,7 +49,7 @@ def find_stats(work: KernelWork, reader: Reader, known: Known) -> tuple[Call, Ex
     top, total = (
         reader.operands.load(found.value, (Index(offset=n), *point), None) for n in (0, 1)
     )
-    return found.call, top, total
+    return top, total
 
 
 def _is_ready(value: Value, time: int, until: int) -> bool:

@@ -157,6 +157,7 @@ def _explained(decline: Decline, reader: Reader, survey: Survey, candidate: Cand
     """Where reading stopped short of the softmax or the scores, that is the real reason."""
     softmaxes = [op.outputs[0] for op in candidate.weights if op.outputs]
     reached = any(value in values for values in reader.origins.values() for value in softmaxes)
+    reached |= candidate.weights[0] in survey.unnormalised
     if reached and decline.reason != Reason.NO_PRODUCT:
         return decline
     for value, obstacle in reader.obstacles.items():
@@ -214,7 +215,7 @@ class _SiteBuilder:
         """The result, from whichever kernel is chosen."""
         trace, launcher, node = self.operands.trace, self.launcher, self.candidate.product.owner
         site = launcher.site(work, self.axes, self.root.dtype, stats=False)
-        call = launcher.call(site)
+        call = launcher.call(work, site)
         rows = math.prod(self.space.extents[axis] for axis in site.rows)
         kind = "decode" if tidy(rows - launcher.group) == 0 else "prefill"
         is_ours, why = self.context.choose(

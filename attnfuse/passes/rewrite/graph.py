@@ -34,6 +34,7 @@ class Rewrite:
     after: fx.Graph
     live: Liveness | None = None  # None if the graph is unchanged
     emitted_for: dict[AtenOp, list[fx.Node]] = field(default_factory=dict)
+    made_for: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
 
 
 @dataclass
@@ -125,4 +126,6 @@ def _spliced(plan: Plan) -> Rewrite:
     if not plan.replacements:
         return Rewrite(plan, before, before)
     splicer = Splicer(plan.trace, plan.replacements, plan.delays)
-    return Rewrite(plan, before, splicer.build(), splicer.live, splicer.emitted_for)
+    return Rewrite(
+        plan, before, splicer.build(), splicer.live, splicer.emitted_for, splicer.made_for
+    )

@@ -1,12 +1,21 @@
 """Why each softmax that survives a plan was left alone, and whether it is attention at all."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from attnfuse.compat import dispatch
-from attnfuse.passes.capture.trace import OPAQUE, SOFTMAXES, AtenOp, Trace, Value
+from attnfuse.compat import dispatch, dynamo
+from attnfuse.compat.symints import guess_of
+from attnfuse.passes.capture.trace import OPAQUE, SOFTMAXES, AtenOp, Trace, Value, values_in
 from attnfuse.passes.reasons import Decline, Reason
-from attnfuse.passes.recognise.candidates import Flow, Survey, is_a_linear_layer
+from attnfuse.passes.recognise.candidates import (
+    Candidate,
+    Flow,
+    Survey,
+    elements,
+    is_a_linear_layer,
+)
+from attnfuse.passes.recognise.rules.reductions import matrices
 from attnfuse.passes.rewrite.liveness import Liveness
 
 _ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention", "flex_attention")
@@ -28,13 +37,19 @@ def left_alone(
         if op in live.ops and (op.name in SOFTMAXES or (op in reasons and _normalised(op, survey)))
     ]
     plain = (op for op, is_sure in survey.unnormalised.items() if is_sure and op in live.ops)
-    found += [Unfused(op, reasons[op], is_attention=True) for op in plain if op in reasons]
+    found += [
+        Unfused(op, reasons[op], is_attention=True)
+        for op in plain
+        if op in reasons and reasons[op].reason != Reason.POSITIONS
+    ]
     untraced = (op for op in trace.ops if op.name == OPAQUE)
     found += [_untraced(op) for op in untraced if _is_softmax_or_attention(op.describe())]
     return sorted(found, key=lambda site: site.softmax.time)
 
 
-def other_reader(value: Value, live: Liveness, obstacles: Mapping[Value, Decline]) -> Decline:
+def other_reader(
+    trace: Trace, value: Value, live: Liveness, obstacles: Mapping[Value, Decline]
+) -> Decline:
     """Why scores or weights that a fused op would compute must still exist as a tensor."""
     reader = live.reader_of(value)
     is_weights = value.op is not None and value.op.name in SOFTMAXES
@@ -42,9 +57,14 @@ def other_reader(value: Value, live: Liveness, obstacles: Mapping[Value, Decline
     while (result := _needed_result(reader, live)) is not None and _is_elementwise(reader, result):
         if result in obstacles:
             return obstacles[result]
-        reader = live.reader_of(result)
+        value, reader = result, live.reader_of(result)
     what = "weights" if is_weights else "scores"
     if reader.owner is not None and reader.owner.op == "output":
+        for node, attribute in dynamo.stored_attributes(trace.module).items():
+            if any(
+                stored.storage is value.storage for stored in values_in(trace.results.get(node))
+            ):
+                return Decline(Reason.STORED, what, attribute)
         return Decline(Reason.ENDS_OUTSIDE, what)
     return Decline(Reason.OTHER_READER, reader.describe(), what)
 
@@ -73,8 +93,19 @@ def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
                 return Unfused(op, Decline(Reason.ENDS_OUTSIDE, "weights"), is_matrix)
             return Unfused(op, _through("weights", taker), is_matrix)
         return Unfused(op, Decline(Reason.NO_VALUES), is_attention=False)
+    if decline.reason == Reason.POSITIONS:
+        return Unfused(op, decline, is_attention=False)
+    uses = [candidate for candidate in survey.candidates if op in candidate.weights]
     if source.products and all(map(is_a_linear_layer, source.products)):
-        return Unfused(op, Decline(Reason.ROUTER), is_attention=False)
+        inputs = (survey.flow(matrix) for layer in source.products for matrix in matrices(layer))
+        if any(_looks_like_scores(flow, survey) for flow in inputs):
+            return Unfused(op, Decline(Reason.TALKING_HEADS), is_attention=True)
+        is_attention = any(_weighs_values(op, use) for use in uses)
+        return Unfused(
+            op, Decline(Reason.PREDICTED if is_attention else Reason.ROUTER), is_attention
+        )
+    if decline.reason == Reason.OTHER_AXIS and all(_mixes(op, use) for use in uses):
+        decline = Decline(Reason.MIXED_WEIGHTS)
     if source.products:
         return Unfused(op, decline, decline.reason != Reason.EMPTY)
     terms = (total.args[0] for total in source.statistics if total.name == "sum")
@@ -85,6 +116,22 @@ def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
     if source.from_outside and not survey.is_linear_attention(op):
         return Unfused(op, Decline(Reason.STARTS_OUTSIDE), is_matrix)
     return Unfused(op, Decline(Reason.NO_SCORES), is_attention=False)
+
+
+def _weighs_values(softmax: AtenOp, use: Candidate) -> bool:
+    """Many rows of weights share their values, where each of a router's has experts of its own."""
+    weights = matrices(use.product)[use.side]
+    rows, inner = map(guess_of, weights.sizes[-2:][:: -1 if use.side else 1])
+    keys = guess_of(softmax.args[0].sizes[softmax.named.get("dim", -1)])
+    return rows > 1 and inner == keys and not is_a_linear_layer(use.product)
+
+
+def _mixes(softmax: AtenOp, use: Candidate) -> bool:
+    """Whether the product gives maps of the weights' own last two sizes."""
+    before, after = (elements(value) for value in (softmax.args[0], use.product.outputs[0]))
+    one_map = math.prod(map(guess_of, softmax.args[0].sizes[-2:]))
+    inner = guess_of(matrices(use.product)[0].sizes[-1])
+    return len(softmax.args[0].sizes) > 2 and before % (inner * one_map) == 0 == after % one_map
 
 
 def _through(what: str, opaque: AtenOp) -> Decline:

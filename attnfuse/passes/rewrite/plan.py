@@ -62,6 +62,8 @@ def make_plan(
         _find_statistics(plan, context, reasons, statistics)
     plan.fusions.sort(key=lambda fusion: fusion.root.op.time if fusion.root.op else 0)
     live = _drop_shared_scores(plan, reasons)
+    for op in (op for fusion in plan.fusions for op in fusion.candidate.weights if op in live.ops):
+        reasons.setdefault(op, Decline(Reason.POSITIONS))
     if rewrite_caches and not trace.has_tangents:
         writes = [op for op in trace.ops if is_cache_write(op, bool(survey.candidates))]
         with collecting(plan.errors):
@@ -155,4 +157,6 @@ def _drop_shared_scores(plan: Plan, reasons: dict[AtenOp, Decline]) -> Liveness:
         for fusion, value in shared.items():
             for op in fusion.candidate.weights:
                 if op not in reasons or reasons[op].reason not in _TELLING:
-                    reasons[op] = other_reader(value, live, fusion.launcher.reader.obstacles)
+                    reasons[op] = other_reader(
+                        plan.trace, value, live, fusion.launcher.reader.obstacles
+                    )

@@ -5,6 +5,7 @@ matmul or a whole multi_head_attention_forward, is replaced by those of its ATen
 matter. The original graph is never changed, so a failure here loses nothing.
 """
 
+import itertools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -36,6 +37,7 @@ class Splicer:
         self.values: dict[Value, fx.Node] = {}
         self.symbols: dict[sympy.Expr, fx.Node] = {}
         self.emitted_for: dict[AtenOp, list[fx.Node]] = {}  # by the op that was replaced
+        self.made_for: dict[fx.Node, list[fx.Node]] = {}  # by Dynamo's node
         self._source: fx.Node | None = None
 
     def build(self) -> fx.Graph:
@@ -44,7 +46,10 @@ class Splicer:
             by_owner.setdefault(op.owner, []).append(op)
         for node in self.trace.module.graph.nodes:
             self._source = node
+            before = next(iter(reversed(self.graph.nodes)), None)
             self._visit(node, by_owner.get(node, []))
+            newest = reversed(self.graph.nodes)
+            self.made_for[node] = list(itertools.takewhile(lambda n: n is not before, newest))  # noqa: B023
         self.graph.lint()
         return self.graph
 

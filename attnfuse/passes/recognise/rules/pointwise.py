@@ -66,6 +66,8 @@ def _fitted(reader: Reader, x: Expr, dtype: torch.dtype) -> Expr:
 @rule("_to_copy", "copy")
 def _convert(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     source = op.args[op.pure_name == "copy"]
+    if not isinstance(source, Value):  # a number, under vmap
+        return cast(reader, reader.argument(op, source, ()), None, result.dtype)
     if role is Role.STORED:  # the store itself casts
         if (
             not (source.dtype.is_floating_point and result.dtype.is_floating_point)
@@ -105,7 +107,7 @@ def _pointwise(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
             else Role.SCORE,
         )
         source = actual.dtype if isinstance(actual, Value) else None
-        if formal == "alpha" and x.is_const(1):
+        if formal == "alpha" and x.is_const(1) and name in ("add", "sub", "rsub"):
             continue
         if formal not in CONDITIONS and not name.startswith("logical_"):
             # A factor keeps its precision; a fill or a bound is first rounded like the tensor.

@@ -1,0 +1,237 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+import attnfuse
+from tests.compare import Ran, agree, assert_same, assert_same_gradients, compare, tensors
+from tests.passes.recognise import beyond
+from tests.passes.recognise.spellings import attend, inputs_for, repeated
+from tests.probes import fused, largest_allocation, ops_run
+
+CASES = beyond.WEIGHTS | beyond.STATISTICS | beyond.MAXIMA
+ON_EACH_KERNEL = [
+    "sigmoid",
+    "feature maps",
+    "a learnt decay",
+    "entropy",
+    "weight of each key",
+    "of a row",
+]
+
+
+@pytest.fixture
+def reference(monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
+
+
+def trains_alike(function, args, eager=None, **settings):
+    """Every result takes part in the loss. Returns the number of kernel calls in forward."""
+    leaves = [x.requires_grad_() for x in tensors(args) if x.is_floating_point()]
+    compiled = torch.compile(function, fullgraph=True, **{"backend": "attnfuse_eager"} | settings)
+    found, expected = compiled(*args), (eager or function)(*args)
+    assert_same(found, expected)
+    assert [x.requires_grad for x in tensors(found)] == [x.requires_grad for x in tensors(expected)]
+    losses = [sum(x.float().sin().sum() for x in tensors(out)) for out in (found, expected)]
+    assert_same_gradients(*(torch.autograd.grad(loss, leaves) for loss in losses))
+    with ops_run() as names:
+        compiled(*args)
+    return fused(names)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_it_fuses(reference, name, dynamic):
+    function, calls = CASES[name]
+    ran = compare(function, *inputs_for(function), dynamic=dynamic)
+    assert ran == Ran(calls, 0, softmaxes=function is beyond.blended)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_trains(reference, name):
+    function, calls = CASES[name]
+    assert trains_alike(function, inputs_for(function)) == calls + (name in beyond.MAXIMA)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in ON_EACH_KERNEL else pytest.mark.slow) for n in CASES]
+)
+def test_it_trains_on_each_kernel(name, kernel, device):
+    function, calls = CASES[name]
+    with device:
+        assert trains_alike(function, inputs_for(function)) >= calls
+
+
+def test_a_statistic_trains_through_inductor():
+    function, calls = CASES["two at once"]
+    assert trains_alike(function, inputs_for(function), backend="attnfuse") == calls
+
+
+@pytest.mark.parametrize("along", [-1, -2])
+def test_a_row_of_nan_reaches_the_statistic(along, kernel, device):
+    function = beyond.beside(
+        lambda s, p: p.square().sum(along), beyond.with_a_hidden_row(-math.inf)
+    )
+    with device:
+        assert compare(function, *inputs_for(function)).sites == 2
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "squared ReLU of grouped heads", "a learnt decay"])
+def test_keys_of_no_weight_are_skipped(reference, name):
+    function, _ = CASES[name]
+    (site,) = attnfuse.explain(function)(*inputs_for(function)).sites
+    assert site.tiles.tolist() == [[2, 0], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    "weigh", [lambda s: (s + 1e4).sigmoid(), lambda s: s.clamp(min=-1).sigmoid(), F.silu]
+)
+def test_keys_that_a_mask_does_not_zero_still_count(weigh):
+    def function(x, k, v):
+        return weigh(beyond.causal(x, k, -math.inf if weigh is F.silu else -1e4)) @ v
+
+    assert compare(function, *inputs_for(function)).sites == 1
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_a_perceptron_is_not_attention(experts):
+    up, down = (nn.Parameter(torch.randn(*[3] * experts, *shape)) for shape in ((8, 64), (64, 8)))
+    report = attnfuse.explain(lambda x: (x @ up).relu() @ down)(torch.randn(3, 40, 8))
+    assert not report.sites and not report.left_alone
+
+
+def pairs(x):
+    return torch.stack([x & 15, x >> 4], -1).flatten(-2)
+
+
+# The stored dtype, the bytes to 64 features, and how to read them given scales and zero points.
+FORMATS = {
+    "int8 by token": (torch.int8, 64, lambda x, s, z: x.float() * s[..., :1]),
+    "uint8 by head": (
+        torch.uint8,
+        64,
+        lambda x, s, z: (x.float() - z[:, :, :1, :1]) * s[:, :, :1, :1],
+    ),
+    "int8 by group": (
+        torch.int8,
+        64,
+        lambda x, s, z: ((x.unflatten(-1, (2, 32)) - z[..., None]) * s[..., None]).flatten(-2),
+    ),
+    "pairs of nibbles": (torch.uint8, 32, lambda x, s, z: (pairs(x).float() - 8) * s[..., :1]),
+    "nibbles by group": (
+        torch.uint8,
+        32,
+        lambda x, s, z: (pairs(x) - z.repeat_interleave(32, -1)) * s.repeat_interleave(32, -1),
+    ),
+    "signed halves": (
+        torch.int8,
+        32,
+        lambda x, s, z: torch.cat([x >> 4, x << 4 >> 4], -1) * s[..., :1],
+    ),
+    "two bits, by shifts": (
+        torch.uint8,
+        16,
+        lambda x, s, z: (x[..., None] >> torch.arange(0, 8, 2) & 3).flatten(-2) * s[..., :1],
+    ),
+}
+
+
+def quantised(name, keys):
+    dtype, width, read = FORMATS[name]
+
+    def step(q, k, v, scales, zeros):
+        k, v = (repeated(read(x, scales, zeros)) for x in (k, v))
+        return attend(q @ k.mT, v)
+
+    caches = [torch.randint(256, (1, 2, keys, width)).to(dtype) for _ in "kv"]
+    scales, zeros = torch.rand(1, 2, keys, 2) / 128, torch.randint(9, (1, 2, keys, 2)).float()
+    return step, [torch.randn(1, 4, 1, 64), *caches, scales, zeros]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_integer_cache_is_converted_in_the_kernel(name, kernel, device):
+    keys = 4000 if kernel == "cpu" else 100
+    with device:
+        step, args = quantised(name, keys)
+    run = agree(step, *args)
+    with ops_run() as names:
+        run()
+    assert fused(names) == 1
+    assert kernel != "cpu" or largest_allocation(run) < keys * 16
+
+
+def test_nibbles_are_read_a_vector_at_a_time_with_symbolic_sizes():
+    step, args = quantised("pairs of nibbles", 300)
+    report = attnfuse.explain(step, dynamic=True)(*args)
+    assert_same(report.output, step(*args))
+    assert any("unpack<0, 0, 0, 8>" in source for source in report.graphs[0].kernels.values())
+
+
+def test_an_integer_pool_is_written_in_place(kernel, device):
+    def step(pool, new, slots):
+        pool[1].index_copy_(1, slots, (new * 40).round().clamp(-127, 127).to(torch.int8))
+        return attend(new @ (pool[1].float() / 40).mT, pool[0].float())
+
+    with device:
+        args = (
+            torch.randint(-9, 9, (2, 3, 50, 16)).char(),
+            torch.randn(3, 2, 16),
+            torch.tensor([7, 3]),
+        )
+        assert compare(step, *args) == Ran(1, 1, 0)
+
+
+def flex_inputs():
+    return [torch.randn(2, heads, 300, 16) for heads in (4, 2, 2)]
+
+
+def test_flex_attention_trains_with_its_mask_groups_and_log_sum_exp(kernel, device):
+    def visible(b, h, i, j):
+        return (j <= i) & (documents[b, i] == documents[b, j])
+
+    def flex(q, k, v, slopes, blocks):
+        def bias(score, b, h, i, j):
+            return score + slopes[h] * (j - i)
+
+        return flex_attention(q, k, v, bias, blocks, enable_gqa=True, return_lse=True)
+
+    def plain(q, k, v, slopes, blocks):
+        b, i, j = (torch.arange(n, device=device) for n in (2, 300, 300))
+        b, i = b.view(2, 1, 1, 1), i[:, None]
+        scores = q @ repeated(k).mT / 4 + slopes[:, None, None] * (j - i)
+        scores = scores.masked_fill(~visible(b, 0, i, j), -math.inf)
+        return attend(scores, repeated(v)), scores.logsumexp(-1)
+
+    with device:
+        documents = torch.randint(3, (2, 300)).sort().values
+        blocks = create_block_mask(visible, 2, None, 300, 300, device=device)
+        args = [*flex_inputs(), torch.rand(4) / 8, blocks]
+    assert trains_alike(flex, args, plain) == 1
+
+
+def test_flex_attention_heeds_blocks_that_its_mask_function_does_not_show():
+    counts, indices = (
+        torch.ones(1, 1, 3).int(),
+        torch.tensor([[[[0, 0, 0], [1, 0, 0], [0, 0, 0]]]]).int(),
+    )
+    blocks = BlockMask.from_kv_blocks(counts, indices, seq_lengths=(300, 300))
+    q, k, v = flex_inputs()
+    flex = torch.compile(flex_attention, backend="attnfuse", options={"strict": True})
+    block = torch.arange(300) // 128
+    mask = (block == 1)[:, None].long() == block
+    expected = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    assert_same(flex(q, k, v, block_mask=blocks, enable_gqa=True), expected)
+
+
+def test_other_backends_still_refuse_to_train_flex_attention_on_a_cpu():
+    q = torch.randn(1, 1, 16, 16, requires_grad=True)
+    with pytest.raises(Exception, match="does not support backward on CPU"):
+        torch.compile(flex_attention, backend="eager")(q, q, q)
+
+
+def test_flex_attention_stays_with_inductor_when_pytorch_is_preferred():
+    report = attnfuse.explain(lambda q: flex_attention(q, q, q), prefer="pytorch")(flex_inputs()[0])
+    assert [site.kernel for site in report.sites] == ["pytorch"] and not report.left_alone

@@ -1,0 +1,75 @@
+"""Attention that is left alone is counted, gets its true reason, and fails strict mode."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import attnfuse
+
+MIX, PREDICT, ROUTE = nn.Linear(4, 4), nn.Linear(16, 40).double(), nn.Linear(16, 4).double()
+
+
+def across_heads(x):
+    return MIX(x.movedim(1, -1)).movedim(-1, 1)
+
+
+def relative_values(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v + torch.einsum("bhij,ijd->bhid", weights, v[0, 0].expand(40, 40, 16))
+
+
+def weight_of_each_key_in_a_step(q, k, v):
+    weights = (q[:, :, :1] @ k.mT).softmax(-1)
+    return weights @ v, weights.sum(-2)
+
+
+class Storing(nn.Module):
+    def forward(self, q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        self.last_map = weights.detach()
+        return weights @ v
+
+
+ATTENTION = {
+    "no rule for `sin`": lambda q, k, v: (q @ k.mT).sin() @ v,
+    "float64": lambda q, k, v: (q.double() @ k.double().mT).sigmoid() @ v.double(),
+    "as in talking heads": lambda q, k, v: across_heads(across_heads(q @ k.mT).softmax(-1)) @ v,
+    "mixed across heads": lambda q, k, v: across_heads((q @ k.mT).softmax(-1)) @ v,
+    "a linear layer predicts": lambda q, k, v: PREDICT(q.double()).softmax(-1) @ v.double(),
+    "`einsum` needs its weights too": relative_values,
+    "each weight of a single query": weight_of_each_key_in_a_step,
+    "stored in the attribute `last_map`": Storing(),
+}
+
+
+def qkv():
+    return [torch.randn(2, 4, 40, 16) for _ in "qkv"]
+
+
+@pytest.mark.parametrize("words", ATTENTION)
+@torch.no_grad()
+def test_attention_gets_its_reason(words):
+    report = attnfuse.explain(ATTENTION[words])(*qkv())
+    (site,) = report.left_alone
+    assert words in site.reason and report.headline == "0 of 1 attention sites fused"
+    with pytest.raises(Exception, match="attention is not fused"):
+        torch.compile(ATTENTION[words], backend="attnfuse_eager", options={"strict": True})(*qkv())
+
+
+def test_a_router_that_weighs_its_experts_is_still_a_router():
+    def mixture(x):
+        experts = torch.stack([F.gelu(x * n) for n in range(4)], -2)
+        return (ROUTE(x).softmax(-1)[..., None, :] @ experts).squeeze(-2)
+
+    (site,) = attnfuse.explain(mixture)(qkv()[0].double()).left_alone
+    assert "router" in site.reason and not site.is_attention
+
+
+@torch.no_grad()
+def test_the_argument_that_lets_a_transformer_compile_is_named():
+    model, x = nn.Transformer(16, 2, 1, 1, 32, batch_first=True).eval(), torch.randn(2, 9, 16)
+    mask = model.generate_square_subsequent_mask(9)
+    left = attnfuse.explain(model)(x, x, tgt_mask=mask).left_alone
+    assert left and all("tgt_is_causal" in site.advice for site in left)
+    assert not attnfuse.explain(model)(x, x, tgt_mask=mask, tgt_is_causal=True).left_alone
