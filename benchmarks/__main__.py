@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import attnfuse  # noqa: F401  (a bare checkout has no entry point)
-from benchmarks import costs, decode, generation, machine, models, page, paged, prefill
+from benchmarks import beyond, costs, decode, generation, machine, models, page, paged, prefill
 from benchmarks.race import Row
 
 SECTIONS: dict[str, tuple[str, Any]] = {
@@ -20,6 +20,8 @@ SECTIONS: dict[str, tuple[str, Any]] = {
     "decode": ("Decode", decode.contiguous),
     "paged": ("Paged and mixed batches", paged.pages),
     "room": ("Caches with room to spare", decode.room),
+    "beyond": ("Beyond the softmax", beyond.prefill),
+    "integers": ("Integer caches", beyond.quantised),
     "training": ("Training", prefill.training),
     "models": ("Whole models", models.whole),
     "start": ("The first reply", generation.start),

@@ -26,7 +26,7 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, keep: Tensor | None = None) -> Tensor:
     return F.scaled_dot_product_attention(q.view(*k.shape[:2], GROUP, -1), k, v, keep)
 
 
-def _folded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def folded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return (q.view(*k.shape[:2], GROUP, -1) @ k.mT * HEAD_SIZE**-0.5).softmax(-1) @ v
 
 
@@ -44,8 +44,8 @@ def _contiguous(shape: tuple[int, int, int], dtype: torch.dtype) -> Row:
     k, v = (torch.randn(*shape, HEAD_SIZE, dtype=dtype) for _ in "kv")
     functions = {
         OURS: compiled(attend, OURS),
-        "eager": _folded,
-        "Inductor": compiled(_folded),
+        "eager": folded,
+        "Inductor": compiled(folded),
         "SDPA": sdpa,
         "Inductor + SDPA": compiled(sdpa),
         "Flex": compiled(lambda q, k, v: flex_attention(q, k, v, enable_gqa=True)),

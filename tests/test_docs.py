@@ -68,6 +68,15 @@ def test_a_form_explains_itself(name, sites, capsys):
     assert f"{sites} of {sites} attention sites fused" in capsys.readouterr().out
 
 
+def test_keys_are_evicted_with_no_score_matrix(capsys):
+    run_example("evict_keys", "--length", 1024)
+    printed = capsys.readouterr().out
+    difference, ours, eager = map(
+        float, re.findall(r"(?:eager:|memory:|fused,) ([\d.e+-]+)", printed)
+    )
+    assert "4 of 4 attention sites fused" in printed and difference < 1e-4 and ours < eager / 4
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """SmolLM2's first two layers, which compile far sooner than all thirty."""

@@ -138,4 +138,6 @@ def _interval(node: Expr, args: list[Interval]) -> Interval:
             if op == Op.MUL or c > 0:
                 corners = [_ARITHMETIC[op](x, y) for x in (a, b) for y in (c, d)]
                 return min(corners), max(corners)
+        case Op.FLOORDIV, [(a, b), (c, _)] if a >= 0 < c:
+            return 0, b
     return _ANYTHING

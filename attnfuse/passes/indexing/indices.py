@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from attnfuse.compat.symints import floor_divide
 from attnfuse.ir import build, expr
 from attnfuse.ir.expr import Expr
+from attnfuse.ir.integers import intervals
 from attnfuse.ir.primitives import Op
 from attnfuse.passes.indexing.sizes import Size, Sizes, tidy
 from attnfuse.passes.reasons import Decline, Reason
@@ -166,7 +167,8 @@ class Space:
         if index is not None and self.within(index, size):
             return index
         bound = self.scalar(size)
-        if wraps and not (index is not None and self.at_least(index, 0)):
+        is_natural = self.at_least(index, 0) if index is not None else intervals([x])[x][0] >= 0
+        if wraps and not is_natural:
             x = expr.where((x < 0) & (x >= -bound), x + bound, x)
         return self.along(expr.apply(Op.CHECKED, x, bound), size)
 

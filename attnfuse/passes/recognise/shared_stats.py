@@ -13,14 +13,14 @@ from attnfuse.passes.recognise.reader import Reader
 from attnfuse.passes.recognise.weights import KernelWork
 
 
-class RowStats(NamedTuple):
+class LaunchedStats(NamedTuple):
     call: Call
     at: AtenOp  # where the call runs, unless something needs it sooner
     value: Value  # [2, ...]
     dims: list[int | None]  # each one's place among the score's axes
 
 
-Known = dict[tuple[Any, ...], RowStats]  # by signature
+Known = dict[tuple[Any, ...], LaunchedStats]  # by signature
 
 
 def entries(
@@ -30,7 +30,7 @@ def entries(
         return {}
     axes = _axes(work)
     dims = [axes.index(axis) if axis in axes else None for axis in index]
-    found = RowStats(call, reader.operands.at, stats, dims)
+    found = LaunchedStats(call, reader.operands.at, stats, dims)
     return {_signature(work, reader, learns): found for learns in {False, reader.needs_grad}}
 
 

@@ -26,6 +26,11 @@ def normalised_first(q, k, v):
     return (weights / (weights.sum(-1, keepdim=True) + 1e-6)) @ v
 
 
+def normalised_over_queries(x, k, v):
+    weights = (x @ k.mT).exp()
+    return (weights / weights.sum(-2, keepdim=True)) @ v
+
+
 def blended(q, k, v, bias, per_head):
     weights = (q @ k.mT).softmax(-1) * per_head + bias.softmax(-1)
     return (weights / weights.sum(-1, keepdim=True)) @ v
@@ -54,6 +59,16 @@ WEIGHTS = {
     "distances": (lambda x, k, v: attend(-torch.cdist(x, k), v), 1),
     "no batch": (lambda q, k, v: (q[0, 0] @ k[0, 0].T).tanh() @ v[0, 0], 1),
     "a function of the softmax": (lambda x, k, v: causal(x, k).softmax(-1).square() @ v, 2),
+    "a product of two maps": (
+        lambda q, k, v: ((q @ k.mT).softmax(-1) * (q @ v.mT).softmax(-1)) @ v,
+        3,
+    ),
+    "above the row's mean": (
+        lambda q, k, v: attend((s := q @ k.mT).masked_fill(s < s.mean(-1, True), -math.inf), v),
+        3,
+    ),
+    "NaN cleared late": (lambda q, k, v, bias: ((q @ k.mT).softmax(-1) * bias).nan_to_num() @ v, 2),
+    "normalised over the queries": (normalised_over_queries, 2),
     "a blend with a map of positions": (blended, 2),
 }
 

@@ -114,11 +114,6 @@ def changed_before_its_sum(q, k, v):
     return attend(terms.sum(-1), v)
 
 
-def normalised_over_queries(x, k, v):
-    weights = (x @ k.mT).exp()
-    return (weights / weights.sum(-2, keepdim=True)) @ v
-
-
 def sink_column(q, k, v, per_head):
     scores = q @ k.mT
     sinks = per_head.expand(*scores.shape[:-1], 1)
@@ -289,31 +284,31 @@ MISSES = {
         "does not run over",
     ),
     "product by broadcasting": (changed_before_its_sum, "not plain products"),
-    "exp of log_softmax": (lambda q, k, v: (q @ k.mT).softmax(-1).log() @ v, "multiple"),
+    "exp of log_softmax": (
+        lambda x, k, v: (x @ k.mT).log_softmax(-2).exp() @ v,
+        "does not run over",
+    ),
     "double precision": (lambda q, k, v: attend(q.double() @ k.double().mT, v.double()), "float64"),
     "slices": (column_from_its_row, "one column of its scores"),
     "in place": (keys_overwritten, "writes to one of its inputs"),
     "activations": (lambda q, k, v: attend((q @ k.mT).cumsum(-1), v), "cumsum"),
     "boolean mask": (
-        lambda q, k, v: attend((s := q @ k.mT).masked_fill(s < s.mean(-1, True), -math.inf), v),
-        "`mean` needs its scores",
+        lambda q, k, v: attend(
+            (s := q @ k.mT).masked_fill(s < s.topk(3).values[..., -1:], -math.inf), v
+        ),
+        "`topk` needs its scores",
     ),
-    "softmax by hand": (normalised_over_queries, "`sum` does not reduce along the keys"),
+    "softmax by hand": (
+        lambda q, k, v: (e := (q @ k.mT).exp()) / e.sum(1, keepdim=True) @ v,
+        "`sum` needs its scores",
+    ),
     "sink column": (real_column_dropped, "more or other keys"),
-    "mask after softmax": (lambda q, k, v: (q @ k.mT).softmax(-1).square() @ v, "multiple"),
-    "difference of maps": (
-        lambda q, k, v: ((q @ k.mT).softmax(-1) * (q @ v.mT).softmax(-1)) @ v,
-        "multiple",
-    ),
+    "mask after softmax": (lambda q, k, v: (q @ k.mT).softmax(-1).cumsum(-1) @ v, "cumsum"),
     "a view in place": (unsqueezed_in_place, "shape changed in place"),
     "detach in place": (detached_in_place, "passes through `detach_`"),
     "one map for many values": (
         lambda q, k, v: attend(q[:1, :1] @ k[:1, :1].mT, v[..., :2].repeat(9, 1, 1, 1)),
         "times the work",
-    ),
-    "nan_to_num": (
-        lambda q, k, v, bias: ((q @ k.mT).softmax(-1) * bias).nan_to_num() @ v,
-        "NaN is cleared",
     ),
     "other readers": (returned, "leave the graph"),
     "multi_head_attention_forward": (

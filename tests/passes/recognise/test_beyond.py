@@ -37,6 +37,7 @@ def trains_alike(function, args, eager=None, **settings):
     assert [x.requires_grad for x in tensors(found)] == [x.requires_grad for x in tensors(expected)]
     losses = [sum(x.float().sin().sum() for x in tensors(out)) for out in (found, expected)]
     assert_same_gradients(*(torch.autograd.grad(loss, leaves) for loss in losses))
+    compiled(*args)  # a warning that is given once makes Dynamo compile again
     with ops_run() as names:
         compiled(*args)
     return fused(names)
