@@ -76,10 +76,7 @@ def _draw_tiles(outcome: Outcome, sites: list[FusedSite]) -> None:
             f.root.op for f in done.plan.fusions if f.candidate is fusion.candidate and f.root.op
         )
         for node in (node for op in family for node in done.emitted_for[op]):
-            if (
-                node.target in (ops.attention, ops.attention_with_stats)
-                and node.args[0] == fusion.calls[0].text
-            ):
+            if node.target in (ops.attention, ops.attention_with_stats):
                 node.target = _drawing(node.target, site)  # type: ignore[arg-type]
     for done in outcome.rewrites:
         done.plan.trace.module.recompile()

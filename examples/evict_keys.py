@@ -59,8 +59,8 @@ class Model(nn.Module):
 def peak_mib(call):
     with torch.profiler.profile(profile_memory=True) as profile:
         call()
-    events = sorted(profile.events(), key=lambda event: event.time_range.start)
-    changes = torch.tensor([event.self_cpu_memory_usage for event in events])
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"])
     return changes.cumsum(0).max().item() / 2**20
 
 

@@ -12,7 +12,6 @@ from attnfuse.passes.capture.trace import Value
 from attnfuse.report.records import Location
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in .*\n(?! *File ") *(.*)', re.MULTILINE)
-_COPIES = ("detach", "attnfuse::snapshot")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -37,22 +36,14 @@ def _module_path(source: str) -> str:
 
 
 def users_name(value: Value) -> str | None:
-    """The variable or attribute that holds the tensor, or else the nearest view or source of it."""
-    pending = [value]
-    for found in pending:
-        if (node := found.node) is not None:
-            name = re.sub(r"(_\d+|_+)$", "", node.name)
-            if node.op == "placeholder":
-                return re.sub(r"^[lg]_|.*_(modules|parameters|buffers)_", "", name)
-            if name != getattr(node.target, "__name__", str(node.target)).strip("_"):
-                return name  # Dynamo names a node after the variable that it is assigned to
-        pending += [view for op in found.users if op.is_view for view in op.outputs]
-    is_derived = value.op is not None and value.op.owner is None and len(value.op.inputs) == 1
-    return (
-        users_name(value.op.inputs[0])
-        if value.op is not None and is_derived and value.op.name in _COPIES
-        else None
-    )
+    """The variable or attribute that holds the tensor."""
+    if (node := value.node) is None:
+        return None
+    name = re.sub(r"(_\d+|_+)$", "", node.name)
+    if node.op == "placeholder":
+        return re.sub(r"^[lg]_|.*_(modules|parameters|buffers)_", "", name)
+    # Dynamo names a node after the variable that it is assigned to, or else after its operator.
+    return None if name == getattr(node.target, "__name__", str(node.target)).strip("_") else name
 
 
 def listing(graphs: Iterable[fx.Graph]) -> str:

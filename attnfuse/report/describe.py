@@ -14,6 +14,7 @@ from attnfuse.kernels.geometry import Geometry
 from attnfuse.passes.capture.trace import AtenOp
 from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.reasons import Reason
+from attnfuse.passes.recognise.candidates import Candidate
 from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.recognise.sites import Fusion
 from attnfuse.passes.rewrite.graph import Outcome, Rewrite
@@ -48,13 +49,13 @@ def graph(
 
 
 def fusions(outcome: Outcome) -> list[tuple[Rewrite, Fusion]]:
-    """In the order of the report's sites."""
-    return [
-        (done, f)
-        for done in outcome.rewrites
-        for f in (*done.plan.fusions, *done.plan.kept)
-        if f.launcher.reader.product
-    ]
+    """One for each of the report's sites: its result, or else its first statistic."""
+    found: dict[Candidate, tuple[Rewrite, Fusion]] = {}
+    for done in outcome.rewrites:
+        for fusion in (*done.plan.fusions, *done.plan.kept):
+            if fusion.launcher.reader.product or fusion.candidate not in found:
+                found[fusion.candidate] = done, fusion
+    return list(found.values())
 
 
 def left_alone(outcome: Outcome, breaks: Mapping[Reason, GraphBreak | None]) -> list[LeftAlone]:
@@ -85,7 +86,7 @@ def _sizes(done: Rewrite) -> Sizes:
 
 
 def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
-    sizes, first = _sizes(done), fusion.calls[0]
+    sizes = _sizes(done)
     assert fusion.root.op is not None
     is_kept = fusion.result is None
     replaced = replaced_ops(done, fusion)
@@ -101,9 +102,13 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
     family = [other for other in done.plan.fusions if other.candidate is fusion.candidate] or [
         fusion
     ]
-    (group,), scores = sizes.examples([fusion.launcher.group]), _scores(fusion)
+    (group,), scores = (
+        sizes.examples([(fusion.launcher.lenders or [fusion.launcher])[0].group]),
+        _scores(fusion),
+    )
     has_heads = len(scores) > 3 and sizes.examples(scores[1:-2]) != (group,)
-    launchers = [member.launcher for member in sorted(family, key=lambda f: f is not fusion)]
+    members = sorted(family, key=lambda f: f is not fusion)
+    launchers = list(dict.fromkeys(x for f in members for x in (*f.launcher.lenders, f.launcher)))
     weights: set[str] = set()
     formulas = [
         Formula(x, work, has_heads, group, weights) for x in launchers for work, _ in x.passes
@@ -114,8 +119,8 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
         location=code.location(fusion.candidate.weights[0].owner),
         formula="\n".join(map(str, formulas)),
         heads=words.heads(group),
-        mask=words.mask(fusion.launcher.passes[0][1], formulas[0].shown),
-        cache=words.cache(first),
+        mask=words.mask(launchers[0].passes[0][1], formulas[0].shown),
+        cache=words.cache(calls[0]),
         kernel=taken[0],
         saved_bytes=sum(math.prod(sizes.examples(v.sizes)) * v.dtype.itemsize for v in made),
         before=code.statements(list(owners)),

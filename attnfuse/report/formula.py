@@ -24,7 +24,7 @@ class Formula:
     def __init__(
         self, launcher: Launcher, work: KernelWork, has_heads: bool, group: int, weights: set[str]
     ) -> None:
-        self.work, self.group, self.weights, self.operands = work, group, weights, launcher.operands
+        self.work, self.group, self.weights, self.reader = work, group, weights, launcher.reader
         _, query, key = find(Op.DOT, work.score)[0].args
         self.groups = query.axes - key.axes - {launcher.position}
         batch = [axis for axis in launcher.axes if axis in query.axes & key.axes]
@@ -33,6 +33,7 @@ class Formula:
             launcher.key: "key",
         }
         self.roles |= dict.fromkeys([*batch[-1:] * has_heads, *self.groups], "head")
+        self.loads = find(Op.LOAD, work.score, work.value)
         self.keys = launcher.key.size
 
     def __str__(self) -> str:
@@ -90,5 +91,8 @@ class Formula:
             if r in plain
         ]
         index += [text.show(x, names) for x in telling]
-        name = users_name(self.operands.values[load.value]) or "table"
+        # The first name that the other loads lack, as `k` after `q, k, v = qkv`.
+        others = {v for x in self.loads if x is not load for v in self.reader.holders(x)}
+        holders = sorted(self.reader.holders(load), key=others.__contains__)
+        name = next(filter(None, map(users_name, holders)), "table")
         return name + (f"[{', '.join(index)}]" if index else "")

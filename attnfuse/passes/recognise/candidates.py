@@ -59,6 +59,10 @@ class Survey:
     def flow(self, value: Value) -> Flow:
         return self.flows.get(value.storage) or Flow(from_outside=value.storage.is_input)
 
+    def sources(self, candidate: Candidate) -> set[AtenOp]:
+        """The products that its weights come from."""
+        return set(self.flow(matrices(candidate.product)[candidate.side]).products)
+
     def is_linear_attention(self, softmax: AtenOp) -> bool:
         """Whether it weighs a product of other weights, or the other way round."""
         pairs = itertools.permutations(self.candidates, 2)

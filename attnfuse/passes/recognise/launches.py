@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from attnfuse.ir import limits
 from attnfuse.ir.build import all_of, dot
-from attnfuse.ir.expr import Expr, Operand, apply, where
+from attnfuse.ir.expr import ONE, Expr, Operand, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Layout, Site
 from attnfuse.ir.transforms.visibility import MARGIN, hidden_unless, visibility
@@ -45,6 +46,7 @@ class Launcher:
         self.calls: list[Call] = []
         self.passes: list[tuple[KernelWork, Site]] = []  # the same, for the report
         self.stats: shared_stats.Known = {}  # of these calls
+        self.lenders: list[Launcher] = []  # of other sites, whose stats are read
         self.group: Size = 1
         self.repeats_scores = False
         self._parts: dict[Expr, Expr] = {}
@@ -65,11 +67,13 @@ class Launcher:
         if node.op != Op.RESULT:
             found = shared_stats.find_stats(work, self.reader, self.stats | self.known)
             if found is not None:
-                self._parts.update(zip(halves, found))
+                self.lenders += [] if found[0] is self else [found[0]]
+                self._parts.update(zip(halves, found[1:]))
                 return
-        site = self.site(work, None, torch.float32, wants_stats)
+        site = self.site(work, None, torch.float32, wants_stats, node.op == Op.RESULT)
         out, stats = self.launch(work, site, self.call(work, site))
-        self._parts[work.part(Op.RESULT)] = self._element(out, site.out.index)
+        if node.op == Op.RESULT:
+            self._parts[node] = self._element(out, site.out.index)
         for half, part in enumerate(halves if site.stats is not None else ()):
             self._parts[part] = self._element(stats, site.stats.index, Index(offset=half))  # type: ignore[union-attr]
 
@@ -118,13 +122,21 @@ class Launcher:
         found = derive(self.operands.trace, op, call.text, list(call.values), ints, summary)
         if site.stats is None:
             return found, None  # type: ignore[return-value]
-        self.stats |= shared_stats.entries(work, self.reader, call, found[1], site.stats.index)
+        self.stats |= shared_stats.entries(
+            work, self.reader, self, call, found[1], site.stats.index
+        )
         return found
 
     def site(
-        self, work: KernelWork, axes: list[Expr] | None, dtype: torch.dtype, stats: bool
+        self,
+        work: KernelWork,
+        axes: list[Expr] | None,
+        dtype: torch.dtype,
+        stats: bool,
+        result: bool = True,
     ) -> Site:
         """Without `axes`, the result has those that the work depends on."""
+        work = work if result else replace(work, value=ONE)  # the kernel then skips that product
         score, weight = (self._robust(self.loaded(x)) for x in (work.score, work.weight))
         if work.key is not self.key:  # along the queries, which take the keys' place
             sides = {p: p.args for p in find(Op.DOT, score)}
@@ -139,7 +151,7 @@ class Launcher:
             used = (weighing | work.value.axes) - {work.key}
             axes = [axis for axis in (*self.axes, self.key) if axis in used]
         features = [axis for axis in axes if axis in work.value.axes - weighing]
-        feature = features[-1] if features else self.space.axis("e", 1)
+        feature = features[-1] if features else self.space.axis("e", int(result))
         self.repeats_scores |= len(features) > 1
         keyed = work.value.axes.union(*(product.args[2].axes for product in products))
         outer = [axis for axis in axes if axis is not feature]

@@ -132,6 +132,10 @@ class Reader:
             return self.operands.load(scalar, (), None)
         raise Decline(Reason.ODD_ARGUMENT, op.describe(), type(actual).__name__)
 
+    def holders(self, x: Expr) -> list[Value]:
+        """The tensors whose element was read as `x`, from the operand outwards."""
+        return [key[0] for key, found in self._known.items() if found is x]
+
     def is_quadratic(self, point: Point) -> bool:
         axes = axes_of(point)
         return self.key in axes and bool(axes & self.rows)

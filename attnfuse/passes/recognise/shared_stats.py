@@ -14,6 +14,7 @@ from attnfuse.passes.recognise.weights import KernelWork
 
 
 class LaunchedStats(NamedTuple):
+    launcher: Any
     call: Call
     at: AtenOp  # where the call runs, unless something needs it sooner
     value: Value  # [2, ...]
@@ -24,18 +25,18 @@ Known = dict[tuple[Any, ...], LaunchedStats]  # by signature
 
 
 def entries(
-    work: KernelWork, reader: Reader, call: Call, stats: Value, index: Sequence[Expr]
+    work: KernelWork, reader: Reader, launcher: Any, call: Call, stats: Value, index: Sequence[Expr]
 ) -> Known:
     if reader.operands.delayed_writes(work.score):
         return {}
     axes = _axes(work)
     dims = [axes.index(axis) if axis in axes else None for axis in index]
-    found = LaunchedStats(call, reader.operands.at, stats, dims)
+    found = LaunchedStats(launcher, call, reader.operands.at, stats, dims)
     return {_signature(work, reader, learns): found for learns in {False, reader.needs_grad}}
 
 
-def find_stats(work: KernelWork, reader: Reader, known: Known) -> tuple[Expr, Expr] | None:
-    """Loads of the maximum and the sum."""
+def find_stats(work: KernelWork, reader: Reader, known: Known) -> tuple[Any, Expr, Expr] | None:
+    """The launcher that has them, and loads of the maximum and the sum."""
     found, at = known.get(_signature(work, reader, reader.needs_grad)), reader.operands.at
     if found is None:
         return None
@@ -49,7 +50,7 @@ def find_stats(work: KernelWork, reader: Reader, known: Known) -> tuple[Expr, Ex
     top, total = (
         reader.operands.load(found.value, (Index(offset=n), *point), None) for n in (0, 1)
     )
-    return top, total
+    return found.launcher, top, total
 
 
 def _is_ready(value: Value, time: int, until: int) -> bool:

@@ -176,8 +176,7 @@ class _SiteBuilder:
         self.operands, self.space = reader.operands, reader.space
         self.order = root.memory_order()
         self.axes = [axis for dim in self.order for axis in grid.axes[dim]]
-        sources = context.survey.flow(matrices(candidate.product)[candidate.side]).products
-        self.is_observed = not context.observed.isdisjoint(sources)
+        self.is_observed = not context.observed.isdisjoint(context.survey.sources(candidate))
         self.launcher = Launcher(reader, self.axes, {}, self.is_observed)
         self.is_ours, self.why = True, "PyTorch's kernel cannot express it as it stands"
 

@@ -95,7 +95,13 @@ def _is_of_interest(module: fx.GraphModule) -> bool:
 def _rewritten(trace: Trace, kernels: Kernels, rewrite_caches: bool) -> Rewrite:
     plan, sizes = make_plan(trace, kernels.choose, rewrite_caches), Sizes(trace.fake_mode)
     # What has no kernel stays the user's own code.
-    calls = ((f, call) for f in plan.fusions if f.is_ours for call in f.calls)
+    calls = (
+        (f, call)
+        for f in plan.fusions
+        if f.is_ours
+        for x in (f.launcher, *f.launcher.lenders)
+        for call in x.calls
+    )
     failed: dict[AtenOp, Exception] = {
         fusion.candidate.product: Decline(Reason.NO_KERNEL, why)
         for fusion, call in calls

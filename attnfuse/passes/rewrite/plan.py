@@ -83,15 +83,22 @@ def _find_sites(
 ) -> None:
     live, fused = Liveness(plan.trace, {}), set[AtenOp]()
     plan.fusions, plan.kept, plan.errors = [], [], []
+    observed = {
+        p for op, flow in context.survey.statistics.items() if op in live.ops for p in flow.products
+    }
     for candidate in context.survey.candidates:
-        if candidate.product in live.ops and candidate.product not in fused:
+        # A site whose result is dropped may still have statistics.
+        is_used = candidate.product in live.ops
+        if (
+            is_used or observed & context.survey.sources(candidate)
+        ) and candidate.product not in fused:
             problems = [failed[candidate.product]] if candidate.product in failed else []
             if not problems:
                 with collecting(problems):
                     fusion = recognise(context, candidate)
-                    (plan.kept if fusion.result is None else plan.fusions).append(fusion)
+                    (plan.fusions if fusion.result else plan.kept if is_used else []).append(fusion)
                     fused.add(candidate.product)
-            for problem in problems:
+            for problem in problems if is_used else ():
                 decline = _as_reason(problem, plan)
                 reasons |= {op: decline for op in candidate.weights if op not in reasons}
 

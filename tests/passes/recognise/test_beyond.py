@@ -66,6 +66,15 @@ def test_it_trains_on_each_kernel(name, kernel, device):
         assert trains_alike(function, inputs_for(function)) >= calls
 
 
+def test_a_statistic_is_fused_though_the_result_is_dropped(reference):
+    def function(x, kg, vg):
+        return CASES["weight of each key"][0](x, kg, vg)[1]
+
+    assert compare(function, *inputs_for(function)) == Ran(2, 0, 0)
+    report = attnfuse.explain(function)(*inputs_for(function))
+    assert len(report.sites) == 1 and not report.left_alone
+
+
 def test_a_statistic_trains_through_inductor():
     function, calls = CASES["two at once"]
     assert trains_alike(function, inputs_for(function), backend="attnfuse") == calls
