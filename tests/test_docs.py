@@ -43,6 +43,17 @@ def test_a_pages_links_lead_somewhere(name):
     assert not missing
 
 
+@pytest.mark.parametrize("name", PAGES)
+def test_the_files_that_a_page_names_exist(name):
+    paths = re.findall(r"`((?:\w+/)+\w+\.(?:py|h|json))`", PAGES[name].read_text())
+    known = [
+        p.as_posix()
+        for top in ("attnfuse", "tests", "examples", "benchmarks")
+        for p in (ROOT / top).rglob("*")
+    ]
+    assert not [path for path in paths if not any(file.endswith(f"/{path}") for file in known)]
+
+
 def test_the_program_shown_parses():
     assert len(text.loads(blocks("how-it-works.md", "text")[0]).rows) == 2
 
