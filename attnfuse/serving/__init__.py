@@ -53,7 +53,15 @@ from attnfuse.serving.ops.flash import (
     get_scheduler_metadata,
 )
 from attnfuse.serving.ops.merge import merge_attn_states
+from attnfuse.serving.ops.padding import pad_input, unpad_input
 from attnfuse.serving.ops.paged import paged_attention_v1, paged_attention_v2, varlen_attention
+from attnfuse.serving.ops.training import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 
 # These ops are compiled by plain Inductor too, whose cache outlives an upgrade of attnfuse.
 _inductor.add_to_cache_key("attnfuse", _source_hash())
@@ -71,7 +79,12 @@ __all__ = [
     "append_attention",
     "concat_and_cache_mla",
     "copy_blocks",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fused_add_rms_norm",
     "gelu_and_mul",
@@ -85,6 +98,7 @@ __all__ = [
     "maybe_calc_kv_scales",
     "merge_attn_states",
     "packed_linear",
+    "pad_input",
     "paged_attention_v1",
     "paged_attention_v2",
     "reshape_and_cache",
@@ -101,5 +115,6 @@ __all__ = [
     "unified_kv_cache_update",
     "unified_mla_attention",
     "unified_mla_attention_with_output",
+    "unpad_input",
     "varlen_attention",
 ]

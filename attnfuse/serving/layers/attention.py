@@ -10,7 +10,7 @@ from attnfuse.serving import fp8
 from attnfuse.serving.checks import FLOATS, expect, invalid
 from attnfuse.serving.layers import unified
 from attnfuse.serving.layers.borrowed import Borrowed
-from attnfuse.serving.layers.context import ForwardContext, bound, required
+from attnfuse.serving.layers.context import ForwardContext, bound, refuse_unsupported, required
 from attnfuse.serving.layers.layer import (
     Call,
     Layer,
@@ -233,6 +233,7 @@ class Attention(Layer):
         return Settings(caller, dtype, self.scale, reach, right, cap, 0.0, self.use_alibi_sqrt)
 
     def _fresh_call(self, metadata: Any, query: Tensor, key: Tensor, value: Tensor) -> Call:
+        refuse_unsupported(metadata)
         starts = required(metadata, "query_start_loc")
         tensors = {"q": query, "k": key, "v": value, "cu_seqlens_q": starts, "cu_seqlens_k": starts}
         longest = bound(metadata, "max_query_len", query.shape[0])
@@ -246,6 +247,7 @@ class Attention(Layer):
         owner: "Attention",
         query: Tensor,
     ) -> Call:
+        refuse_unsupported(metadata)
         causal = self.attn_type == AttentionType.DECODER and getattr(metadata, "causal", True)
         settings = self._settings("layer", query.dtype, causal)
         ranges = key_ranges(context, metadata, query.shape[0], settings.left, settings.right)

@@ -14,6 +14,17 @@ from attnfuse.runtime import library
 from attnfuse.serving.checks import invalid
 
 Callback = Callable[[str, Any], None]  # takes a layer's name and its cache
+# Fields of vLLM's metadata that change the result, and that the layers do not follow.
+_UNSUPPORTED = {
+    "mm_prefix_query_range_tensor": "give the ranges as mm_prefix_range",
+    "mm_req_doc_ranges": "give the ranges as mm_prefix_range",
+    "rswa_prefix_lens": "the layers have no reference sliding window",
+    "rswa_window": "the layers have no reference sliding window",
+    "rswa_window_tensor": "the layers have no reference sliding window",
+    "dynamic_causal": "a layer's batch is causal or not as a whole",
+    "dcp_context_kv_lens": "the layers have no context parallelism",
+    "dcp_local_seq_lens": "the layers have no context parallelism",
+}
 
 
 @dataclass
@@ -103,6 +114,10 @@ def set_forward_context(
 
     With no metadata, as in a run that measures memory, layers give zeros and do not calibrate.
     """
+    for slots in slot_mapping.values() if isinstance(slot_mapping, Mapping) else [slot_mapping]:
+        if slots is not None and not isinstance(slots, Tensor):
+            problem = f"must be a tensor or a dict of them, not {type(slots).__name__}"
+            raise invalid("slot_mapping", f"{problem}: unlike vLLM's, this call takes no config")
     context = ForwardContext(attn_metadata, slot_mapping, before_read, after_write)
     token = _current.set(context)
     try:
@@ -127,6 +142,15 @@ def define_on_context(schema: str, run: Callable[..., Any], fake: Callable[..., 
     op = library.define(schema, run, fake, torch.Tag.cudagraph_unsafe)
     library.library.impl(op, torch.library.fallthrough_kernel, "Autograd")  # inference only
     return op
+
+
+def refuse_unsupported(metadata: Any) -> None:
+    for name, reason in _UNSUPPORTED.items():
+        found = getattr(metadata, name, None)
+        if found is not None and (isinstance(found, Tensor) or found):
+            raise invalid(name, f"is not supported in the metadata: {reason}")
+    if isinstance(causal := getattr(metadata, "causal", True), Tensor) and causal.numel() != 1:
+        raise invalid("causal", f"cannot be a tensor: {_UNSUPPORTED['dynamic_causal']}")
 
 
 def required(metadata: Any, name: str) -> Tensor:

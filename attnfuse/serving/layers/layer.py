@@ -13,7 +13,7 @@ from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.runtime import lowerings
 from attnfuse.serving import fp8
 from attnfuse.serving.checks import FLOATS, expect, invalid, refuse_tangents
-from attnfuse.serving.layers.context import ForwardContext, bound, required
+from attnfuse.serving.layers.context import ForwardContext, bound, refuse_unsupported, required
 from attnfuse.serving.layers.pools import give_one_base
 from attnfuse.serving.layers.scales import ScaledModule
 from attnfuse.serving.layers.specs import AttentionType
@@ -173,7 +173,8 @@ class Layer(ScaledModule):
         self.settle_scales()
 
     def cache_dtype(self) -> torch.dtype:
-        return fp8.stored_dtype(self.kv_cache_dtype) or self.dtype
+        name = self.kv_cache_dtype
+        return fp8.stored_dtype(name) or fp8.PLAIN_DTYPES.get(name, self.dtype)
 
     def page_size(self, vllm_config: Any) -> int:
         config = getattr(vllm_config, "cache_config", None)
@@ -237,6 +238,7 @@ class Layer(ScaledModule):
         metadata = context.metadata_for(self.layer_name)
         if metadata is None:
             return
+        refuse_unsupported(metadata)
 
         def check() -> None:
             typed = fp8.typed(keys, self.kv_cache_dtype)

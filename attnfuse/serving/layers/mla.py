@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from attnfuse.serving.checks import INDICES, expect, invalid, require
 from attnfuse.serving.invariance import is_batch_invariant, project_heads
 from attnfuse.serving.layers import unified
-from attnfuse.serving.layers.context import ForwardContext
+from attnfuse.serving.layers.context import ForwardContext, refuse_unsupported
 from attnfuse.serving.layers.layer import Call, Layer, State, by_heads, detached, scale_on
 from attnfuse.serving.layers.projection import ProbedMatrix, plain_weight
 from attnfuse.serving.layers.ranges import has_prefix_ranges
@@ -151,6 +151,7 @@ class MLAAttention(Layer):
             super().calc_kv_scales(query, None, None)
 
     def _cache(self, state: State, metadata: Any) -> Tensor:
+        refuse_unsupported(metadata)
         if has_prefix_ranges(metadata):
             raise invalid("mm_prefix_range", "is not supported by MLAAttention")
         cache = self.cache_in(state)

@@ -27,6 +27,7 @@ def append_attention(
     rms_norm_eps: float = 1e-6,
     attn_mask: Tensor | None = None,  # [queries, keys], [batch, ...] or [batch, heads, ...]
     mask_offset: Tensor | None = None,  # [tokens, 2] or flat; takes the place of `causal`
+    tree_mask: Tensor | None = None,  # [batch, queries, queries]; true hides a new token
 ) -> Tensor:
     """Normalise and rotate q and k, append k and v to the caches, and attend.
 
@@ -57,6 +58,7 @@ def append_attention(
         if attn_mask is not None and attn_mask.ndim == 3
         else attn_mask,
         mask_offset=mask_offset,
+        tree_mask=tree_mask,
     )
     right = 0 if causal and mask_offset is None else -1
     call = tensors, q.shape[0], UNBOUNDED, Settings("append", qkv.dtype, softmax_scale, right=right)

@@ -29,7 +29,8 @@ def _append_slots(
 ) -> tuple[Tensor, Tensor]:
     tensors, max_q, max_k, settings = ragged.unpack(*call)
     sizes = ragged.prepare(tensors, max_q, max_k, settings)[1]
-    require(before >= 0, "cache_seqlens", "cannot be negative")
+    may_pad = settings.caller == "kvcache" and "block_table" in tensors and sizes.capacity > 0
+    require(before >= (-1 if may_pad else 0), "cache_seqlens", "cannot be negative")
     check_contents(tensors, sizes, settings.caller)
     if sizes.batch == 0 or sizes.capacity == 0:
         nothing = _fake_slots(before, count, rotary_rows, *call)
@@ -41,6 +42,9 @@ def _append_slots(
     else:
         row = torch.arange(sizes.batch, device=before.device)[:, None]
         position = before[:, None] + torch.arange(count, device=before.device)
+        if may_pad:
+            live = before[:, None] >= 0
+            position = position * live
     if rotary_rows >= 0:
         table = "cos_sin_cache" if settings.caller == "append" else "rotary_cos"
         require(position < rotary_rows, table, "has too few rows for cache_seqlens")
@@ -48,6 +52,8 @@ def _append_slots(
         row = tensors["cache_batch_idx"][row].long()
     if "block_table" in tensors:
         slots = slots_of(tensors["block_table"], row, position, tensors["k"].shape[1])
+        if may_pad and live is not None:
+            require(live | (slots < 0), "cache_seqlens", "cannot be -1 in a row that has pages")
     else:
         slots = row * sizes.capacity + position
     return (slots if live is None else torch.where(live, slots, -1)).flatten(), position.flatten()

@@ -1,5 +1,6 @@
 """vLLM's cache ops. Each layout is a permuted view that `write_slots` can fill."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -108,8 +109,25 @@ def _scales(kv_cache_dtype: str, device: torch.device, *scales: Scale) -> list[T
     return [fp8.as_scale(scale, device) for scale in scales] if quantised else []
 
 
-def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
-    """For each row (a, b) of the mapping, dst[b] = src[a]. The devices may differ."""
+def swap_blocks(
+    src: Tensor,
+    dst: Tensor,
+    block_size_in_bytes: int | Tensor | None = None,
+    block_mapping: Tensor | None = None,
+) -> None:
+    """For each row (a, b) of the mapping, dst[b] = src[a]. The devices may differ.
+
+    The size may be left out, and a block is then an entry of the first dimension.
+    """
+    if block_mapping is None and isinstance(block_size_in_bytes, Tensor):
+        block_size_in_bytes, block_mapping = None, block_size_in_bytes
+    if block_mapping is None:
+        raise invalid("block_mapping", "is needed")
+    if block_size_in_bytes is not None:
+        size = block_size_in_bytes
+        size = int(size) if isinstance(size, Tensor) else size
+        if src.shape[1:] != dst.shape[1:] or size != math.prod(src.shape[1:]) * src.itemsize:
+            src, dst = _in_blocks("src", src, size), _in_blocks("dst", dst, size)
     expect("dst", dst, (None, *src.shape[1:]), (src.dtype,))
     if src.is_meta and not dst.is_meta:
         raise invalid("src", "must be on a device that holds data")
@@ -117,6 +135,14 @@ def swap_blocks(src: Tensor, dst: Tensor, block_mapping: Tensor) -> None:
     pages = _pages(block_mapping, src.shape[0], dst.shape[0])
     guard_shared_offsets(dst)
     copy_pages(dst, src, *pages)
+
+
+def _in_blocks(name: str, x: Tensor, size: int) -> Tensor:
+    if size <= 0 or size % x.itemsize or x.numel() * x.itemsize % size or not x.is_contiguous():
+        raise invalid(
+            "block_size_in_bytes", f"of {size} does not cut {name} into contiguous blocks"
+        )
+    return x.view(-1, size // x.itemsize)
 
 
 def copy_blocks(

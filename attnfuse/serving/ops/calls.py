@@ -19,6 +19,8 @@ A call is a dict of tensors by role, and a `Settings`. Roles have flash-attn's a
     s_aux                  [heads]
     attn_mask              broadcasts to [batch, heads, queries, keys]; added, or True to keep
     mask_offset            [tokens, 2]: the first key that a token sees, and one past its last
+    tree_mask              [batch, queries, queries]: True hides a new token from a query
+    dynamic_causal         [batch]: whether each sequence is causal
     seed                   [], for dropout
 """
 
@@ -31,6 +33,7 @@ from torch import Tensor
 from attnfuse.serving.checks import invalid
 
 Tensors = dict[str, Tensor]
+Window = Sequence[int | None] | None
 UNBOUNDED = 2**40  # a length that no sequence reaches
 
 
@@ -92,13 +95,12 @@ def longest(stated: int | Tensor | None, otherwise: int) -> int:
     return otherwise if stated is None else stated
 
 
-def window(window_size: Sequence[int] | None, causal: bool) -> tuple[int, int]:
+def window(window_size: Window, causal: bool) -> tuple[int, int]:
     """How far a query sees to its left and right. Causal is a right side of zero."""
-    if window_size is None:
-        window_size = (-1, -1)
-    if len(window_size) != 2 or window_size[0] < -1 or window_size[1] < -1:
+    sides = [-1 if n is None else n for n in ((-1, -1) if window_size is None else window_size)]
+    if len(sides) != 2 or sides[0] < -1 or sides[1] < -1:
         raise invalid("window_size", f"must be two sizes of -1 or more, not {window_size}")
-    return window_size[0], 0 if causal else window_size[1]
+    return sides[0], 0 if causal else sides[1]
 
 
 def dropout_seed(

@@ -1,5 +1,7 @@
 """The pointwise ops around attention, in plain PyTorch for Inductor to fuse."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -34,10 +36,14 @@ def rotary_embedding(
     head_size: int,
     cos_sin_cache: Tensor,  # [positions, rotary_dim]: the cosines, then the sines
     is_neox: bool,
+    rope_dim_offset: int = 0,  # the first feature of a head that turns
+    inverse: bool = False,
 ) -> None:
     """Rotate the query and the key in place."""
     expect("positions", positions, None, INDICES, query.device)
     check_cos_sin_cache(cos_sin_cache, head_size, query.device)
+    if not 0 <= rope_dim_offset <= (spare := head_size - cos_sin_cache.shape[1]):
+        raise invalid("rope_dim_offset", f"must lie between 0 and {spare}, not {rope_dim_offset}")
     rank = positions.ndim
     named = [("query", query)] if key is None else [("query", query), ("key", key)]
     for name, x in named:
@@ -48,7 +54,10 @@ def rotary_embedding(
     )
     for _, x in named:
         heads = x if x.ndim > rank + 1 else x.unflatten(-1, (x.shape[-1] // head_size, head_size))
-        x.copy_(rotate(heads, cos, sin, is_neox).reshape(x.shape))
+        turned = rotate(heads[..., rope_dim_offset:], cos, -sin if inverse else sin, is_neox)
+        if rope_dim_offset:
+            turned = torch.cat([heads[..., :rope_dim_offset], turned], -1)
+        x.copy_(turned.reshape(x.shape))
 
 
 def normalized(x: Tensor, epsilon: float) -> Tensor:
@@ -56,17 +65,34 @@ def normalized(x: Tensor, epsilon: float) -> Tensor:
     return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
 
 
-def rms_norm(input: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+def rms_norm(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    """`rms_norm(input, weight, epsilon)` returns the result, and `rms_norm(out, input, weight,
+    epsilon)` fills `out`. The weight may be None."""
+    if out is None and args and len(args) + len(kwargs) == 4:
+        out, args = args[0], args[1:]
+    result = _rms_norm(*args, **kwargs)
+    if out is None:
+        return result
+    expect("out", out, result.shape, (result.dtype,), result.device)
+    out.copy_(result)
+    return None
+
+
+def _rms_norm(input: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    if weight is None:
+        return normalized(input, epsilon).to(input.dtype)
     expect("weight", weight, input.shape[-1:], device=input.device)
     return (normalized(input, epsilon).to(input.dtype) * weight).to(input.dtype)
 
 
-def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> None:
+def fused_add_rms_norm(
+    input: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float
+) -> None:
     """In place: residual += input, then input = rms_norm(residual)."""
     expect("residual", residual, input.shape, (input.dtype,), input.device)
     total = input + residual
     # Stacked, because Inductor's CPU code generator fails on two separate writes to inputs.
-    both = torch.stack([rms_norm(total, weight, epsilon), total])
+    both = torch.stack([_rms_norm(total, weight, epsilon), total])
     input.copy_(both[0])
     residual.copy_(both[1])
 

@@ -20,7 +20,8 @@ def check_contents(tensors: Tensors, sizes: Extents, caller: str) -> None:
     fits = f"to fit the cache, its table{masked} and any stated maximum"
     if (starts := tensors.get("cu_seqlens_q")) is not None:
         check(starts, sizes.tokens, "cu_seqlens_q", f"must lie between 0 and {sizes.tokens}")
-        problem = f"must rise by 0 to {sizes.queries} at each step, to fit the queries{masked}"
+        masks = masked + (" and tree_mask" if "tree_mask" in tensors else "")
+        problem = f"must rise by 0 to {sizes.queries} at each step, to fit the queries{masks}"
         check(starts.diff(), sizes.queries, "cu_seqlens_q", problem)
     if keys.ndim == 3:
         check(tensors["cu_seqlens_k"], sizes.pool, "cu_seqlens_k", f"must not pass {sizes.pool}")

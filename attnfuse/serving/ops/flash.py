@@ -7,10 +7,18 @@ import torch
 from torch import Tensor
 
 from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid
-from attnfuse.serving.fp8 import FP8
+from attnfuse.serving.fp8 import E4M3, FP8, check_output_scale, quantize
 from attnfuse.serving.ops import caches
 from attnfuse.serving.ops.batches import append_slots
-from attnfuse.serving.ops.calls import UNBOUNDED, Settings, dropout_seed, given, longest, window
+from attnfuse.serving.ops.calls import (
+    UNBOUNDED,
+    Settings,
+    Window,
+    dropout_seed,
+    given,
+    longest,
+    window,
+)
 from attnfuse.serving.ops.companions import rotate
 from attnfuse.serving.ops.ragged import attend, attend_with_lse
 
@@ -26,7 +34,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] | None = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -43,6 +51,18 @@ def flash_attn_varlen_func(
     num_splits: int = 0,
     scheduler_metadata: Tensor | None = None,
     fa_version: int | None = None,
+    tree_mask: Tensor | None = None,  # [batch, queries, queries]; true hides a new token
+    dynamic_causal: Tensor | None = None,  # [batch]; takes the place of `causal`
+    output_scale: Tensor | None = None,
+    # vLLM passes these at every call. Only their defaults are taken.
+    q_v: Tensor | None = None,
+    mask_mod: Any = None,
+    block_sparse_tensors: Any = None,
+    aux_tensors: Sequence[Tensor] | None = None,
+    aux_tensor_leading_dims: Sequence[int] | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
 ) -> Any:
     """Attention for a packed batch of sequences, whose queries are the last of their keys.
 
@@ -58,9 +78,25 @@ def flash_attn_varlen_func(
         raise invalid("return_attn_probs", "cannot return dropout's mask, which is never built")
     if fa_version not in (None, 2, 3, 4):
         raise invalid("fa_version", f"must be 2, 3 or 4, not {fa_version}")
+    for name, is_asked_for, feature in (
+        ("q_v", q_v is not None, "a second query, for the values"),
+        ("mask_mod", mask_mod is not None, "a mask written in CuTe"),
+        ("block_sparse_tensors", block_sparse_tensors is not None, "a mask written in CuTe"),
+        ("aux_tensors", bool(aux_tensors), "a mask written in CuTe"),
+        ("aux_tensor_leading_dims", bool(aux_tensor_leading_dims), "a mask written in CuTe"),
+        ("cp_world_size", cp_world_size != 1, "context parallelism"),
+        ("cp_rank", cp_rank != 0, "context parallelism"),
+        ("cp_tot_seqused_k", cp_tot_seqused_k is not None, "context parallelism"),
+    ):
+        if is_asked_for:
+            raise invalid(name, f"asks for {feature}, which is not supported")
     dtype = q.dtype if q.dtype not in FP8 else torch.bfloat16 if out is None else out.dtype
+    if output_scale is not None:
+        check_output_scale(output_scale, q.device)
+        dtype = torch.float32  # so that it is rounded once
     if out is not None:
-        expect("out", out, (*q.shape[:2], v.shape[-1]), (dtype,), q.device)
+        allowed = (dtype,) if output_scale is None else FP8
+        expect("out", out, (*q.shape[:2], v.shape[-1]), allowed, q.device)
     tensors = given(
         q=q,
         k=k,
@@ -74,18 +110,20 @@ def flash_attn_varlen_func(
         k_descale=k_descale,
         v_descale=v_descale,
         s_aux=s_aux,
+        tree_mask=tree_mask,
+        dynamic_causal=dynamic_causal,
         seed=dropout_seed("dropout_p", dropout_p, q.device),
     )
-    left, right = window(window_size, causal)
+    left, right = window(window_size, causal and dynamic_causal is None)
     scores = softmax_scale, left, right, softcap, dropout_p
     settings = Settings(
         "varlen", dtype, *scores, invariant=_whole(num_splits), deterministic=deterministic
     )
     call = tensors, longest(max_seqlen_q, q.shape[0]), longest(max_seqlen_k, UNBOUNDED), settings
     if not (return_softmax_lse or return_attn_probs):
-        return attend(*call) if out is None else out.copy_(attend(*call))
+        return _delivered(attend(*call), out, output_scale)
     result, lse = attend_with_lse(*call)
-    result = result if out is None else out.copy_(result)
+    result = _delivered(result, out, output_scale)
     return (result, lse, q.new_empty(0)) if return_attn_probs else (result, lse)
 
 
@@ -103,14 +141,19 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] | None = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """Append k and v to the caches in place, then attend.
+
+    A row with -1 in `cache_seqlens` and in `block_table` is padding: it gives zeros, and nothing
+    is written for it.
 
     Returns the output [batch, queries, heads, dv], and on request the log-sum-exp
     [batch, heads, queries].
@@ -128,15 +171,19 @@ def flash_attn_with_kvcache(
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
     expect("cache_seqlens", cache_seqlens, (batch,), INDICES, q.device)
+    lengths = cache_seqlens if k is None else cache_seqlens + count
+    if block_table is not None and count != 1:  # one new token makes a padded row's length 0
+        lengths = lengths.masked_fill(cache_seqlens == -1, 0)
     tensors = given(
         q=q.flatten(0, 1),
         k=k_cache,
         v=v_cache,
-        seqused_k=cache_seqlens if k is None else cache_seqlens + count,
+        seqused_k=lengths,
         block_table=block_table,
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
         alibi_slopes=alibi_slopes,
+        s_aux=s_aux,
     )
     left, right = window(window_size, causal)
     settings = Settings(
@@ -166,6 +213,12 @@ def flash_attn_with_kvcache(
 
 def get_scheduler_metadata(*args: Any, **kwargs: Any) -> None:
     """The kernels share out their own work, so there is nothing to plan ahead."""
+
+
+def _delivered(result: Tensor, out: Tensor | None, scale: Tensor | None) -> Tensor:
+    if scale is not None:
+        result = quantize(result, scale.reshape(()), E4M3 if out is None else out.dtype)
+    return result if out is None else out.copy_(result)
 
 
 def _whole(num_splits: int) -> bool:

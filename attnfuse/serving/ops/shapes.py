@@ -103,6 +103,11 @@ def measure(tensors: Tensors, max_q: int, max_k: int, settings: Settings) -> tup
     given.broadcast("attn_mask", [batch, heads, None, None], (torch.bool, *FLOATS))
     given.shape("s_aux", [heads], FLOATS)
     given.shape("mask_offset", [tokens, 2], INDICES)
+    given.shape("dynamic_causal", [batch], (torch.bool, *INDICES))
+    if "tree_mask" in tensors:
+        side = given.shape("tree_mask", [batch, None, None], (torch.bool,))[1]
+        given.shape("tree_mask", [batch, side, side], (torch.bool,))
+        max_q = min(max_q, side)
     max_k = min(max_k, capacity)
     if "attn_mask" in tensors:
         height, width = tensors["attn_mask"].shape[-2:]

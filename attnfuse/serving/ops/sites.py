@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from attnfuse.ir import text
 from attnfuse.ir.build import checked, convert, param
-from attnfuse.ir.expr import ONE, ZERO, Expr, Like, Operand, apply
+from attnfuse.ir.expr import ONE, ZERO, Expr, Like, Operand, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
 from attnfuse.programs import formats
@@ -111,6 +111,13 @@ class _ServedBatch(Batch):
             found += [j >= first, j < stop]
         if self.has("attn_mask") and self.mask().kind == "bool":
             found.append(self.mask())
+        if self.has("dynamic_causal"):
+            flag = self.at("dynamic_causal", SEQUENCE)
+            is_causal = flag if flag.kind == "bool" else ~apply(Op.EQ, flag, 0)
+            found.append(j <= self.position + where(is_causal, 0, KEY.size + QUERY.size))
+        if self.has("tree_mask"):
+            new = apply(Op.MIN, apply(Op.MAX, j - self.past, 0), QUERY.size - 1)
+            found.append((j < self.past) | ~self.at("tree_mask", SEQUENCE, QUERY, new))
         if settings.vert_stride > 1:
             found.append(self.in_sparse_pattern())
         return found
