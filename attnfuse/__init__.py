@@ -5,9 +5,10 @@ from types import ModuleType
 
 from attnfuse.errors import UnfusedAttention
 from attnfuse.explaining import explain
+from attnfuse.exporting import export, fill_cache
 from attnfuse.report.records import Report
 
-__all__ = ["Report", "UnfusedAttention", "explain"]
+__all__ = ["Report", "UnfusedAttention", "explain", "export", "fill_cache"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -38,8 +38,9 @@ MAY_IMPORT = {
     "report": RUNTIME | {"passes"},
     "backend": RUNTIME | {"passes", "report", "options"},
     "explaining": RUNTIME | {"passes", "report", "options", "backend"},
+    "exporting": RUNTIME | {"report", "options", "backend"},
     "cli": {"hf"},
-    "": {"errors", "explaining", "report"},
+    "": {"errors", "explaining", "exporting", "report"},
 }
 
 

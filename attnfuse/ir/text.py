@@ -1,9 +1,12 @@
 """Programs as canonical text, which is how they travel in the ops, dumps and compile caches.
 
-    q = tensor(f32); i = axis(n0); x0 = j <= i; Site(rows=[i], score=where(x0, ...), ...)
+    version(1); q = tensor(f32); i = axis(n0); x0 = j <= i; Site(score=where(x0, ...), ...)
 
 The syntax is a subset of Python's. It is parsed, never run. It is written on one line, because
 Inductor's C++ wrapper puts it between quotes as it is.
+
+Exported models store this text. A new op, or an optional field, leaves the version alone: an older
+reader refuses what it does not know. Raise it when some text would change its meaning.
 """
 
 import ast
@@ -24,6 +27,9 @@ from attnfuse.ir.expr import DTYPE_NAMES, DTYPES, Expr, Operand
 from attnfuse.ir.primitives import PRIMITIVES, Op
 from attnfuse.ir.program import Layout, Program, Site, Store, Summary, Update
 from attnfuse.ir.traversal import walk
+
+VERSION = 1
+_HEADER = re.compile(r"version\((\d{1,9})\); ", re.ASCII)
 
 # op: (symbol, precedence, syntax node)
 _INFIX: dict[Op, tuple[str, int, type]] = {
@@ -85,7 +91,7 @@ def dumps(program: Program) -> str:
         if (uses[node] > 1 and depth[node] > 1) or depth[node] > _DEEPEST:
             lines.append(f"x{len(names)} = {show(node, names)}")
             names[node], depth[node] = f"x{len(names)}", 0
-    return "; ".join([*lines, _show_part(program, names)])
+    return "; ".join([f"version({VERSION})", *lines, _show_part(program, names)])
 
 
 def _show_part(part: Any, names: dict[Expr, str]) -> str:
@@ -109,12 +115,26 @@ def _show_part(part: Any, names: dict[Expr, str]) -> str:
 def loads(text: str) -> Program:
     """The program that a text describes. Anything else raises a ProgramError."""
     limits.check("program characters", len(text))
+    text = _without_version(text)
     try:
         program = _Parser().program(ast.parse(text).body)
         program.validate()
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ProgramError(f"attnfuse: malformed program: {error}") from None
     return program
+
+
+def _without_version(text: str) -> str:
+    """Read first, since a later version may change the syntax. Text with none is version 1."""
+    header = _HEADER.match(text)
+    if header is None:
+        return text
+    if not 1 <= int(header[1]) <= VERSION:
+        raise ProgramError(
+            f"attnfuse: this program is in version {header[1]} of the format, and this release "
+            f"reads up to version {VERSION}: upgrade attnfuse, or export the model again"
+        )
+    return text[header.end() :]
 
 
 class _Parser:

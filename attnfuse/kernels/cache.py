@@ -34,9 +34,19 @@ def folder() -> Path:
 
 
 def lookup(name: str) -> Path | None:
-    """An entry, if it exists and only this user can have written it. It may be damaged."""
+    """An entry, if it exists and only this user or root can have written it. It may be damaged."""
     path = folder() / name
     return path if _is_private(path) and path.is_file() else None
+
+
+def names(prefix: str) -> list[str]:
+    return sorted(path.name for path in folder().glob(f"{prefix}*"))
+
+
+def copy_to(place: Path, entry: Path) -> Path:
+    """Put an entry in another cache."""
+    place.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return _write(place / entry.name, entry.read_bytes())
 
 
 def store(name: str, content: bytes) -> Path:
@@ -70,7 +80,7 @@ def _is_private(path: Path) -> bool:
         status = path.lstat()
     except OSError:
         return False
-    return status.st_uid == os.geteuid() and not status.st_mode & _OTHERS_WRITE
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & _OTHERS_WRITE
 
 
 def _holds_safely(parent: Path) -> bool:

@@ -4,10 +4,12 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import tempfile
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -23,10 +25,12 @@ _INSTALL = "install g++ or clang++ (`apt install g++`, `xcode-select --install`)
 # No fast-math, and no fused operation that was not asked for: NaN, infinity and rounding matter.
 _FLAGS = ("-std=c++17", "-O2", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-w")
 _LEAN = ("-fno-exceptions", "-fno-rtti", "-fvisibility=hidden", "-fno-stack-protector", "-pipe")
+_WORK = {"forward": "attention", "update": "cache write", "summary": "mask summary"}
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 # A failure is kept too, or a growing cache would start the compiler at every step.
 _libraries: dict[str, ctypes.CDLL | str] = {}
+_files: dict[ctypes.CDLL, Path] = {}
 
 
 def flags(isa: InstructionSet) -> list[str]:
@@ -34,16 +38,66 @@ def flags(isa: InstructionSet) -> list[str]:
 
 
 def load(source: str, isa: InstructionSet) -> ctypes.CDLL:
-    command = [*_compiler(), *flags(isa)]
+    """An entry is named by the kernel, and then by who built it. With no compiler, any will do."""
+    # A sanitizer's build cannot be loaded without its runtime, so it counts as another kernel.
+    sanitizers = re.findall(r"-fsanitize=\S+", os.environ.get("CXX", ""))
+    kernel = f"{isa.name}-{_digest(source, _templates(), flags(isa), sanitizers, _system()[:3])}"
+    try:
+        command = [*_compiler(), *flags(isa)]
+    except Unavailable as missing:
+        return _built_elsewhere(kernel, source, isa, str(missing))
     binary = os.stat(command[0])
-    parts = (source, _templates(), command, binary.st_size, binary.st_mtime_ns, _system())
-    name = f"{isa.name}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:40]}.so"
+    name = f"{kernel}-{_digest(command, binary.st_size, binary.st_mtime_ns, _system())[:16]}.so"
     if name not in _libraries:
         try:
             path = _intact(name) or disk.store(name, _sealed(name, _build(command, source)))
-            _libraries[name] = ctypes.CDLL(str(path))
+            _libraries[name] = _open(path)
         except OSError as error:
             _libraries[name] = f"a kernel could not be built or loaded ({error}): {_INSTALL}"
+    return _loaded(name)
+
+
+def copy_loaded(folder: Path) -> list[Path]:
+    """Make a cache of the kernels that this process has run."""
+    files = [_files[_loaded(name)] for name in _libraries]  # raises for one that failed
+    return [disk.copy_to(folder, file) for file in files]
+
+
+def _built_elsewhere(kernel: str, source: str, isa: InstructionSet, reason: str) -> ctypes.CDLL:
+    if kernel not in _libraries:
+        problem = f"is not in {disk.folder()}"
+        for path in filter(None, map(_intact, disk.names(kernel))):
+            try:
+                _libraries[kernel] = _open(path)
+                return _loaded(kernel)
+            except OSError as error:  # perhaps built for a newer C library
+                problem = f"cannot be loaded ({error})"
+        _libraries[kernel] = message = f"{_described(source)} {kernel} {problem}, and {reason}"
+        if disk.names(isa.name):  # running unfused is reported once, but each gap needs filling
+            advice = (
+                "To add it, call attnfuse.fill_cache with such inputs where there is a compiler"
+            )
+            warnings.warn(f"attnfuse: {message}. {advice}", RuntimeWarning, stacklevel=2)
+    return _loaded(kernel)
+
+
+def _described(source: str) -> str:
+    """By the template on its first line."""
+    template = source.split('"', 2)[1].removesuffix(".h")
+    return f"the {_WORK.get(template, template)} kernel"
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    _files[library] = path
+    return library
+
+
+def _loaded(name: str) -> ctypes.CDLL:
     library = _libraries[name]
     if isinstance(library, str):
         raise Unavailable(library)

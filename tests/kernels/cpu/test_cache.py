@@ -9,9 +9,11 @@ import tempfile
 
 import pytest
 
+import attnfuse
 from attnfuse.kernels import cache
 from attnfuse.kernels.cpu import compiler, isa
-from tests.kernels.cpu.workloads import write
+from tests.kernels import programs
+from tests.kernels.cpu.workloads import CPU, write
 
 pytestmark = pytest.mark.filterwarnings("error:attnfuse")
 
@@ -152,3 +154,32 @@ def test_eight_processes_fill_it_at_once(folder, builds):
     assert [worker.exitcode for worker in workers] == [0] * 8
     write()
     assert not builds and len(list(folder.iterdir())) == 1
+
+
+@pytest.fixture
+def no_compiler(entry, restart, monkeypatch):
+    monkeypatch.setenv("CXX", "absent")
+
+
+def test_a_host_with_no_compiler_takes_anyones_build(entry, no_compiler, monkeypatch):
+    system = compiler._system()
+    monkeypatch.setattr(compiler, "_system", lambda: (*system[:3], "99.0"))
+    write()
+
+
+def test_each_missing_kernel_is_named(entry, no_compiler):
+    replace(entry, entry.read_bytes()[:-1])
+    with pytest.warns(RuntimeWarning) as caught:
+        write()
+        programs.causal(programs.Shape(3, 70)).check(CPU)
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert f"the cache write kernel {entry.name.rpartition('-')[0]} is not in" in messages
+    assert "the attention kernel" in messages
+
+
+def test_a_cache_is_not_left_half_filled_in_silence(folder, monkeypatch, tmp_path):
+    with pytest.raises(ValueError, match="no C"):
+        attnfuse.fill_cache(lambda: None, tmp_path / "shipped")
+    monkeypatch.setenv("CXX", "absent")
+    with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="cannot be filled"):
+        attnfuse.fill_cache(write, tmp_path / "shipped")

@@ -18,11 +18,13 @@ def run_unfused(reason):
 def test_no_compiler(restart, monkeypatch, tmp_path):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("ATTNFUSE_CACHE_DIR", str(tmp_path / "empty"))
     run_unfused("no C\\+\\+ compiler")
 
 
 def test_a_named_compiler_that_is_missing(restart, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    monkeypatch.setenv("ATTNFUSE_CACHE_DIR", str(tmp_path / "empty"))
     run_unfused("absent, which was not found")
 
 

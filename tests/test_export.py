@@ -1,0 +1,248 @@
+"""Exported models are fused, equal to eager, and run in another process with no compiler."""
+
+import copy
+import math
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import attnfuse
+from attnfuse import exporting
+from attnfuse.errors import ProgramError
+from attnfuse.ir import text
+from tests import probes
+
+LENGTH = Dim("length", max=200)
+SHAPES = {"x": {1: LENGTH}, "positions": {0: LENGTH}}
+STORED = Path(__file__).parent / "stored"
+
+
+class Causal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(32, 96)
+
+    def heads(self, x):
+        return self.project(x).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+
+    def forward(self, x, positions):
+        q, k, v = self.heads(x)
+        scores = (q @ k.mT / 4).masked_fill(positions[:, None] < positions, -math.inf)
+        return {"out": scores.float().softmax(-1).to(v.dtype) @ v}
+
+
+class Cached(Causal):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(1, 2, 200, 16))
+        self.register_buffer("values", torch.zeros(1, 2, 200, 16))
+
+    def forward(self, x, positions):
+        q, k, v = self.heads(x)
+        self.keys.index_copy_(2, positions, k)
+        self.values.index_copy_(2, positions, v)
+        visible = torch.arange(200) <= positions[:, None]
+        return nn.functional.scaled_dot_product_attention(q, self.keys, self.values, visible)
+
+
+class InRegions(Cached):
+    @torch.no_grad()
+    def forward(self, x, positions):
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(x, positions)
+
+
+class UnderAutocast(Causal):
+    def forward(self, x, positions):
+        with torch.autocast("cpu", torch.bfloat16):
+            return super().forward(x, positions)["out"]
+
+
+def inputs(length, start=0):
+    return torch.randn(1, length, 32), torch.arange(start, start + length)
+
+
+def exported(model, length=9):
+    x, positions = inputs(length)
+    return attnfuse.export(
+        copy.deepcopy(model), (x,), {"positions": positions}, dynamic_shapes=SHAPES
+    )
+
+
+def own_ops(program):
+    graphs = [part.graph for part in program.graph_module.modules()]
+    names = [str(node.target).split(".") for graph in graphs for node in graph.nodes]
+    return Counter(name[1] for name in names if name[0] == "attnfuse")
+
+
+@pytest.fixture
+def reference(monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
+
+
+@pytest.mark.parametrize("kind", [Cached, InRegions])
+def test_attention_and_writes_are_fused_at_any_length(reference, kind):
+    model = kind()
+    program = exported(model)
+    assert own_ops(program)["attention"] == 1 and own_ops(program)["kv_update"] >= 1
+    assert program.state_dict.keys() == model.state_dict().keys()
+    module = program.module()
+    for x, positions in (inputs(70), inputs(1, 70), inputs(3, 71)):
+        found = module(x, positions=positions)
+        assert not found.requires_grad
+        torch.testing.assert_close(found, model(x, positions))
+    torch.testing.assert_close(module.keys, model.keys)
+
+
+def test_gradients_are_eagers(reference):
+    model, (x, positions) = Causal(), inputs(20)
+    program = exported(model)
+    assert own_ops(program)["attention_with_stats"] == 1
+    found, expected = (
+        torch.autograd.grad(
+            m(x.requires_grad_(), positions=positions)["out"].square().sum(), [x, m.project.weight]
+        )
+        for m in (program.module(), model)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@torch.no_grad()
+def test_autocast_is_kept(reference):
+    model, (x, positions) = UnderAutocast(), inputs(20)
+    program = exported(model)
+    found, expected = program.module()(x, positions=positions), model(x, positions)
+    assert own_ops(program)["attention"] == 1 and found.dtype == torch.bfloat16
+    torch.testing.assert_close(found, expected, atol=2**-6, rtol=0)  # two steps of a bf16 near 1
+
+
+def test_attention_that_stays_unfused_warns():
+    class Leaky(nn.Module):
+        def forward(self, q):
+            weights = (q @ q.mT).softmax(-1)
+            return weights @ q, weights
+
+    with pytest.warns(RuntimeWarning, match="exported unfused"):
+        attnfuse.export(Leaky(), (torch.randn(1, 2, 8, 16),))
+
+
+def test_what_a_rewrite_assumes_of_a_size_reaches_the_program(reference, monkeypatch):
+    def assuming(module, settings):
+        x = module.graph.find_nodes(op="placeholder")[0].meta["example_value"]
+        assert x.shape[1] < 50
+        return attnfuse.backend.transform(module, settings)
+
+    monkeypatch.setattr(exporting, "transform", assuming)
+    with pytest.raises(Exception, match="Constraints violated"):
+        exported(Causal())
+
+
+ELSEWHERE = """
+import shutil, sys, warnings, torch, attnfuse
+from tests import probes
+assert not any(map(shutil.which, ("g++", "clang++", "c++")))
+warnings.filterwarnings("error", "attnfuse")
+module = torch.export.load(sys.argv[1] + "/model.pt2").module()
+probes.watch_launches(lambda plan, tensors: print(plan.lowering, type(plan.program).__name__))
+for x, positions, expected in torch.load(sys.argv[1] + "/cases.pt"):
+    torch.testing.assert_close(module(x, positions=positions), expected)
+"""
+
+
+@torch.no_grad()
+def test_another_length_in_a_process_with_no_compiler(tmp_path):
+    model = Cached()
+    program = exported(model)
+    attnfuse.fill_cache(program, tmp_path / "kernels")
+    assert not program.state_dict["keys"].any()
+    torch.export.save(program, tmp_path / "model.pt2")
+    cases = [(*case, model(*case)) for case in (inputs(130), inputs(1, 130), inputs(16, 131))]
+    torch.save(cases, tmp_path / "cases.pt")
+    bare = {"PATH": str(tmp_path), "CXX": "", "ATTNFUSE_CACHE_DIR": str(tmp_path / "kernels")}
+    command, root = [sys.executable, "-c", ELSEWHERE, tmp_path], Path(__file__).parent.parent
+    done = subprocess.run(command, env=os.environ | bare, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("cpu Site") == 3 and "cpu Update" in done.stdout
+    assert "reference" not in done.stdout
+
+
+@pytest.mark.slow
+@torch.no_grad()
+@pytest.mark.parametrize("way", ["compile", "package"])
+def test_inductor_compiles_it(way, tmp_path):
+    model = Cached()
+    program = exported(model)
+    if way == "compile":
+        compiled = torch.compile(program.module(), fullgraph=True)
+    else:
+        path = torch._inductor.aoti_compile_and_package(
+            program, package_path=str(tmp_path / "m.pt2")
+        )
+        compiled = torch._inductor.aoti_load_package(path)
+    for x, positions in (inputs(33), inputs(5, 33)):
+        torch.testing.assert_close(compiled(x, positions=positions), model(x, positions))
+    with probes.ops_run() as names:
+        compiled(x, positions=positions)
+    assert probes.fused(names) == 1
+
+
+@pytest.mark.slow
+@torch.no_grad()
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_transformers_model(attention):
+    from transformers import AutoModelForCausalLM
+
+    name, options = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        {"num_hidden_layers": 2, "use_cache": False},
+    )
+    model = AutoModelForCausalLM.from_pretrained(
+        name, attn_implementation=attention, dtype=torch.float32, **options
+    )
+    short, long = (
+        {"input_ids": torch.randint(999, (2, n)), "attention_mask": torch.ones(2, n).long()}
+        for n in (9, 70)
+    )
+    long["attention_mask"][0, 60:] = 0
+    program = attnfuse.export(model, (), short, dynamic_shapes={key: {1: LENGTH} for key in short})
+    assert own_ops(program)["attention"] == 2
+    found, expected = program.module()(**long).logits, model(**long).logits
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("version", range(1, text.VERSION + 1))
+def test_a_file_of_each_version_still_runs(reference, version):
+    program = torch.export.load(STORED / f"program-{version}.pt2")
+    sources = [n.args[0] for n in program.graph.nodes if n.args and isinstance(n.args[0], str)]
+    assert len(sources) > 1 and all(s.startswith(f"version({version}); ") for s in sources)
+    model, (x, positions) = Cached(), inputs(12)
+    model.load_state_dict(program.state_dict)
+    torch.testing.assert_close(program.module()(x, positions=positions), model(x, positions))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("version(1); ", f"version({text.VERSION + 1}); @ ", "upgrade attnfuse"),
+        ("version(1); ", "version(1); import os; ", "malformed"),
+        ("axis(16)", "axis(17)", "attnfuse"),
+    ],
+    ids=["newer", "code", "out of bounds"],
+)
+def test_loaded_text_is_not_trusted(old, new, message, monkeypatch):
+    monkeypatch.setattr(attnfuse.runtime.lowerings, "lowering", lambda name: pytest.fail("lowered"))
+    module = torch.export.load(STORED / "program-1.pt2").module()
+    for node in module.graph.nodes:
+        if node.args and isinstance(node.args[0], str):
+            node.update_arg(0, node.args[0].replace(old, new))
+    module.recompile()
+    x, positions = inputs(12)
+    with pytest.raises((ProgramError, IndexError), match=message):
+        module(x, positions=positions)
