@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm import __version__
 from vllm.config import get_current_vllm_config as current_config
@@ -52,3 +53,8 @@ def special_features() -> dict[str, bool]:
 
 def cache_scales(layer: Any) -> list[Tensor]:
     return [layer._k_scale, layer._v_scale]
+
+
+def is_watched() -> bool:
+    """Whether a profiler or a dispatch mode wants to see each op."""
+    return torch._C._autograd._profiler_enabled() or bool(torch._C._len_torch_dispatch_stack())

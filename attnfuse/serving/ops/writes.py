@@ -73,13 +73,20 @@ def write(
     if scales:
         caches = [fp8.typed(cache, kv_cache_dtype) for cache in caches]
     if program is None:
-        parts = tuple(
-            (c.shape[1:], c.dtype, s.dtype, (scales[n].dtype, scales[n].shape) if scales else None)
-            for n, (c, s) in enumerate(zip(caches, sources))
-        )
-        program = _checked_calls.keep(key, _program(parts, slots.dtype))
+        program = _checked_calls.keep(key, program_for(caches, sources, scales, slots))
     ints = slots.shape[0], caches[0].shape[0]
     launch.update(program, caches, [*sources, *scales, slots], ints, kernel)
+
+
+def program_for(
+    caches: Sequence[Tensor], sources: Sequence[Tensor], scales: Sequence[Tensor], slots: Tensor
+) -> str:
+    """For a call that has passed `check`, with its caches typed."""
+    parts = tuple(
+        (c.shape[1:], c.dtype, s.dtype, (scales[n].dtype, scales[n].shape) if scales else None)
+        for n, (c, s) in enumerate(zip(caches, sources))
+    )
+    return _program(parts, slots.dtype)
 
 
 @lru_cache(maxsize=256)

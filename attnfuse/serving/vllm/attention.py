@@ -8,14 +8,12 @@ from torch import Tensor
 
 from attnfuse.compat import vllm
 from attnfuse.ir.limits import LIMITS
-from attnfuse.runtime import launch, library
 from attnfuse.serving import fp8
-from attnfuse.serving.ops import ragged, writes
 from attnfuse.serving.ops.calls import Settings
+from attnfuse.serving.vllm import launches
 from attnfuse.serving.vllm.steps import Step
 
 CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
-_NAMES = "kv_cache,key,k_scale kv_cache,value,v_scale"
 
 
 def unsupported(feature: str) -> NotImplementedError:
@@ -23,18 +21,6 @@ def unsupported(feature: str) -> NotImplementedError:
         f"attnfuse: the vLLM plug-in does not support {feature}; "
         "unset ATTNFUSE_VLLM to use vLLM's own back end"
     )
-
-
-def _attend_into(program: str, tensors: list[Tensor], ints: list[int], out: Tensor) -> None:
-    launch.attention(program, tensors, ints, out=out)
-
-
-# An op, so that a profile shows whose attention ran.
-attention_into = library.define(
-    "attention_into(str program, Tensor[] tensors, SymInt[] ints, Tensor(a!) out) -> ()",
-    _attend_into,
-    lambda *args: None,
-)
 
 
 class PagedAttention(vllm.AttentionImpl):
@@ -75,18 +61,19 @@ class PagedAttention(vllm.AttentionImpl):
         reach = -1 if sliding_window is None else sliding_window - 1
         self.sliding_window = reach, -1 if sliding_window is None else 0
         self.logits_soft_cap = float(logits_soft_cap or 0.0)
-        self._settings = Settings(
+        self._both_ways = Settings(
             "layer", dtype, self.scale, reach, reach, self.logits_soft_cap, 0.0, use_alibi_sqrt
         )
+        self._causal = self._both_ways._replace(right=0)
         self._is_quantised = fp8.stored_dtype(kv_cache_dtype) is not None
         self._cache: Tensor | None = None
-        self._halves: Sequence[Tensor] = ()
+        self._halves: list[Tensor] = []
 
-    def _keys_and_values(self, cache: Tensor) -> Sequence[Tensor]:
+    def _keys_and_values(self, cache: Tensor) -> list[Tensor]:
         """Each [pages, page_size, kv_heads, size]. Kept, as views are slow to make."""
         if cache is not self._cache:
             pages = fp8.typed(cache, self.kv_cache_dtype).transpose(1, 2)
-            self._cache, self._halves = cache, pages.tensor_split([self.head_size], 3)
+            self._cache, self._halves = cache, list(pages.tensor_split([self.head_size], 3))
         return self._halves
 
     def do_kv_cache_update(
@@ -94,7 +81,7 @@ class PagedAttention(vllm.AttentionImpl):
     ) -> None:
         scales = vllm.cache_scales(layer) if self._is_quantised else []
         caches = self._keys_and_values(kv_cache)
-        writes.write(caches, [key, value], scales, slot_mapping, self.kv_cache_dtype, _NAMES)
+        launches.write(caches, [key, value], scales, slot_mapping, self.kv_cache_dtype)
 
     def forward(
         self,
@@ -114,16 +101,22 @@ class PagedAttention(vllm.AttentionImpl):
         if step is None:  # a run that measures memory
             return output.zero_()
         keys, values = self._keys_and_values(kv_cache)
-        tensors = {"q": query, "k": keys, "v": values, **step.tensors()}
+        tensors = {
+            "q": query,
+            "k": keys,
+            "v": values,
+            "cu_seqlens_q": step.query_start_loc,
+            "seqused_k": step.seq_lens,
+            "block_table": step.block_table,
+        }
+        if not isinstance(step.causal, bool):
+            tensors["dynamic_causal"] = step.causal
         if self._is_quantised:
             tensors["k_descale"], tensors["v_descale"] = vllm.cache_scales(layer)
         if self.alibi_slopes is not None:
             tensors["alibi_slopes"] = self.alibi_slopes = self.alibi_slopes.to(query.device)
         if self.sinks is not None:
             tensors["s_aux"] = self.sinks
-        settings = self._settings._replace(
-            dtype=output.dtype, right=0 if step.causal is True else self._settings.right
-        )
-        program, sizes = ragged.prepare(tensors, step.max_query_len, step.max_seq_len, settings)
-        attention_into(program, list(tensors.values()), sizes, output)
+        settings = self._causal if step.causal is True else self._both_ways
+        launches.attend(output, tensors, step.max_query_len, step.max_seq_len, settings)
         return output

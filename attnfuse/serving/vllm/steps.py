@@ -1,13 +1,11 @@
 """One step's batch, which vLLM describes once for all the layers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from attnfuse.compat import vllm
-from attnfuse.serving.ops.calls import Tensors
-from attnfuse.serving.ops.shapes import Extents
 
 
 @dataclass
@@ -22,16 +20,6 @@ class Step:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool | Tensor  # a tensor has a flag for each sequence
-    # By kind of layer: the program and its ints, which the first such layer works out.
-    programs: dict[Any, tuple[str, Extents]] = field(default_factory=dict)
-
-    def tensors(self) -> Tensors:
-        found = {
-            "cu_seqlens_q": self.query_start_loc,
-            "seqused_k": self.seq_lens,
-            "block_table": self.block_table,
-        }
-        return found | {"dynamic_causal": self.causal} if isinstance(self.causal, Tensor) else found
 
 
 class StepBuilder(vllm.AttentionMetadataBuilder):

@@ -1,5 +1,6 @@
 """Runs real vLLM in a process of its own, since it reads the plug-in's variable only once."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -43,15 +44,21 @@ class Probe:
 
         self.get_model().register_forward_pre_hook(count)
         if "attnfuse" in sys.modules:
-            from tests import probes
+            from attnfuse.runtime import launch
+            from attnfuse.serving.vllm import launches
 
-            def observe(plan, tensors):
-                kind = type(plan.program).__name__
-                self.launched[f"{plan.lowering} {kind}"] += 1
-                if kind == "Site":
-                    self.dtypes.add(str(tensors[1].dtype))
+            def counted(*args, prepare=launch.prepare):
+                plan = prepare(*args)
 
-            probes.watch_launches(observe)
+                def kernel(tensors, *rest):
+                    self.launched[f"{plan.lowering} {type(plan.program).__name__}"] += 1
+                    self.dtypes.add(str(tensors[1].dtype))  # of a cache, in either program
+                    plan.kernel(tensors, *rest)
+
+                return dataclasses.replace(plan, kernel=kernel)
+
+            launch.prepare = counted
+            launches._kernels.clear()
 
     def seen(self):
         counts = {"launched": dict(self.launched), "steps": self.steps}
