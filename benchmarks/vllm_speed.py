@@ -1,6 +1,6 @@
 """SmolLM2-135M in float32 in real vLLM, with the plug-in and with vLLM's own CPU back end.
 
-Both engines stay up and take turns, after their greedy tokens have been seen to agree. Each figure
+Both engines stay up and take turns at each step, and their greedy tokens must agree. Each figure
 is from the median step. The last two columns are the time in attention and cache writes.
 """
 
@@ -26,7 +26,7 @@ ENVIRONMENT = {
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # name: (sequences, tokens in each prompt, tokens to generate). With one, the prompt is timed.
 ROWS = {
-    "decode, context 100": (1, 100, 24),
+    "decode, context 100": (1, 100, 48),
     "decode, context 2,048": (1, 2048, 24),
     "decode, 8 x context 300": (8, 300, 12),
     "prefill, 1,024": (1, 1024, 1),
@@ -52,7 +52,7 @@ def _time_attention(model, spent):
 
 
 def _engine(pipe, owner, compiled):
-    """Answers each batch of prompts with its tokens, and each step's time and attention's."""
+    """Takes a batch of prompts, or answers "step" with that step's times and its tokens."""
     os.environ.update(ENVIRONMENT, ATTNFUSE_VLLM=str(int(owner == "attnfuse")))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     from vllm import LLM, SamplingParams
@@ -64,37 +64,48 @@ def _engine(pipe, owner, compiled):
     engine, spent, requests = llm.llm_engine, [0.0], 0
     assert llm.apply_model(lambda model: _time_attention(model, spent)) == [{owner}]
     while job := pipe.recv():
+        if job == "step":
+            spent[0], start = 0.0, time.perf_counter()
+            replies = engine.step()
+            seconds = time.perf_counter() - start
+            tokens = {reply.request_id: list(reply.outputs[0].token_ids) for reply in replies}
+            pipe.send(((seconds, spent[0]), (tokens, engine.has_unfinished_requests())))
+            continue
         prompts, count = job
         if count == 1:
             llm.reset_prefix_cache()
         greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
         for ids in prompts:
             engine.add_request(str(requests := requests + 1), {"prompt_token_ids": ids}, greedy)
-        steps, tokens = [], {}
-        while engine.has_unfinished_requests():
-            spent[0], start = 0.0, time.perf_counter()
-            replies = engine.step()
-            steps.append((time.perf_counter() - start, spent[0]))
-            tokens |= {reply.request_id: list(reply.outputs[0].token_ids) for reply in replies}
-        pipe.send((tokens, steps))
+
+
+def _race(pipes, prompts, count):
+    """For each step, the times of both engines. They take turns, as a machine's speed drifts."""
+    for pipe in pipes.values():
+        pipe.send((prompts, count))
+    steps, is_running = [], True
+    while is_running:
+        times, results = {}, []
+        for owner in sorted(pipes, reverse=random.random() < 0.5):
+            time.sleep(0.02)  # until the other's threads have stopped spinning
+            pipes[owner].send("step")
+            times[owner], result = pipes[owner].recv()
+            results.append(result)
+        assert results[0] == results[1], "the tokens differ"
+        steps.append((*times["attnfuse"], *times["vllm"]))
+        is_running = results[0][1]
+    return steps
 
 
 def _row(pipes, name, rounds):
     sequences, length, count = ROWS[name]
     prompts = [random.choices(range(100, 9000), k=length) for _ in range(sequences)]
-    steps = {owner: [] for owner in pipes}
-    for turn in range(rounds + 1):  # the first fills the prefix cache, and builds kernels
-        replies = []
-        for owner in sorted(pipes, reverse=bool(turn % 2)):
-            pipes[owner].send((prompts, count))
-            tokens, times = pipes[owner].recv()
-            replies.append(tokens)
-            if turn:
-                steps[owner] += times[1:] if count > 1 else [tuple(map(sum, zip(*times)))]
-        assert replies[0] == replies[1], f"{name}: the tokens differ"
-    (ours, our_part), (theirs, their_part) = (
-        map(statistics.median, zip(*s)) for s in steps.values()
-    )
+    _race(pipes, prompts, min(count, 2))  # fills the prefix cache, and builds kernels
+    samples = []
+    for _ in range(rounds):
+        steps = _race(pipes, prompts, count)
+        samples += steps[1:] if count > 1 else [tuple(map(sum, zip(*steps)))]
+    ours, our_part, theirs, their_part = map(statistics.median, zip(*samples))
     tokens = sequences * (length if count == 1 else 1)
     rates = [f"{tokens / seconds:,.1f}" for seconds in (ours, theirs)]
     parts = [f"{seconds * 1e3:,.2f}" for seconds in (our_part, their_part)]

@@ -232,9 +232,10 @@ def test_a_file_of_each_version_still_runs(reference, version):
     [
         ("version(1); ", f"version({text.VERSION + 1}); @ ", "upgrade attnfuse"),
         ("version(1); ", "version(1); import os; ", "malformed"),
+        ("version(1); ", 'version(1); # "); abort(); ("\n', "character"),
         ("axis(16)", "axis(17)", "attnfuse"),
     ],
-    ids=["newer", "code", "out of bounds"],
+    ids=["newer", "code", "comment", "out of bounds"],
 )
 def test_loaded_text_is_not_trusted(old, new, message, monkeypatch):
     monkeypatch.setattr(attnfuse.runtime.lowerings, "lowering", lambda name: pytest.fail("lowered"))

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ def add_examples(module: fx.GraphModule, learnt: set[fx.Node]) -> None:
             floats = (t for t in tensors(node) if t.is_floating_point() or t.is_complex())
             storages.update(map(dispatch.storage_id, floats))
         node.meta["example_value"] = torch.utils._pytree.tree_map_only(
-            Tensor, lambda t, learns=learns: _example(t, learns), node.meta.get("val")
+            Tensor, partial(_example, learns=learns), node.meta.get("val")
         )
     for part in list(module.modules())[1:]:
         for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():

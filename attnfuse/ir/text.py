@@ -30,6 +30,8 @@ from attnfuse.ir.traversal import walk
 
 VERSION = 1
 _HEADER = re.compile(r"version\((\d{1,9})\); ", re.ASCII)
+# Python's parser skips comments, and a quote in one would end the string in Inductor's C++.
+_FOREIGN = re.compile(r"[^\w \n;=()\[\],.+\-*/%<&|~]", re.ASCII)
 
 # op: (symbol, precedence, syntax node)
 _INFIX: dict[Op, tuple[str, int, type]] = {
@@ -116,6 +118,8 @@ def loads(text: str) -> Program:
     """The program that a text describes. Anything else raises a ProgramError."""
     limits.check("program characters", len(text))
     text = _without_version(text)
+    if foreign := _FOREIGN.search(text):
+        raise ProgramError(f"attnfuse: malformed program: it holds the character {foreign[0]!r}")
     try:
         program = _Parser().program(ast.parse(text).body)
         program.validate()

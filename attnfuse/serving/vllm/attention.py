@@ -11,7 +11,7 @@ from attnfuse.ir.limits import LIMITS
 from attnfuse.serving import fp8
 from attnfuse.serving.ops.calls import Settings
 from attnfuse.serving.vllm import launches
-from attnfuse.serving.vllm.steps import Step
+from attnfuse.serving.vllm.steps import StepMetadata
 
 CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 
@@ -90,7 +90,7 @@ class PagedAttention(vllm.AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: StepMetadata | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,

@@ -10,9 +10,7 @@ from attnfuse.serving.checks import FLOATS
 from attnfuse.serving.vllm.attention import CACHE_DTYPES, PagedAttention, unsupported
 from attnfuse.serving.vllm.steps import StepBuilder
 
-
-def _yes(cls: type) -> bool:
-    return True
+_YES: Any = classmethod(lambda cls: True)
 
 
 class AttnfuseBackend(vllm.AttentionBackend):
@@ -21,9 +19,9 @@ class AttnfuseBackend(vllm.AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = list(FLOATS)
     supported_kv_cache_dtypes: ClassVar[list[str]] = list(CACHE_DTYPES)
 
-    supports_sliding_window = supports_sink = supports_alibi_sqrt = classmethod(_yes)
-    supports_non_causal = supports_batch_invariance = classmethod(_yes)
-    supports_per_head_quant_scales = classmethod(_yes)
+    supports_sliding_window = supports_sink = supports_alibi_sqrt = _YES
+    supports_non_causal = supports_batch_invariance = _YES
+    supports_per_head_quant_scales = _YES
 
     @staticmethod
     def get_name() -> str:

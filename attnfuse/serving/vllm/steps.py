@@ -9,7 +9,7 @@ from attnfuse.compat import vllm
 
 
 @dataclass
-class Step:
+class StepMetadata:
     """The fields have vLLM's names, since its model runners read some of them."""
 
     num_actual_tokens: int
@@ -30,9 +30,9 @@ class StepBuilder(vllm.AttentionMetadataBuilder):
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
-    ) -> Step:
+    ) -> StepMetadata:
         batch = common_attn_metadata
-        return Step(
+        return StepMetadata(
             batch.num_actual_tokens,
             batch.max_query_len,
             batch.query_start_loc,

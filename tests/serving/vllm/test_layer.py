@@ -15,7 +15,7 @@ if not importlib.util.find_spec("vllm"):
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from attnfuse.serving.vllm.attention import PagedAttention
-from attnfuse.serving.vllm.steps import Step
+from attnfuse.serving.vllm.steps import StepMetadata
 
 pytestmark = pytest.mark.filterwarnings("error:attnfuse")
 SLOPES, SINKS = torch.tensor([0.5, 0.25, 0.1, 0.02]), torch.tensor([2.0, -1.0, 0.5, 4.0])
@@ -36,7 +36,7 @@ def run(batch, layer, causal=True, stored=None):
     cache = cache.view(torch.uint8) if stored else cache
     key, value = (batch.new(parts).to(batch.dtype) for parts in (batch.ks, batch.vs))
     lengths = len(batch.q), batch.max_q, batch.cu_q, batch.max_k, batch.used
-    step = Step(*lengths, batch.table, batch.new_slots(), causal)
+    step = StepMetadata(*lengths, batch.table, batch.new_slots(), causal)
     layer.do_kv_cache_update(SCALES, key, value, cache, step.slot_mapping)
     return layer.forward(SCALES, batch.q, key, value, cache, step, torch.empty_like(batch.q))
 
