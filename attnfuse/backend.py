@@ -159,7 +159,7 @@ def _with_inductor(
     on_cpu = any(isinstance(x, Tensor) and x.device.type == "cpu" and x.ndim for x in examples)
     if on_cpu and not inductor.has_compiler():
         advice = "install g++ or clang++, or name a compiler in CXX"
-        lowerings.warn_once("cpu", f"running unfused, because no C++ compiler works: {advice}")
+        lowerings.warn_once("cpu", f"running without Inductor, as no C++ compiler works: {advice}")
         return eager_graphs.runnable(module)
     config = _inductor_config(
         module, outcome, settings, (merged, shared_inputs.places(merged, examples))

@@ -15,6 +15,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 import attnfuse
 from attnfuse.compat import inductor
+from attnfuse.options import Options
 from attnfuse.passes.rewrite import graph
 from attnfuse.runtime import ops
 from tests.compare import assert_same, compare
@@ -276,7 +277,14 @@ def test_the_passes_work_grows_linearly_with_the_layers():
             return x
 
         def backend(module, inputs):
-            assert len(profile.runcall(graph.rewrite, module).rewrites[0].plan.fusions) == layers
+            assert (
+                len(
+                    profile.runcall(attnfuse.backend.transform, module, Options())
+                    .rewrites[0]
+                    .plan.fusions
+                )
+                == layers
+            )
             return lambda *args: args[:1]
 
         profile, args = cProfile.Profile(), (torch.ones(1, 2, 1, 8), torch.ones(layers, 1, 2, 9, 8))
