@@ -84,19 +84,19 @@ def install():
         return original(self, _decoded(left), _decoded(right), *rest)
 
     @_wrap(InterpreterBuilder, "create_masked_load")
-    def _(original, self, pointers, mask, other, *rest):
+    def _(original, self, pointers, mask, other, *rest, **options):
         _require_inside(pointers, mask)
-        return original(self, pointers, mask, other, *rest)
+        return original(self, pointers, mask, other, *rest, **options)
 
     @_wrap(InterpreterBuilder, "create_masked_store")
-    def _(original, self, pointers, value, mask, *rest):
+    def _(original, self, pointers, value, mask, *rest, **options):
         _require_inside(pointers, mask)
-        return original(self, pointers, value, mask, *rest)
+        return original(self, pointers, value, mask, *rest, **options)
 
     @_wrap(InterpreterBuilder, "create_atomic_rmw")
-    def _(original, self, op, pointers, value, mask, *rest):
+    def _(original, self, op, pointers, value, mask, *rest, **options):
         _require_inside(pointers, mask)
-        return original(self, op, pointers, value, mask, *rest)
+        return original(self, op, pointers, value, mask, *rest, **options)
 
     @_wrap(GridExecutor, "__call__")
     def _(original, self, *args, **kwargs):

@@ -2,14 +2,17 @@
 
 A site arrives with its scales moved (`ir/transforms/scales.py`). Preparing may be slow and is
 cached. The function is the hot path, and may be called from several threads. It verifies the
-program's checks before it writes anything. Any size may be zero.
+program's checks before it writes anything. Any size may be zero. Both may raise `Unavailable`,
+and have then changed no operand.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from attnfuse.errors import ProgramError
 from attnfuse.ir.expr import Operand
 from attnfuse.ir.program import Site, Summary, Update
 from attnfuse.kernels.geometry import Geometry
@@ -23,16 +26,48 @@ AttentionKernel = Callable[[Tensors, Tensor | None, Tensor, Tensor | None], None
 SummaryKernel = Callable[[Tensors, Tensor], None]
 # (operands)
 UpdateKernel = Callable[[Tensors], None]
-# (operands, summary, stats, d_out, delta, gradients). `d_out` is contiguous like the result and
-# `delta` like `stats`. The gradients, one for each wanted operand, are contiguous
-# float32 zeros to add to. A row whose sum is zero or NaN and whose result is zero adds nothing.
+
+
+class Seeds(NamedTuple):
+    """What a backward pass starts from. All are contiguous."""
+
+    out: Tensor
+    stats: Tensor
+    d_out: Tensor
+    d_total: Tensor | None  # the gradient of stats[1]
+
+
+# (operands, summary, seeds) -> a new contiguous gradient for each wanted operand, in its dtype.
+# A row whose sum is zero or NaN and whose result is zero adds nothing.
+# Each row has delta[1] = -d_total * total, and delta[0] = d_out . out + delta[1].
 # A score's gradient is p * (weight * dp - delta[0]). For the key that *dominates* a row, the result
 # is that key's own term, so the two cancel in eager but would leave rounding noise here. Its
 # gradient is p * -delta[1], which is what remains without both. A key dominates if the row's sum
 # is exactly one, its p is over a half, and its weight is not below DOMINANT_WEIGHT in size.
 # A kernel whose sums have no set order says so by an attribute `uses_atomics`.
 DOMINANT_WEIGHT = 2.0**-10
-GradientKernel = Callable[[Tensors, Tensor | None, Tensor, Tensor, Tensor, Tensors], None]
+GradientKernel = Callable[[Tensors, Tensor | None, Seeds], list[Tensor]]
+# (operands, summary, stats, d_out, delta, gradients): it adds to gradients that are float32 zeros.
+AddingKernel = Callable[[Tensors, Tensor | None, Tensor, Tensor, Tensor, Tensors], None]
+
+
+def with_deltas(site: Site, wanted: tuple[Operand, ...], add: AddingKernel) -> GradientKernel:
+    """For a lowering that leaves the deltas and the casts to PyTorch."""
+    assert site.stats is not None
+    index, positions = site.out.index, [site.operands.index(operand) for operand in wanted]
+    features = [dim for dim, entry in enumerate(index) if site.feature in entry.axes]
+    if not features or tuple(x for x in index if site.feature not in x.axes) != site.stats.index:
+        raise ProgramError("attnfuse: for gradients, stats must be the result less its features")
+
+    def run(tensors: Tensors, summary: Tensor | None, seeds: Seeds) -> list[Tensor]:
+        out, stats, d_out, d_total = seeds
+        of_total = torch.zeros_like(stats[1]) if d_total is None else -d_total * stats[1]
+        delta = torch.stack([(out.float() * d_out).sum(features) + of_total, of_total])
+        sums = [stats.new_zeros(tensors[n].shape) for n in positions]
+        add(tensors, summary, stats, d_out, delta, sums)
+        return [total.to(operand.dtype) for total, operand in zip(sums, wanted)]
+
+    return run
 
 
 class Lowering(Protocol):

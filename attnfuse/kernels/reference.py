@@ -34,6 +34,7 @@ from attnfuse.kernels.lowering import (
     SummaryKernel,
     Tensors,
     UpdateKernel,
+    with_deltas,
 )
 
 _SCORES_AT_ONCE = 2**22
@@ -89,7 +90,7 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
                     for result, gradient in zip(results, found):
                         result += gradient
 
-    return run
+    return with_deltas(site, wanted, run)
 
 
 def summary(program: Summary, geometry: Geometry) -> SummaryKernel:

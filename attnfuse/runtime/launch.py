@@ -17,7 +17,7 @@ from attnfuse.ir.program import Program, Site, Summary, Update
 from attnfuse.ir.transforms.scales import unscaled
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry, bind, contiguous
-from attnfuse.kernels.lowering import Lowering
+from attnfuse.kernels.lowering import Lowering, Seeds
 from attnfuse.runtime import lowerings
 from attnfuse.runtime.memo import Memo
 
@@ -117,24 +117,16 @@ def gradients(
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     plan = _plan(Site, source, tensors, ints, kernel, _Backward(tuple(wanted), deterministic))
     site, device = plan.program, plan.geometry.device
-    d_out, stats = d_out.contiguous(), stats.contiguous()
-    _require(d_out, "the result's gradient", plan.shape, site.dtype, device)
-    _require(stats, "the stats", [2, *site.stats.sizes(ints)], torch.float32, device)
+    d_sum = None if d_sum is None else d_sum.contiguous()
+    seeds = Seeds(out.contiguous(), stats.contiguous(), d_out.contiguous(), d_sum)
+    rows = site.stats.sizes(ints)
+    _require(seeds.out, "the result", plan.shape, site.dtype, device)
+    _require(seeds.d_out, "the result's gradient", plan.shape, site.dtype, device)
+    _require(seeds.stats, "the stats", [2, *rows], torch.float32, device)
+    if d_sum is not None:
+        _require(d_sum, "the sums' gradient", rows, torch.float32, device)
     _require_summary(summary, plan)
-    of_sum = torch.zeros_like(stats[1]) if d_sum is None else -d_sum * stats[1]
-    delta = torch.stack([_row_sums(site, out.float() * d_out) + of_sum, of_sum])
-    results = [torch.zeros(tensors[n].shape, dtype=torch.float32, device=device) for n in wanted]
-    plan.kernel(tensors, summary, stats, d_out, delta, results)
-    return [result.to(tensors[n].dtype) for result, n in zip(results, wanted)]
-
-
-def _row_sums(site: Site, products: Tensor) -> Tensor:
-    """Sum a tensor laid out like the result over its features, into the layout of the stats."""
-    assert site.stats is not None
-    rows = [dim for dim, entry in enumerate(site.out.index) if site.feature not in entry.axes]
-    if tuple(site.out.index[dim] for dim in rows) != site.stats.index or len(rows) == products.ndim:
-        raise ProgramError("attnfuse: for gradients, stats must be the result less its features")
-    return products.sum([dim for dim in range(products.ndim) if dim not in rows])
+    return plan.kernel(tensors, summary, seeds)
 
 
 def _require_summary(summary: Tensor | None, plan: Prepared) -> None:

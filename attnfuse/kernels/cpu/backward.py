@@ -19,7 +19,7 @@ from attnfuse.kernels.cpu.printer import Body, Struct
 from attnfuse.kernels.cpu.runtime import addresses, thread_count
 from attnfuse.kernels.cpu.sites import DOTS, STATS, SiteStruct, result_shapes
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.kernels.lowering import DOMINANT_WEIGHT, GradientKernel, Tensors
+from attnfuse.kernels.lowering import DOMINANT_WEIGHT, GradientKernel, Tensors, with_deltas
 
 DELTA = Operand("<delta>", torch.float32)
 # The fields of a Partition, as backward.h reads them. The batch axes' weights follow.
@@ -135,7 +135,7 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
             if first is not result:
                 result += first
 
-    return run
+    return with_deltas(site, wanted, run)
 
 
 _gradients = lru_cache(maxsize=256)(Gradients)

@@ -6,7 +6,7 @@ from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import AttentionKernel, GradientKernel, SummaryKernel, UpdateKernel
 from attnfuse.kernels.triton.backward import GradientLauncher
-from attnfuse.kernels.triton.forward import AttentionLauncher, Forward
+from attnfuse.kernels.triton.forward import AttentionLauncher, ForwardCode
 from attnfuse.kernels.triton.pointwise import Summaries, Writes
 from attnfuse.kernels.triton.target import target_for
 
@@ -30,7 +30,9 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
 def source(program: Site | Summary | Update, geometry: Geometry) -> str:
     target = target_for(program, geometry.device)
     if isinstance(program, Site):
-        return Forward(program, geometry, target, visibility(program).summary is not None).source
+        return ForwardCode(
+            geometry, program, target, visibility(program).summary is not None
+        ).source
     if isinstance(program, Summary):
-        return Summaries(program, geometry, target).source
-    return Writes(program, geometry, target).source
+        return Summaries(program, geometry, target).module.source()
+    return Writes(program, geometry, target).module.source()

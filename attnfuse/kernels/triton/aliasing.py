@@ -1,6 +1,6 @@
 """Whether a gradient can be stored plainly: no two points of a kernel may share an element."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from attnfuse.ir.expr import Expr
 from attnfuse.ir.integers import Interval, as_sum, intervals
@@ -8,15 +8,18 @@ from attnfuse.ir.primitives import Op
 from attnfuse.kernels.geometry import Geometry
 
 
-def is_one_to_one(element: Expr, axes: Sequence[Expr], geometry: Geometry) -> bool:
-    """Whether each axis can be recovered from the element's index."""
+def is_one_to_one(
+    element: Expr, axes: Sequence[Expr], geometry: Geometry, tokens: Collection[Expr]
+) -> bool:
+    """Whether each axis can be recovered from the element's index. A packed batch's `tokens` each
+    tell the sequence and the position in it."""
     known = intervals(element.args, geometry.ints)
     recovered: set[Expr] = set()
     for index in element.args:
         terms = (as_sum(index, geometry.ints) or {}).items()
         digits = {digit: abs(factor) for digit, factor in terms if digit is not None and factor}
         if _is_positional(digits, known):
-            recovered.update(digits)
+            recovered.update(index.axes if index in tokens else digits)
     for digit in list(recovered):
         if digit.op == Op.FLOORDIV and digit.args[0] % digit.args[1] in recovered:
             recovered.add(digit.args[0])

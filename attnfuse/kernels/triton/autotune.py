@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 import triton
 import triton.testing
-from triton.runtime.errors import OutOfResources
 
 from attnfuse.kernels import cache
+from attnfuse.kernels.lowering import Unavailable
 from attnfuse.kernels.triton.runtime import digest
 from attnfuse.kernels.triton.tuning import Tiles
 
@@ -32,7 +32,7 @@ def fastest(problem: str, candidates: Sequence[Tiles], time: Callable[[Tiles], f
     def cost(tiles: Tiles) -> float:
         try:
             return time(tiles)
-        except OutOfResources:
+        except Unavailable:
             return math.inf
 
     winner = min(candidates, key=cost)

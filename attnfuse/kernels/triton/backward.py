@@ -17,13 +17,15 @@ from attnfuse.ir.transforms import derivative as d
 from attnfuse.ir.transforms.derivative import Term
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.kernels.lowering import DOMINANT_WEIGHT, Tensors
-from attnfuse.kernels.triton import runtime, tuning
+from attnfuse.kernels.lowering import DOMINANT_WEIGHT, Seeds, Tensors
+from attnfuse.kernels.triton import runtime
 from attnfuse.kernels.triton.aliasing import is_one_to_one
 from attnfuse.kernels.triton.device import backward
+from attnfuse.kernels.triton.facts import Facts
 from attnfuse.kernels.triton.printer import Function, Point, supplied
-from attnfuse.kernels.triton.runtime import Launch, SlotFiller, Static
-from attnfuse.kernels.triton.site_code import Product, SiteCode, run_first_that_fits, value_dtype
+from attnfuse.kernels.triton.runtime import Launch, Static
+from attnfuse.kernels.triton.schedule import Schedule, are_aligned, descriptors
+from attnfuse.kernels.triton.site_code import HALVES, Product, Side, SiteCode, value_dtype
 from attnfuse.kernels.triton.target import Target, fp32_precision
 from attnfuse.kernels.triton.tuning import Tiles, padded
 
@@ -37,152 +39,227 @@ class GradientLauncher:
     def __init__(
         self, site: Site, geometry: Geometry, target: Target, wanted: tuple[Operand, ...]
     ) -> None:
-        self.variant = cache(partial(Backward, site, geometry, target, wanted))
-        self.uses_atomics = self.variant(visibility(site).summary is not None).uses_atomics
+        self._variant = cache(partial(Backward, geometry, site, target, wanted))
+        self.uses_atomics = bool(self._variant(visibility(site).summary is not None).code.shared)
 
-    def __call__(
-        self,
-        tensors: Tensors,
-        summary: Tensor | None,
-        stats: Tensor,
-        d_out: Tensor,
-        delta: Tensor,
-        results: Tensors,
-    ) -> None:
-        variant = self.variant(summary is not None)
-        sums = [result.to(dtype) for result, dtype in zip(results, variant.sum_dtypes)]
-        variant.run([*tensors, summary, stats, d_out, delta, *sums])
-        for result, total in zip(results, sums):
-            if total is not result:
-                result.copy_(total)
+    def __call__(self, tensors: Tensors, summary: Tensor | None, seeds: Seeds) -> list[Tensor]:
+        return self._variant(summary is not None).run(tensors, summary, seeds)
 
 
-class Backward(SiteCode):
-    """Its tensors are the operands, the summary, stats, d_out, delta and the gradients."""
-
+class Backward(Schedule):
     def __init__(
         self,
-        site: Site,
         geometry: Geometry,
+        site: Site,
         target: Target,
         wanted: tuple[Operand, ...],
         summarised: bool,
     ) -> None:
-        super().__init__(site, geometry, target, summarised)
-        self._derivative = found = d.derivative(site, frozenset(wanted))
-        # For each kernel, the terms that start from its sum for each product.
-        self._sides = {"by_row": (*found.queries, ()), "by_key": (*found.keys, found.value)}
-        groups = (found.score, found.sink, *self._sides["by_row"], *self._sides["by_key"])
-        self._loads = [term.load for group in groups for term in group]
-        self.uses_atomics = False
-        self._define_inputs()
-        shapes = dict(zip(site.operands, geometry.shapes))
-        self.sum_dtypes = [self._sum_dtype(operand, shapes[operand]) for operand in wanted]
-        self._gradients = {
-            operand: self.module.buffer(f"d {operand.name}", dtype, shapes[operand])
-            for operand, dtype in zip(wanted, self.sum_dtypes)
-        }
-        self._define_cotangents()
-        self.source = self.module.source()
-        self._code, self._arguments = runtime.load(self.source), SlotFiller(self.module)
-        self._static = cache(self._make_static)
+        self.code, facts = runtime.printed(BackwardCode, geometry, site, target, wanted, summarised)
+        super().__init__(self.code, facts)
+        self._target, self._wanted = target, wanted
+        sides: list[Side] = (
+            ["by_row", "by_key"] if self.keys and any(self.code.terms["by_key"]) else ["by_row"]
+        )
+        self._boxes = {own: self.boxes(own) for own in sides} if self.entries and self.rows else {}
+        self._allocators = []
+        for operand, buffer in self.code.gradients.items():
+            shape = facts.layout(operand)[0]
+            is_covered = self._boxes and self.keys and self.code.covers(operand, geometry, shape)
+            allocate = torch.empty if is_covered else torch.zeros
+            self._allocators.append(
+                partial(allocate, shape, dtype=buffer.dtype, device=self.device)
+            )
 
-        tiles = self.choose("backward", [self._gradient_dtype(p) for p in self.products])
-        due = {"by_row": any((*found.queries, found.score, found.sink))}
-        due["by_key"] = self.keys > 0 and any(self._sides["by_key"])
-        self.candidates = {own: tuning.fallbacks(tiles) for own in due if due[own]}
+    def run(self, operands: Tensors, summary: Tensor | None, seeds: Seeds) -> list[Tensor]:
+        out, stats, d_out, d_total = seeds
+        gradients = [allocate() for allocate in self._allocators]
+        extras = [stats[1] if d_total is None else d_total, stats.new_empty(3, *stats.shape[1:])]
+        tensors = [*operands, summary, out, stats, d_out, *extras, *gradients]
+        for own, boxes in self._boxes.items():
+            tiles = self.code.choose("backward", are_aligned(boxes, tensors))
+            launches = partial(self.launches, tensors, own, d_total is not None)
+            self.code.fallbacks(tiles, own).run(launches, self.device)
+        return [gradient.to(operand.dtype) for gradient, operand in zip(gradients, self._wanted)]
 
-    def run(self, tensors: Sequence[Tensor | None]) -> None:
-        if self.entries and self.rows:
-            for own, candidates in self.candidates.items():
-                launches = partial(self.launches, tensors, own)
-                run_first_that_fits(candidates, launches, self.geometry.device)
-
-    def launches(self, tensors: Sequence[Tensor | None], own: str, tiles: Tiles) -> list[Launch]:
-        by_row = own == "by_row"
-        count = -(-(self.rows if by_row else self.keys) // tiles.own)
-        wanted = [p for p, terms in zip(self.products, self._sides[own]) if terms]
-        sizes = [self.geometry.size(product.feature) for product in wanted]
+    def launches(
+        self, tensors: Sequence[Tensor | None], own: Side, has_d_total: bool, tiles: Tiles
+    ) -> list[Launch]:
+        programs, count, packed = self.tiling(own, tiles.own)
+        sizes = [size for size, terms in zip(self.code.sizes, self.code.terms[own]) if terms]
         parts = max([1, *(-(-size // min(padded(size), tiles.width)) for size in sizes)])
-        static = self._static(own, tiles, fp32_precision(self.module.target))
-        kernel = backward.row_gradients if by_row else backward.key_gradients
-        arguments = (self._arguments(tensors), count, static)
-        return [Launch(kernel, (self.entries * count, parts), arguments, tiles.options)]
+        static = self.code.static(own, tiles, fp32_precision(self._target), packed, has_d_total)
+        kernel = backward.row_gradients if own == "by_row" else backward.key_gradients
+        boxes = descriptors(self._boxes[own], tensors, tiles)
+        return [
+            Launch(
+                kernel,
+                (programs, parts),
+                (self.arguments(tensors), *boxes, count, static),
+                tiles.options,
+            )
+        ]
 
-    def _sum_dtype(self, operand: Operand, shape: Sequence[int]) -> torch.dtype:
-        """An entry of a small table, such as a relative bias, sums too many terms for float32."""
-        scored = any(term.load.value == operand for term in self._derivative.score)
-        long = self.entries * self.rows * self.keys >= _LONG_SUM * math.prod(shape)
-        return torch.float64 if scored and long else torch.float32
 
-    def _gradient_dtype(self, product: Product) -> torch.dtype:
+class BackwardCode(SiteCode):
+    """Its tensors: the operands, the summary, the four seeds, the rows' deltas, the gradients."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        site: Site,
+        target: Target,
+        wanted: tuple[Operand, ...],
+        summarised: bool,
+    ) -> None:
+        super().__init__(geometry, site, target, summarised)
+        self._derivative = found = d.derivative(self.site, frozenset(wanted))
+        # For each kernel, the terms that start from its sum for each product.
+        self.terms = {"by_row": (*found.queries, ()), "by_key": (*found.keys, found.value)}
+        self._define_inputs()
+        groups = self._groups()
+        # Each term's element, and the axes of the points that add to it.
+        self._places = [
+            (
+                term.load,
+                tuple(x for p in (self.b, *points) if p.field for x in p.nodes if x.op == Op.AXIS),
+            )
+            for _, terms, points in groups
+            for term in terms
+        ]
+        # The operands some element of which has several addends.
+        self.shared = {
+            place[0].value for place in self._places if not self.module.ask(self._is_alone, place)
+        }
+        self.gradients = {operand: self._define_gradient(operand) for operand in wanted}
+        for name, terms, points in groups:
+            if terms:
+                function = self.module.function(name, self.b, *points)
+                for term in terms:
+                    self._add(function, term, [point for point in points if point.masked])
+        self.source = self.module.source()
+        self._code, self.static = runtime.load(self.source), cache(self._make_static)
+
+    def covers(self, operand: Operand, geometry: Geometry, shape: Sequence[int]) -> bool:
+        """Whether every element of a gradient is stored. Ragged and hidden tiles are skipped."""
+        is_ragged = self.site.query_count is not None or self.site.key_count is not None
+        if is_ragged or operand in self.shared or self._is_scored(operand):
+            return False
+        stored = [
+            math.prod(map(geometry.size, axes)) for x, axes in self._places if x.value == operand
+        ]
+        return sum(stored) == math.prod(shape)
+
+    def tile_dtype(self, product: Product) -> torch.dtype:
         return product.dtype if product.dtype == self.site.dtype else torch.float32
 
-    def _make_static(self, own: str, tiles: Tiles, precision: str) -> Static:
+    def _is_scored(self, operand: Operand) -> bool:
+        return any(term.load.value == operand for term in self._derivative.score)
+
+    def _is_alone(self, facts: Facts, place: tuple[Expr, tuple[Expr, ...]]) -> bool:
+        (element, axes), ints = place, facts.geometry.ints
+        meetings = sum(not are_disjoint(element, other, ints) for other, _ in self._places)
+        tokens = [packed.token for packed in self.packings.values() if packed is not None]
+        return meetings == 1 and is_one_to_one(element, axes, facts.geometry, tokens)
+
+    def _sums_many(self, facts: Facts, operand: Operand) -> bool:
+        """An entry of a small table, such as a relative bias, sums too many terms for float32."""
+        scores = math.prod(
+            map(facts.geometry.size, (*self.site.batch, *self.site.rows, self.site.key))
+        )
+        return scores >= _LONG_SUM * math.prod(facts.layout(operand)[0])
+
+    def _define_gradient(self, operand: Operand) -> Operand:
+        dtype, position = torch.float32, self.site.operands.index(operand)
+        if operand not in self.shared and operand.dtype in HALVES:
+            dtype = operand.dtype
+        elif self._is_scored(operand) and self.module.ask(self._sums_many, operand):
+            dtype = torch.float64
+        return self.module.buffer(f"d {operand.name}", dtype, lambda g: g.shapes[position])
+
+    def _make_static(
+        self, own: Side, tiles: Tiles, precision: str, packed: bool, has_d_total: bool
+    ) -> Static:
+        code, found = self._code, self._derivative
         products = tuple(
             self.product(
-                self._code,
+                code,
                 n,
                 own,
                 tiles,
                 WANTED=bool(terms),
-                GRADIENT_DTYPE=_DTYPES[self._gradient_dtype(product)],
-                add_terms=getattr(self._code, f"add_{own}_{n}", None),
+                GRADIENT_DTYPE=_DTYPES[self.tile_dtype(product)],
+                add_terms=getattr(code, f"add_{own}_{n}", None),
             )
-            for n, (product, terms) in enumerate(zip(self.products, self._sides[own]))
+            for n, (product, terms) in enumerate(zip(self.products, self.terms[own]))
         )
-        rows, keys = (tiles.own, tiles.other) if own == "by_row" else (tiles.other, tiles.own)
         return Static(
-            self._code,
+            code,
             products=products,
-            ROWS=rows,
-            KEYS=keys,
-            WINDOW=tuning.WINDOW,
+            PRODUCTS=len(products),
+            PACKED=packed,
             PRECISION=precision,
             DOMINANT_WEIGHT=DOMINANT_WEIGHT,
-            SINK_TERMS=bool(self._derivative.sink),
-            SCORE_TERMS=bool(self._derivative.score),
-            **self.flags(),
+            HAS_D_TOTAL=has_d_total and own == "by_row",
+            SINK_TERMS=bool(found.sink),
+            SCORE_TERMS=bool(found.score),
+            VISITS_KEYS=any((*found.queries, found.score)),
+            **self.constants(code, own, tiles),
         )
 
     def _define_inputs(self) -> None:
-        site, module, ints = self.site, self.module, self.geometry.ints
+        site, module, b, r, single = self.site, self.module, self.b, self.r, torch.float32
         assert site.stats is not None
-        shape, index = site.stats.sizes(ints), site.stats.index
-        stats = module.buffer("stats", torch.float32, [2, *shape])
-        d_out = load(module.buffer("d_out", site.dtype, site.out.sizes(ints)), *site.out.index)
-        delta = module.buffer("delta", torch.float32, [2, *shape])
-        function = module.function("stats", self.b, self.r)
-        numbers = [load(buffer, half, *index) for buffer in (stats, delta) for half in (0, 1)]
-        spread = [f"primitives.spread({function(x)}, rows.exists)" for x in numbers]
-        function.returns(f"RowStats({', '.join(spread)})")
-        self.define_scores()
-        self.define_product(Product(site.feature, d_out, site.value, value_dtype(site)))
+        out = load(self.buffer("out", site.dtype, site.out), *site.out.index)
+        stats, index = self.buffer("stats", single, site.stats, 2), site.stats.index
+        d_out = load(self.buffer("d_out", site.dtype, site.out), *site.out.index)
+        d_total = load(self.buffer("d_total", single, site.stats), *index)
+        derived = self.buffer("derived", single, site.stats, 3)
+        halves = [load(stats, n, *index) for n in range(2)]
+        thirds = [load(derived, n, *index) for n in range(3)]
+        for name, kind, numbers in (
+            ("forward_stats", "", [d_total]),
+            ("stats", "RowStats", thirds),
+        ):
+            function = module.function(name, b, r)
+            spread = [f"primitives.spread({function(x)}, rows.exists)" for x in (*halves, *numbers)]
+            function.returns(f"{kind}({', '.join(spread)})")
+        found = [given(name) for name in ("inverse", "delta", "dominant_delta")]
+        function = module.function("store_stats", b, r, supplied(*found))
+        for place, number in zip(thirds, found):
+            function.store(place, number)
+        self.define_tile("result", r, Product(site.feature, out, site.value, single), out)
+        self.define_scores(site.score, self.seen.unmasked_score)
+        self.products.append(Product(site.feature, d_out, site.value, value_dtype(site)))
+        self.define_products("by_row", "by_key")
+        found_d = self._derivative
+        for name, d_dots in (
+            ("d_dots", found_d.d_dots),
+            ("unmasked_d_dots", found_d.unmasked_d_dots),
+        ):
+            function = module.function(name, b, r, self.k, self._seeds)
+            function.returns([function.tile(x, single) for x in d_dots])
 
-    def _define_cotangents(self) -> None:
-        found, b, r, k = self._derivative, self.b, self.r, self.k
-        seeds = supplied(*self.site.products, given("d_weights"), d.D_SCORE, d.D_WEIGHT)
-        for name, d_dots in (("d_dots", found.d_dots), ("unmasked_d_dots", found.unmasked_d_dots)):
-            function = self.module.function(name, b, r, k, seeds)
-            function.returns([function.tile(x, torch.float32) for x in d_dots])
-        self._define_terms("add_score_terms", found.score, r, k, seeds)
-        self._define_terms("add_sink_terms", found.sink, r, supplied(d.D_SINK))
-        for n, product in enumerate(self.products):
-            f, is_value = Point("features", (product.feature,)), n == len(self.site.products)
-            by_row, by_key = (self._sides[own][n] for own in ("by_row", "by_key"))
-            seed = d.D_VALUE if is_value else d.D_KEY
-            self._define_terms(f"add_by_row_{n}", by_row, r, f, supplied(d.D_QUERY))
-            self._define_terms(f"add_by_key_{n}", by_key, self.stored, f, supplied(seed))
+    @property
+    def _seeds(self) -> Point:
+        return supplied(*self.site.products, given("d_weights"), d.D_SCORE, d.D_WEIGHT)
 
-    def _define_terms(self, name: str, terms: Sequence[Term], *points: Point) -> None:
-        """The masked points are the dimensions of the tile, in order."""
-        if terms:
-            function = self.module.function(name, self.b, *points)
-            for term in terms:
-                self._add(function, term, [point for point in points if point.masked])
+    def _groups(self) -> list[tuple[str, Sequence[Term], list[Point]]]:
+        """The functions that add terms. The masked points are a tile's dimensions, in order."""
+        found, r = self._derivative, self.r
+        groups: list[tuple[str, Sequence[Term], list[Point]]] = [
+            ("add_score_terms", found.score, [r, self.k, self._seeds]),
+            ("add_sink_terms", found.sink, [r, supplied(d.D_SINK)]),
+        ]
+        for n, (product, by_row, by_key) in enumerate(zip(self.products, *self.terms.values())):
+            f = Point("features", (product.feature,))
+            seed = d.D_VALUE if n == len(self.site.products) else d.D_KEY
+            groups.append((f"add_by_row_{n}", by_row, [r, f, supplied(d.D_QUERY)]))
+            groups.append((f"add_by_key_{n}", by_key, [self.stored, f, supplied(seed)]))
+        return groups
 
     def _add(self, function: Function, term: Term, dimensions: Sequence[Point]) -> None:
-        place = load(self._gradients[term.load.value], *term.load.args)
+        place = load(self.gradients[term.load.value], *term.load.args)
         mask = function.exists()
         amount = function.let(f"tl.where({mask}, {function(term.amount)}, 0.0)")
         for dim, point in enumerate(dimensions):
@@ -190,14 +267,7 @@ class Backward(SiteCode):
                 amount = function.let(f"tl.sum({amount}, {dim}, keep_dims=True)")
                 mask = function.let(f"tl.max({mask}.to(tl.int32), {dim}, keep_dims=True) != 0")
         address = f"primitives.spread({function.address(place)}, {mask})"
-        axes = [x for point in (self.b, *dimensions) for x in point.nodes if x.op == Op.AXIS]
-        if self._is_alone(term.load, axes):
-            function.do(f"tl.store({address}, {amount}, {mask})")
-        else:
-            self.uses_atomics = True
+        if term.load.value in self.shared:
             function.do(f'tl.atomic_add({address}, {amount}, {mask}, sem="relaxed")')
-
-    def _is_alone(self, element: Expr, axes: Sequence[Expr]) -> bool:
-        geometry = self.module.geometry
-        meetings = sum(not are_disjoint(element, other, geometry.ints) for other in self._loads)
-        return meetings == 1 and is_one_to_one(element, axes, geometry)
+        else:
+            function.do(f"tl.store({address}, {amount}, {mask})")

@@ -3,21 +3,48 @@
 import hashlib
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
 from attnfuse.compat.faults import triton_interpreter
-from attnfuse.ir.expr import Operand
+from attnfuse.ir.expr import Expr, Operand
 from attnfuse.kernels import cache as disk
+from attnfuse.kernels.geometry import Geometry
+from attnfuse.kernels.lowering import Unavailable
 from attnfuse.kernels.triton.device import parts, primitives
+from attnfuse.kernels.triton.facts import Facts
 from attnfuse.kernels.triton.printer import FP8, Module
+
+_MOST_TEXTS = 8  # kept for one program
+
+
+class Printed(Protocol):
+    module: Module
+
+
+Code = TypeVar("Code", bound=Printed)
+
+
+def printed(make: Callable[..., Code], geometry: Geometry, *what: Any) -> tuple[Code, Facts]:
+    """`make(geometry, *what)`, unless what it made for another geometry serves this one too."""
+    known = _printed_before(make, *what)
+    for code in known:
+        if facts := code.module.facts_if_valid(geometry):
+            return code, facts
+    code = make(geometry, *what)
+    known[:] = [code, *known[: _MOST_TEXTS - 1]]
+    return code, Facts(geometry, code.module.tensors)
+
+
+@lru_cache(maxsize=1024)
+def _printed_before(*key: Any) -> list[Any]:
+    return []
 
 
 def digest(text: str) -> str:
@@ -69,14 +96,18 @@ def _describe(member: Any) -> str:
 class SlotFiller:
     """Fills a module's tuple `args` from the operands and then the buffers, in their order."""
 
-    def __init__(self, module: Module) -> None:
-        positions = {operand: n for n, operand in enumerate(module.layouts)}
-        self._template: list[Any] = list(module.arguments) or [0]
-        self._tensors = [
-            (slot, positions[item], item.dtype in FP8)
-            for slot, item in enumerate(module.arguments)
-            if isinstance(item, Operand)
-        ]
+    def __init__(self, module: Module, facts: Facts) -> None:
+        self._template: list[Any] = [0] * max(len(module.slots), 1)
+        self._tensors = []
+        positions = {tensor.name: n for n, tensor in enumerate(module.tensors)}
+        for slot, filling in enumerate(module.slots):
+            if isinstance(filling, Operand):
+                self._tensors.append((slot, positions[filling.name], filling.dtype in FP8))
+            elif isinstance(filling, Expr):
+                self._template[slot] = filling.value
+            else:
+                question, subjects = filling
+                self._template[slot] = question(facts, *subjects)
 
     def __call__(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         arguments = self._template.copy()
@@ -86,13 +117,13 @@ class SlotFiller:
         return tuple(arguments)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Launch:
     """A kernel call as a value, so that it can also be compiled for a GPU that is not there."""
 
     kernel: Any
     grid: tuple[int, ...]
-    arguments: tuple[Tensor | Static | tuple[Any, ...] | int | None, ...]
+    arguments: tuple[Any, ...]
     tuning: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -103,8 +134,33 @@ class Launch:
 
 
 def run(launches: Sequence[Launch], device: torch.device) -> None:
-    for launch in launches:
-        with (
-            triton_interpreter.mended() if triton_interpreter.ACTIVE else torch.cuda.device(device)
-        ):
-            launch.kernel[launch.grid](*launch.arguments, **launch.options)
+    """A kernel that cannot be built raises `Unavailable`, and has written nothing."""
+    if triton_interpreter.ACTIVE:
+        for launch in launches:
+            with triton_interpreter.mended():
+                launch.kernel[launch.grid](*launch.arguments, **launch.options)
+    elif device.index is None or device.index == torch.cuda.current_device():
+        for launch in launches:
+            _run_compiled(launch)
+    else:
+        with torch.cuda.device(device):
+            run(launches, device)
+
+
+def _run_compiled(launch: Launch) -> None:
+    try:
+        launch.kernel.run(*launch.arguments, grid=launch.grid, warmup=False, **launch.options)
+    except Exception:
+        # The compiler's passes raise RuntimeError, as a failed launch does. Building alone tells.
+        try:
+            build(launch)[launch.grid]  # indexing loads the binary, which checks that it fits
+        except Exception as error:
+            reason = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            name = launch.kernel.fn.__name__
+            raise Unavailable(f"Triton cannot build the kernel `{name}`: {reason}") from error
+        raise
+
+
+def build(launch: Launch) -> Any:
+    """The launch's binary."""
+    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)

@@ -1,28 +1,33 @@
 """The generated functions and constants that a site's forward and backward kernels share."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from triton.runtime.errors import OutOfResources
 
 from attnfuse.ir.build import exact_in, load
-from attnfuse.ir.expr import ONE, ZERO, Expr, apply, const
+from attnfuse.ir.expr import ONE, ZERO, Expr, Operand, apply, const
 from attnfuse.ir.primitives import Op
-from attnfuse.ir.program import KEY_TILE, SUMMARY_ROWS, Site, flat_index
+from attnfuse.ir.program import KEY_TILE, SUMMARY_ROWS, Layout, Site, flat_index
+from attnfuse.ir.transforms.packing import Packing, packing
+from attnfuse.ir.transforms.temperature import merge_factors
 from attnfuse.ir.transforms.visibility import MARGIN, visibility
-from attnfuse.ir.traversal import find, walk
+from attnfuse.ir.traversal import find, substitute, walk
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.kernels.lowering import Unavailable
-from attnfuse.kernels.triton import runtime, tuning
-from attnfuse.kernels.triton.printer import NARROW, Module, Point, batch_entry, extent, supplied
-from attnfuse.kernels.triton.runtime import Launch, Static
+from attnfuse.kernels.triton import tuning
+from attnfuse.kernels.triton.descriptors import WIDEST, Box
+from attnfuse.kernels.triton.facts import Facts
+from attnfuse.kernels.triton.fallback import Fallbacks
+from attnfuse.kernels.triton.printer import Module, Point, batch_entry, extent, supplied
+from attnfuse.kernels.triton.runtime import Static
 from attnfuse.kernels.triton.target import Target
 from attnfuse.kernels.triton.tuning import Tiles, padded
 
+Side = Literal["by_row", "by_key"]
+OTHER: dict[Side, Side] = {"by_row": "by_key", "by_key": "by_row"}
 HALVES = (torch.float16, torch.bfloat16)  # fp8 fits both, and converts directly to the first
 
 
@@ -59,16 +64,15 @@ def clamped(x: Expr, size: Expr) -> Expr:
 class SiteCode:
     """The summary is the first buffer after the operands, whether or not there is one."""
 
-    def __init__(self, site: Site, geometry: Geometry, target: Target, summarised: bool) -> None:
-        self.site, self.geometry, self.summarised = site, geometry, summarised
-        self.module = module = Module(site.operands, geometry, target)
-        self.seen = seen = visibility(site)
-        self.entries, self.rows, self.keys = (
-            math.prod(map(geometry.size, axes)) for axes in (site.batch, site.rows, [site.key])
-        )
-        if max(self.entries, self.rows, self.keys) >= NARROW:
-            raise Unavailable("an axis of this attention is too long for the Triton kernels")
-        self.products: list[Product] = []
+    def __init__(self, geometry: Geometry, site: Site, target: Target, summarised: bool) -> None:
+        self.site = site = merge_factors(site)
+        self.summarised, self.seen = summarised, visibility(site)
+        self.module = module = Module(site.operands, geometry, target, _lengths(site))
+        self.products = [Product.of(product, site.dtype) for product in site.products]
+        # For a kernel that keeps this side: how it is packed, and what TMA can fetch of the other.
+        self.packings: dict[Side, Packing | None] = {}
+        self.boxes: dict[Side, list[Box]] = {}
+        self.fallbacks = cache(lambda tiles, own: Fallbacks(tiles))
 
         self.b = b = batch_entry(site.batch)
         self.r, self.k = r, k = Point("rows", site.rows), Point("keys", (site.key,))
@@ -77,63 +81,86 @@ class SiteCode:
         module.define_entry(site.batch, *_counts(site))
         module.define_positions("rows", site.rows, b)
         module.define("lookups", [b, k], lookups or [ZERO])
-        module.define(
-            "bounds", [b, r], [clamped(x, site.key.size) for x in (seen.first, seen.stop)]
-        )
-        module.define("clearance", [b], const(seen.ceiling + MARGIN))
+        bounds = [clamped(x, site.key.size) for x in (self.seen.first, self.seen.stop)]
+        module.define("bounds", [b, r], bounds)
+        module.define("clearance", [b], const(self.seen.ceiling + MARGIN))
         module.define("sink", [b, r], const(-math.inf) if site.sink is None else site.sink)
         module.define("weight", [b, r, k], site.weight)
         self._define_summary()
 
-    def define_scores(self) -> None:
-        for product in self.site.products:
-            self.define_product(Product.of(product, self.site.dtype))
+    def size(self, feature: Expr) -> int:
+        return self.module.ask(Facts.number, feature.size)
+
+    def buffer(self, name: str, dtype: torch.dtype, layout: Layout, *outer: int) -> Operand:
+        return self.module.buffer(name, dtype, lambda g: [*outer, *layout.sizes(g.ints)])
+
+    def define_scores(self, score: Expr, unmasked_score: Expr) -> None:
         points = [self.b, self.r, self.k, supplied(*self.site.products)]
-        for name, score in (
-            ("score", self.site.score),
-            ("unmasked_score", self.seen.unmasked_score),
-        ):
-            self.module.define(name, points, score)
+        self.module.define("score", points, score)
+        self.module.define("unmasked_score", points, unmasked_score)
 
-    def define_tile(
-        self, name: str, point: Point, feature: Expr, x: Expr, dtype: torch.dtype
-    ) -> None:
-        function = self.module.function(name, self.b, point, Point("features", (feature,)))
-        function.returns(function.tile(x, dtype))
+    def define_tile(self, name: str, point: Point, product: Product, x: Expr) -> None:
+        function = self.module.function(name, self.b, point, Point("features", (product.feature,)))
+        function.returns(function.tile(x, product.dtype))
 
-    def define_product(self, product: Product) -> None:
-        n, feature, dtype = len(self.products), product.feature, product.dtype
-        self.define_tile(f"by_row_{n}", self.r, feature, product.by_row, dtype)
-        self.define_tile(f"by_key_{n}", self.stored, feature, product.by_key, dtype)
-        self.products.append(product)
+    def define_products(self, *kept: Side) -> None:
+        """Each product's two sides, for kernels that keep these. The last is that of the values."""
+        self.sizes = [self.size(product.feature) for product in self.products]
+        for n, product in enumerate(self.products):
+            self.define_tile(f"by_row_{n}", self.r, product, product.by_row)
+            self.define_tile(f"by_key_{n}", self.stored, product, product.by_key)
+        for own in kept:
+            self._define_packing(own)
+            self._define_boxes(own)
+        if any(self.packings.values()):
+            self.module.define(
+                "sequences", [], [self.site.batch[0].size, extent(self.site.batch[1:])]
+            )
 
-    def choose(self, work: tuning.Work, dtypes: Sequence[torch.dtype]) -> Tiles:
-        site, size = self.site, self.geometry.size
-        widths = [sum(padded(size(dot.args[0])) for dot in site.products), size(site.feature)]
+    def choose(self, work: tuning.Work, tma: bool) -> Tiles:
+        name = tuning.entry_name(work, *self._widest_and_half)
+        return tuning.choose(self.module.target.architecture, name, tma, self._has_extra_tiles)
+
+    @cached_property
+    def _widest_and_half(self) -> tuple[int, bool]:
+        widest = max(sum(map(padded, self.sizes[:-1])), self.sizes[-1])
+        return widest, all(self.tile_dtype(product) in HALVES for product in self.products)
+
+    @cached_property
+    def _has_extra_tiles(self) -> bool:
+        site = self.site
         pointwise = walk(site.score, site.weight, stop=lambda node: node.op in (Op.DOT, Op.LOAD))
-        extra_tiles = len(site.products) > 1 or any(
+        return len(site.products) > 1 or any(
             node.op in (Op.LOAD, Op.RANDOM) and site.key in node.axes for node in pointwise
         )
-        half = torch.float32 not in dtypes
-        return tuning.choose(self.module.target.architecture, work, max(widths), half, extra_tiles)
 
-    def product(self, code: ModuleType, n: int, own: str, tiles: Tiles, **more: Any) -> Static:
+    def tile_dtype(self, product: Product) -> torch.dtype:
+        """The widest type in which the kernels multiply this product's sides."""
+        return product.dtype
+
+    def product(self, code: ModuleType, n: int, own: Side, tiles: Tiles, **more: Any) -> Static:
         """What the device code knows of a product, in a kernel that keeps the side `own`."""
-        size = self.geometry.size(self.products[n].feature)
-        other = "by_key" if own == "by_row" else "by_row"
+        size, fetch = self.sizes[n], getattr(code, f"fetch_{OTHER[own]}_{n}", None)
+        streamed = padded(size) > min(tiles.step, tiles.width)
         return Static(
             own=getattr(code, f"{own}_{n}"),
-            other=getattr(code, f"{other}_{n}"),
+            other=getattr(code, f"{OTHER[own]}_{n}"),
+            fetch=fetch,
+            FETCHED=tiles.tma and fetch is not None and not streamed,
             SIZE=size,
-            STREAMED=padded(size) > min(tiles.step, tiles.width),
+            STREAMED=streamed,
             STEP=min(padded(size), tiles.step, tiles.width),
             WIDTH=min(padded(size), tiles.width),
             **more,
         )
 
-    def flags(self) -> dict[str, Any]:
+    def constants(self, code: ModuleType, own: Side, tiles: Tiles) -> dict[str, Any]:
+        rows, keys = (tiles.own, tiles.other) if own == "by_row" else (tiles.other, tiles.own)
         return {
-            "PRODUCTS": len(self.products),
+            "earlier": getattr(code, f"earlier_{own}", None),
+            "ROWS": rows,
+            "KEYS": keys,
+            "WINDOW": tuning.WINDOW,
             "SUMMARISED": self.summarised,
             # Whether a tile is full depends on all its rows, so an invariant site has none.
             "HAS_FULL_TILES": (self.summarised or self.seen.summary is None)
@@ -142,29 +169,59 @@ class SiteCode:
             "WEIGHTED": self.site.weight is not ONE,
         }
 
+    def axes(self, side: Side) -> tuple[Expr, ...]:
+        return self.site.rows if side == "by_row" else (self.site.key,)
+
+    def _define_packing(self, own: Side) -> None:
+        axes, batch = self.axes(own), self.site.batch
+        self.packings[own] = packed = packing(self.site, axes[0]) if axes else None
+        if packed is not None:
+            function = self.module.function(f"earlier_{own}", "index")
+            function.unflatten(batch[:1])
+            lanes = clamped(packed.before, packed.total) * extent(axes[1:])
+            function.returns(function(lanes))
+
+    def _define_boxes(self, own: Side) -> None:
+        """A kernel takes two descriptors, as the last of `args`: of the first product and the last.
+        What lies past a ragged batch's count may be NaN, so that needs masked loads."""
+        site, other, self.boxes[own] = self.site, OTHER[own], []
+        if site.query_count is not None or site.key_count is not None or not self.axes(other):
+            return
+        axis, *inner = self.axes(other)
+        if any(self.size(one) != 1 for one in inner):
+            return
+        boxes = {}
+        for n in (0, len(self.products) - 1):
+            product = self.products[n]
+            element = substitute(getattr(product, other), dict.fromkeys(inner, ZERO))
+            box = Box.of(element, axis, product.feature)
+            if box is None or element.value.dtype != product.dtype or self.sizes[n] > WIDEST:
+                return
+            boxes[n] = box
+        for slot, (n, box) in enumerate(boxes.items(), -2):
+            function = self.module.function(f"fetch_{other}_{n}", self.b, "start")
+            at = [f"{function(box.element.args[dim])}.to(tl.int32)" for dim in box.outer]
+            function.returns(f"args[{slot}].load([{', '.join([*at, 'start', '0'])}])")
+        self.boxes[own] = list(boxes.values())
+
     def _define_summary(self) -> None:
         summary = self.seen.summary
-        shape = [] if summary is None else summary.shape(self.geometry.ints)
-        buffer = self.module.buffer("summary", torch.uint8, shape)
+        buffer = self.module.buffer(
+            "summary", torch.uint8, lambda g: [] if summary is None else summary.shape(g.ints)
+        )
         if summary is not None and self.summarised:
-            rows = extent(summary.rows)
-            block = flat_index(summary.rows) // ((rows + (SUMMARY_ROWS - 1)) // SUMMARY_ROWS)
+            share = (extent(summary.rows) + (SUMMARY_ROWS - 1)) // SUMMARY_ROWS
+            block = flat_index(summary.rows) // share
             entry = load(buffer, flat_index(summary.batch), block, summary.key // KEY_TILE)
             self.module.define("summary", [self.b, self.r, self.k], entry)
 
 
-def run_first_that_fits(
-    candidates: list[Tiles], launches: Callable[[Tiles], Sequence[Launch]], device: torch.device
-) -> None:
-    """Tiles that want too much shared memory fail before they run, and leave the list."""
-    while True:
-        left = candidates.copy()  # another thread may be doing the same
-        try:
-            return runtime.run(launches(left[0]), device)
-        except OutOfResources:
-            if len(left) == 1:
-                raise
-            candidates[:] = left[1:]
+def _lengths(site: Site) -> set[Expr]:
+    """A ragged batch's parameters, which change at every step, less those that shape its heads."""
+    if site.query_count is None and site.key_count is None:
+        return set()
+    inner = [*site.batch[1:], *site.rows[1:], site.feature, *(p.args[0] for p in site.products)]
+    return set(find(Op.PARAM, *site.expressions)) - set(find(Op.PARAM, *inner))
 
 
 def _counts(site: Site) -> list[Expr]:

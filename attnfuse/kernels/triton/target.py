@@ -1,7 +1,7 @@
 """What the lowering needs to know about the device."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 
@@ -20,6 +20,10 @@ class Target:
     @property
     def interpreted(self) -> bool:
         return self.architecture == "interpreter"
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.architecture.startswith("sm_")
 
 
 def target_for(program: Program, device: torch.device) -> Target:
@@ -47,10 +51,11 @@ def _gpu(device: torch.device) -> Target:
 
 def fp32_precision(target: Target) -> str:
     """Triton would default to tf32, which PyTorch uses only when the user allows it."""
-    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allowed and target.architecture.startswith("sm_") else "ieee"
+    allowed = target.is_nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed else "ieee"
 
 
+@lru_cache(maxsize=1024)
 def _uses_bf16(program: Program) -> bool:
     dtypes = [node.value.dtype for node in program.loads]
     dtypes += [program.dtype] if isinstance(program, Site) else []

@@ -1,10 +1,12 @@
 """Tile sizes, warps and stages for each architecture.
 
 The entries are chosen from compiler output, to fit shared memory without spilling. They have not
-been timed.
+been timed. Those in `tiles.json`, which `make gpu` measures, take their place.
 """
 
+import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 Work = Literal["prefill", "decode", "backward"]
@@ -22,6 +24,7 @@ class Tiles:
     width: int = 256  # wider results are shared between programs
     # A thread's limit, on NVIDIA. Left to itself, ptxas spills to fit more programs on a processor.
     registers: int | None = 255
+    tma: bool = False  # whether the other tiles are fetched by descriptors
 
     @property
     def options(self) -> dict[str, int]:
@@ -54,7 +57,7 @@ _HOPPER: dict[Work, _Row] = {
     "decode": _DECODE,
     "backward": (Tiles(64, 32, 4, 3), Tiles(128, 32, 8, 3), *_BACKWARD_WIDE),
 }
-TABLES: dict[str, dict[Work, _Row]] = {
+_ROWS: dict[str, dict[Work, _Row]] = {
     "sm_80": _AMPERE,
     "sm_90": _HOPPER,
     "sm_100": _AMPERE,
@@ -66,22 +69,51 @@ TABLES: dict[str, dict[Work, _Row]] = {
     # The interpreter's time goes by the number of operations, whatever their size.
     "interpreter": dict.fromkeys(_AMPERE, (Tiles(64, 64, 4, 1),) * 5),
 }
+_COLUMNS = ("64", "128", "256", "wider", "float32")
+# By architecture, and then by a name such as "prefill 128" or "prefill 128 tma".
+TABLES = {
+    architecture: {
+        f"{work} {column}": tiles for work in rows for column, tiles in zip(_COLUMNS, rows[work])
+    }
+    for architecture, rows in _ROWS.items()
+}
+# With no addresses to keep in registers, some tiles can be larger.
+TABLES["sm_90"] |= {
+    "prefill 64 tma": Tiles(64, 128, 4, 3, tma=True),
+    "prefill 128 tma": Tiles(128, 128, 8, 3, tma=True),
+    "prefill 256 tma": Tiles(128, 32, 8, 2, tma=True),
+    "backward 64 tma": Tiles(64, 64, 4, 3, tma=True),
+    "backward 128 tma": Tiles(128, 64, 8, 3, tma=True),
+}
+TABLES["interpreter"] |= {
+    f"{work} {column} tma": Tiles(64, 64, 4, 1, tma=True)
+    for work in ("prefill", "backward")
+    for column in ("64", "128", "float32")
+}
+for _architecture, _measured in json.loads(
+    Path(__file__).with_name("tiles.json").read_text()
+).items():
+    TABLES[_architecture] |= {name: Tiles(**fields) for name, fields in _measured.items()}
 
 
 def padded(size: int) -> int:
     return max(SMALLEST, 1 << (size - 1).bit_length())
 
 
-def choose(architecture: str, work: Work, head_size: int, half: bool, extra_tiles: bool) -> Tiles:
+def entry_name(work: Work, head_size: int, half: bool) -> str:
+    return f"{work} {_COLUMNS[sum(head_size > limit for limit in (64, 128, 256)) if half else 4]}"
+
+
+def choose(architecture: str, name: str, tma: bool, extra_tiles: bool) -> Tiles:
     """With `extra_tiles`, more than scores is alive: a bias, dropout, a second product."""
-    column = sum(head_size > limit for limit in (64, 128, 256)) if half else 4
-    tiles = TABLES[architecture][work][column]
+    table = TABLES[architecture]
+    tiles = table.get(f"{name} tma", table[name]) if tma else table[name]
     return replace(tiles, other=min(tiles.other, 32)) if extra_tiles else tiles
 
 
 def fallbacks(tiles: Tiles) -> list[Tiles]:
     """These tiles, then ever smaller ones for a device or a program that they do not fit."""
-    shallow = replace(tiles, stages=min(tiles.stages, 2), other=min(tiles.other, 32))
+    shallow = replace(tiles, stages=min(tiles.stages, 2), other=min(tiles.other, 32), tma=False)
     least = Tiles(SMALLEST, SMALLEST, 4, 1, step=SMALLEST, width=64, registers=tiles.registers)
     return list(dict.fromkeys([tiles, shallow, replace(shallow, stages=1), least]))
 

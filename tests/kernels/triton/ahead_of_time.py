@@ -23,6 +23,7 @@ from attnfuse.ir.transforms.scales import unscaled
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels import triton as lowering
 from attnfuse.kernels.geometry import bind
+from attnfuse.kernels.lowering import Seeds
 from attnfuse.kernels.triton import runtime
 from attnfuse.kernels.triton.target import Target
 from tests.kernels.triton.jobs import JOBS
@@ -66,13 +67,12 @@ def _call_site(site, geometry, tensors, backward):
     if not backward:
         return lowering.attention(site, geometry)(tensors, summary, out, stats)
     wanted = {o: t for o, t in zip(site.operands, tensors) if t.is_floating_point()}
-    results = [stats.new_empty(t.shape) for t in wanted.values()]
     gradients = lowering.gradients(site, geometry, tuple(wanted))
-    return gradients(tensors, summary, stats, out, stats, results)
+    return gradients(tensors, summary, Seeds(out, stats, out, stats[1]))
 
 
 def describe(launch):
-    binary = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+    binary = runtime.build(launch)
     code = binary.asm["ptx" if "ptx" in binary.asm else "amdgcn"]
     buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", binary.asm["ttgir"])
     return {

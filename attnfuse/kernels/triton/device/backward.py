@@ -1,7 +1,11 @@
 """Gradients, recomputed from the stats. `ir/transforms/derivative.py` gives the formulas.
 
 One kernel keeps a tile of rows and the other a tile of keys, so each sums in registers. In both,
-the last product is d_out . value, and the second grid axis picks a part of the features.
+the last product is d_out . value, and the second grid axis picks a part of the features. The
+first also finds each row's deltas, and leaves them for the second.
+
+A tile counts as full only if all its rows are *ordinary*: they have keys, and no key takes all the
+weight. The tests for the other rows are then left out with the mask.
 """
 
 import triton
@@ -9,25 +13,56 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from attnfuse.kernels.triton.device import traversal
-from attnfuse.kernels.triton.device.parts import Resident, RowStats, TileRange
+from attnfuse.kernels.triton.device.parts import Positions, Resident, RowStats, TileRange
 from attnfuse.kernels.triton.device.primitives import exp
-from attnfuse.kernels.triton.device.traversal import along, needs_hidden_keys, page_ids
+from attnfuse.kernels.triton.device.traversal import (
+    HIDDEN,
+    PARTIAL,
+    along,
+    features,
+    needs_hidden_keys,
+    page_ids,
+)
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def row_gradients(args: tl.tuple, tiles: tensor, P: constexpr) -> None:
+def row_gradients(
+    args: tl.tuple, key_boxes: tensor, value_boxes: tensor, tiles: tensor, P: constexpr
+) -> None:
     """The gradients of what the queries, the sink, the score and the weight load."""
-    entry, first_row = traversal.own_rows(args, tiles, P)
-    if first_row >= entry.row_count:
+    entry, tile = traversal.own_tile(args + (key_boxes, value_boxes), tiles, P.ROWS, True, P)
+    if tile * P.ROWS >= entry.row_count:
         return
-    row = first_row + tl.arange(0, P.ROWS)
-    rows, own = P.rows(entry, row), traversal.keep(entry, P.rows(entry, row[:, None]), P)
-    stats = P.stats(entry, own.lanes)
-    if P.SINK_TERMS and tl.program_id(1) == 0:
-        top, total, delta, _ = P.stats(entry, rows)
-        share = tl.where(total > 0, tl.div_rn(exp(P.sink(entry, rows) - top), total), 0.0)
-        P.add_sink_terms(entry, rows, (-share * delta,))
+    row = tile * P.ROWS + tl.arange(0, P.ROWS)
+    own = traversal.keep(entry, P.rows(entry, row[:, None]), P)
+    stats = _row_stats(own, P.products[P.PRODUCTS - 1], P)
+    if tl.program_id(1) == 0:
+        P.store_stats(entry, own.lanes, (stats.inverse, stats.delta, stats.dominant_delta))
+        if P.SINK_TERMS:
+            share = tl.div_rn(exp(P.sink(entry, own.lanes) - stats.top), stats.total)
+            P.add_sink_terms(
+                entry, own.lanes, (-tl.where(stats.total > 0, share, 0.0) * stats.delta,)
+            )
+    if P.VISITS_KEYS:
+        _deliver(own, _over_all_keys(own, P.rows(entry, row), stats, P), P)
 
+
+@triton.jit
+def _row_stats(own: Resident, X: constexpr, P: constexpr) -> RowStats:
+    top, total, d_total = P.forward_stats(own.entry, own.lanes)
+    dominant_delta = -d_total * total if P.HAS_D_TOTAL else tl.zeros_like(total)
+    delta = dominant_delta
+    for start in tl.static_range(0, X.SIZE, X.STEP):
+        part = features(start, X.SIZE, X.STEP)
+        d_out = X.own(own.entry, own.lanes, part).to(tl.float32)
+        delta += tl.sum(d_out * P.result(own.entry, own.lanes, part), 1, keep_dims=True)
+    return RowStats(top, total, 1.0 / total, delta, dominant_delta)
+
+
+@triton.jit
+def _over_all_keys(own: Resident, rows: Positions, stats: RowStats, P: constexpr) -> tl.tuple:
+    entry = own.entry
+    is_ordinary = tl.min((~own.lanes.exists | (stats.total > 1)).to(tl.int32)) != 0
     left, unmasked = traversal.key_tiles(entry, rows, P)
     sees_hidden = needs_hidden_keys(entry, own.lanes, stats.top, P)
     if P.GOES_BACK and tl.max(sees_hidden.to(tl.int32)) != 0:
@@ -36,16 +71,19 @@ def row_gradients(args: tl.tuple, tiles: tensor, P: constexpr) -> None:
     while left.start < left.stop:
         full, partial = traversal.next_key_run(own, left, unmasked, sees_hidden, P)
         if P.HAS_FULL_TILES:
-            sums = _over_keys(own, stats, sums, full, True, P)
+            partial = TileRange(tl.where(is_ordinary, full.stop, full.start), partial.stop)
+            sums = _over_keys(own, stats, sums, TileRange(full.start, partial.start), True, P)
         sums = _over_keys(own, stats, sums, partial, False, P)
         left = TileRange(partial.stop, left.stop)
-    _deliver(own, sums, P)
+    return sums
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def key_gradients(args: tl.tuple, tiles: tensor, P: constexpr) -> None:
+def key_gradients(
+    args: tl.tuple, query_boxes: tensor, d_out_boxes: tensor, tiles: tensor, P: constexpr
+) -> None:
     """The gradients of what the keys and values load. Its tiles are [keys, rows]."""
-    entry, tile = P.entry(args, tl.program_id(0) // tiles), tl.program_id(0) % tiles
+    entry, tile = traversal.own_tile(args + (query_boxes, d_out_boxes), tiles, P.KEYS, False, P)
     if tile * P.KEYS >= entry.key_count:
         return
     key = tile * P.KEYS + tl.arange(0, P.KEYS)[:, None]
@@ -55,8 +93,12 @@ def key_gradients(args: tl.tuple, tiles: tensor, P: constexpr) -> None:
     while left.start < left.stop:
         window = left.start + tl.arange(0, P.WINDOW)[None, :]
         rows = P.rows(entry, window * P.ROWS + tl.arange(0, P.ROWS)[:, None])
-        sees_hidden = needs_hidden_keys(entry, rows, P.stats(entry, rows).top, P)
-        kinds = traversal.classify(entry, rows, tile, sees_hidden, P)
+        stats = P.stats(entry, rows)
+        kinds = traversal.classify(
+            entry, rows, tile, needs_hidden_keys(entry, rows, stats.top, P), P
+        )
+        is_ordinary = tl.min((rows.exists & (stats.total > 1)).to(tl.int32), 0) != 0
+        kinds = tl.where((kinds == HIDDEN) | is_ordinary, kinds, PARTIAL)
         full, partial = traversal.first_run(kinds, left, P)
         if P.HAS_FULL_TILES:
             sums = _over_rows(own, sums, full, True, P)
@@ -76,7 +118,7 @@ def _over_keys(
         keys = along(key[None, :], entry.key_count, FULL, ())
         stored = along(key[:, None], entry.key_count, FULL, pages)
         pages = page_ids(entry, tile + 1, P)
-        products, sides = traversal.multiply(own, stored, P)
+        products, sides = traversal.multiply(own, stored, tile * P.KEYS, P)
         d_products, seeds = _cotangents((entry, own.lanes, keys), products, stats, FULL, P)
         if P.SCORE_TERMS and tl.program_id(1) == 0:
             P.add_score_terms(entry, own.lanes, keys, seeds)
@@ -90,8 +132,11 @@ def _over_rows(
 ) -> tl.tuple:
     for tile in range(tiles.start, tiles.stop):
         row = tile * P.ROWS + tl.arange(0, P.ROWS)
-        rows = P.rows(own.entry, row[None, :])
-        products, sides = traversal.multiply(own, P.rows(own.entry, row[:, None]), P)
+        rows, stored = P.rows(own.entry, row[None, :]), P.rows(own.entry, row[:, None])
+        if FULL:
+            rows = Positions(tl.full((1, P.ROWS), 1, tl.int1), rows.at)
+            stored = Positions(tl.full((P.ROWS, 1), 1, tl.int1), stored.at)
+        products, sides = traversal.multiply(own, stored, tile * P.ROWS, P)
         stats = P.stats(own.entry, rows)
         d_products, _ = _cotangents((own.entry, rows, own.lanes), products, stats, FULL, P)
         sums = _accumulated(sums, d_products, sides, P)
@@ -105,20 +150,25 @@ def _cotangents(
     """The cotangent of each product, and what the terms of the score and weight start from."""
     entry, rows, keys = tile
     scores = (P.unmasked_score if FULL else P.score)(entry, rows, keys, products)
-    live = rows.exists & keys.exists & (stats.total > 0)
-    # A huge score may be rounded otherwise than in the forward pass. None exceeds the maximum,
-    # and a saturated row has no other within 16 of it, or its sum would not be 1.
-    exponent = scores - stats.top
-    exponent = tl.where(exponent > tl.where(stats.total == 1, -8.0, 0.0), 0.0, exponent)
-    probabilities = tl.where(live, exp(exponent) * (1.0 / stats.total), 0.0)
+    weight = P.weight(entry, rows, keys) if P.WEIGHTED else 1.0
     d_weights = products[P.PRODUCTS - 1]
-    weights, d_probabilities = probabilities, d_weights
-    dominates = (stats.total == 1) & (probabilities > 0.5)  # see kernels/lowering.py
-    if P.WEIGHTED:
-        weight = tl.where(live, P.weight(entry, rows, keys), 0.0)
-        weights, d_probabilities = probabilities * weight, d_probabilities * weight
-        dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)
-    slopes = tl.where(dominates, -stats.dominant_delta, d_probabilities - stats.delta)
+    # A huge score may be rounded otherwise than in the forward pass, but none exceeds the maximum.
+    exponent = scores - stats.top
+    if FULL:
+        probabilities = exp(tl.minimum(exponent, 0.0)) * stats.inverse
+        slopes = (d_weights * weight if P.WEIGHTED else d_weights) - stats.delta
+    else:
+        # A saturated row has no other score within 16 of its maximum, or its sum would not be 1.
+        exponent = tl.where(exponent > tl.where(stats.total == 1, -8.0, 0.0), 0.0, exponent)
+        live = rows.exists & keys.exists & (stats.total > 0)
+        probabilities = tl.where(live, exp(exponent) * stats.inverse, 0.0)
+        dominates = (stats.total == 1) & (probabilities > 0.5)  # see kernels/lowering.py
+        if P.WEIGHTED:
+            weight = tl.where(live, weight, 0.0)
+            dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)
+        slopes = (d_weights * weight if P.WEIGHTED else d_weights) - stats.delta
+        slopes = tl.where(dominates, -stats.dominant_delta, slopes)
+    weights = probabilities * weight if P.WEIGHTED else probabilities
     seeds = products + (probabilities * slopes, probabilities * d_weights)
     return (P.unmasked_d_dots if FULL else P.d_dots)(entry, rows, keys, seeds) + (weights,), seeds
 

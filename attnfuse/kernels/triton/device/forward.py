@@ -9,16 +9,23 @@ from triton.language import constexpr, tensor
 
 from attnfuse.kernels.triton.device import traversal
 from attnfuse.kernels.triton.device.parts import Positions, Resident, SoftmaxState, TileRange
-from attnfuse.kernels.triton.device.primitives import exp
+from attnfuse.kernels.triton.device.primitives import LOG2_E, exp
 from attnfuse.kernels.triton.device.traversal import HIDDEN, along, features, page_ids
 
 
-@triton.jit(do_not_specialize=["row_tiles"])
-def attend(args: tl.tuple, scratch: tensor, row_tiles: tensor, P: constexpr) -> None:
-    entry, first_row = traversal.own_rows(args, row_tiles, P)
-    if first_row >= entry.row_count:
+@triton.jit(do_not_specialize=["tiles"])
+def attend(
+    args: tl.tuple,
+    key_boxes: tensor,
+    value_boxes: tensor,
+    scratch: tensor,
+    tiles: tensor,
+    P: constexpr,
+) -> None:
+    entry, tile = traversal.own_tile(args + (key_boxes, value_boxes), tiles, P.ROWS, True, P)
+    if tile * P.ROWS >= entry.row_count:
         return
-    row = first_row + tl.arange(0, P.ROWS)
+    row = tile * P.ROWS + tl.arange(0, P.ROWS)
     rows, own = P.rows(entry, row), traversal.keep(entry, P.rows(entry, row[:, None]), P)
 
     left, unmasked = traversal.key_tiles(entry, rows, P)
@@ -31,6 +38,7 @@ def attend(args: tl.tuple, scratch: tensor, row_tiles: tensor, P: constexpr) -> 
             state = _fold(own, state, full, True, P)
         state = _fold(own, state, partial, False, P)
         left = TileRange(partial.stop, left.stop)
+    state = _in_score_units(own, state, P)
 
     if P.SPLIT:
         places = _scratch_places(scratch, tl.program_id(2), tl.num_programs(2), P)
@@ -41,19 +49,19 @@ def attend(args: tl.tuple, scratch: tensor, row_tiles: tensor, P: constexpr) -> 
         _finish(own, rows, state, P)
 
 
-@triton.jit(do_not_specialize=["row_tiles", "splits"])
-def merge(args: tl.tuple, scratch: tensor, row_tiles: tensor, splits: tensor, P: constexpr) -> None:
+@triton.jit(do_not_specialize=["tiles", "splits"])
+def merge(args: tl.tuple, scratch: tensor, tiles: tensor, splits: tensor, P: constexpr) -> None:
     """Join the states that the splits left, in a fixed order."""
-    entry, first_row = traversal.own_rows(args, row_tiles, P)
-    if first_row >= entry.row_count:
+    entry, tile = traversal.own_tile(args, tiles, P.ROWS, True, P)
+    if tile * P.ROWS >= entry.row_count:
         return
-    row = first_row + tl.arange(0, P.ROWS)
+    row = tile * P.ROWS + tl.arange(0, P.ROWS)
     rows, own = P.rows(entry, row), Resident(entry, P.rows(entry, row[:, None]), ())
     top, total, output = _empty_state(P)
     for split in range(splits):
         places = _scratch_places(scratch, split, splits, P)
         its_top = tl.load(places.top, rows.exists, 0.0)
-        top, shift, decay = _raised(top, its_top)
+        top, shift, decay = _raised(top, its_top, LOG2_E)
         share = exp(its_top - shift)
         total = total * decay + tl.load(places.total, rows.exists, 0.0) * share
         its_output = tl.load(places.output, own.lanes.exists, 0.0)
@@ -68,11 +76,16 @@ def _empty_state(P: constexpr) -> SoftmaxState:
 
 
 @triton.jit
-def _raised(top: tensor, candidate: tensor) -> tl.tuple:
+def _raised(top: tensor, candidate: tensor, rate: tensor) -> tl.tuple:
     """The new maximum, what to subtract from scores, and the factor on the sums so far."""
     higher = tl.maximum(top, candidate)
     shift = tl.where(higher == float("-inf"), 0.0, higher)
-    return higher, shift, exp(top - shift)
+    return higher, shift, tl.exp2((top - shift) * rate)
+
+
+@triton.jit
+def _in_score_units(own: Resident, state: SoftmaxState, P: constexpr) -> SoftmaxState:
+    return SoftmaxState(state.top * P.factor(own.entry), state.total, state.output)
 
 
 @triton.jit
@@ -84,9 +97,11 @@ def _value_features(P: constexpr) -> Positions:
 def _fold(
     own: Resident, state: SoftmaxState, tiles: TileRange, FULL: constexpr, P: constexpr
 ) -> SoftmaxState:
-    """Take these key tiles into the state."""
+    """Take these key tiles into the state. Its maximum and the generated scores leave out a
+    constant factor, which joins log2(e) in `rate`."""
     entry, rows = own.entry, own.lanes
     top, total, output = state
+    rate = P.rate(entry)
     pages = page_ids(entry, tiles.start, P)
     for tile in range(tiles.start, tiles.stop):
         key = tile * P.KEYS + tl.arange(0, P.KEYS)
@@ -94,18 +109,19 @@ def _fold(
         stored = along(key[:, None], entry.key_count, FULL, pages)
         pages = page_ids(entry, tile + 1, P)
 
-        products, _ = traversal.multiply(own, stored, P)
+        products, _ = traversal.multiply(own, stored, tile * P.KEYS, P)
         if FULL:
             scores = P.unmasked_score(entry, rows, keys, products)
         else:
             scores = tl.where(keys.exists, P.score(entry, rows, keys, products), float("-inf"))
-        top, shift, decay = _raised(top, tl.max(scores, 1))
-        # Subtract, then change base: the other way round, finfo.min would overflow.
-        weights = exp(scores - shift[:, None])
+        top, shift, decay = _raised(top, tl.max(scores, 1), rate)
+        # One multiply-add would overflow on finfo.min, and not give the largest score exactly 1.
+        weights = tl.exp2((scores - shift[:, None]) * rate)
         total = total * decay + tl.sum(weights, 1)
         if P.WEIGHTED:
             weights = tl.where(keys.exists, weights * P.weight(entry, rows, keys), 0.0)
-        value = P.value_tile(entry, stored, _value_features(P))
+        part = _value_features(P)
+        value = traversal.other_side(entry, stored, tile * P.KEYS, part, P.products[P.PRODUCTS])
         output = output * decay[:, None]
         output = tl.dot(weights.to(value.dtype), value, output, input_precision=P.PRECISION)
     return SoftmaxState(top, total, output)
@@ -147,11 +163,12 @@ def _finish(own: Resident, rows: Positions, state: SoftmaxState, P: constexpr) -
         if tl.max(traversal.needs_hidden_keys(entry, rows, highest, P).to(tl.int32), 0) != 0:
             every = TileRange(0, tl.cdiv(entry.key_count, P.KEYS))
             state = _fold(traversal.keep(entry, own.lanes, P), _empty_state(P), every, False, P)
+            state = _in_score_units(own, state, P)
     top, total, output = state
     scale = tl.full((P.ROWS,), 1.0, tl.float32)
     if P.HAS_SINK:
         sink = P.sink(entry, rows)
-        top, shift, scale = _raised(top, sink)
+        top, shift, scale = _raised(top, sink, LOG2_E)
         total = total * scale + exp(sink - shift)
 
     result = output * tl.div_rn(scale, total)[:, None] * P.row_weight(entry, own.lanes)

@@ -44,5 +44,6 @@ class RowStats(NamedTuple):
 
     top: tensor
     total: tensor
+    inverse: tensor  # of the total
     delta: tensor
     dominant_delta: tensor

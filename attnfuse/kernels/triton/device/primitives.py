@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
@@ -21,22 +23,25 @@ def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * 1.4426950408889634)
+    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor, NVIDIA: tl.constexpr) -> tl.tensor:
     """Within a few ulps. A soft cap would multiply the error of the hardware's tanh."""
     square = x * x
-    series = tl.fma(square, -929569 / 638512875, 21844 / 6081075)
-    series = tl.fma(series, square, -1382 / 155925)
-    series = tl.fma(series, square, 62 / 2835)
-    series = tl.fma(series, square, -17 / 315)
-    series = tl.fma(series, square, 2 / 15)
-    series = tl.fma(series, square, -1 / 3)
-    decay = tl.exp2(tl.abs(x) * -2.8853900817779268)
-    far = (1.0 - decay) / (1.0 + decay)
-    return tl.where(square < 0.25, tl.fma(series * square, x, x), tl.where(x < 0, -far, far))
+    # A minimax fit of (tanh(x) / x - 1) / x^2. Near zero, the formula below would cancel.
+    series = tl.fma(square, 0.0164374355, -0.052671738)
+    series = tl.fma(series, square, 0.133207247)
+    series = tl.fma(series, square, -0.333329469)
+    grown = 1.0 + tl.exp2(x * 2.8853900817779268)
+    if NVIDIA:  # within one ulp, and without the five instructions that guard a quotient's range
+        inverse = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [grown], tl.float32, is_pure=True, pack=1
+        )
+    else:
+        inverse = 1.0 / grown
+    return tl.where(square < 0.3025, tl.fma(series * square, x, x), tl.fma(inverse, -2.0, 1.0))
 
 
 @triton.jit

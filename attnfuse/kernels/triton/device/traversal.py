@@ -17,10 +17,26 @@ SOME_VISIBLE, SOME_MASKED = constexpr(program.SOME_VISIBLE), constexpr(program.S
 
 
 @triton.jit
-def own_rows(args: tl.tuple, row_tiles: tensor, P: constexpr) -> tl.tuple:
-    """This program's batch entry and first row. Late rows go first: they see the most keys."""
-    first_row = (row_tiles - 1 - tl.program_id(0) % row_tiles) * P.ROWS
-    return P.entry(args, tl.program_id(0) // row_tiles), first_row
+def own_tile(
+    args: tl.tuple, tiles: tensor, SIZE: constexpr, LAST_FIRST: constexpr, P: constexpr
+) -> tl.tuple:
+    """This program's batch entry and tile. Each entry has `tiles` of them, but the sequences of a
+    packed batch share them: sequence s starts at tile (the lanes before it) // SIZE + s."""
+    index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    if LAST_FIRST:  # late rows see the most keys
+        tile = tiles - 1 - tile
+    if P.PACKED and tiles > 1:
+        sequence, first = tl.zeros_like(tile), tl.zeros_like(tile)
+        beyond, entries_each = P.sequences(args)
+        while beyond - sequence > 1:
+            middle = sequence + (beyond - sequence) // 2
+            start = (P.earlier(args, middle) // SIZE + middle).to(tl.int32)
+            if start <= tile:
+                sequence, first = middle, start
+            else:
+                beyond = middle
+        index, tile = sequence * entries_each + index, tile - first
+    return P.entry(args, index), tile
 
 
 @triton.jit
@@ -58,30 +74,42 @@ def _kept_side(entry: BatchEntry, lanes: Positions, X: constexpr) -> tensor:
 
 
 @triton.jit
-def multiply(own: Resident, other: Positions, P: constexpr) -> tl.tuple:
-    """Each product as [own, other], and for gradients its other side as [other, features]."""
+def multiply(own: Resident, other: Positions, start: tensor, P: constexpr) -> tl.tuple:
+    """Each product as [own, other], and its other side, whose first lane is `start`."""
     products, sides = (), ()  # type: tuple[tl.tuple, tl.tuple]
     for n in tl.static_range(P.PRODUCTS):
-        product, side = _multiply(own, other, own.sides[n], P.products[n], P)
+        product, side = _multiply(own, other, start, own.sides[n], P.products[n], P)
         products, sides = products + (product,), sides + (side,)
     return products, sides
 
 
 @triton.jit
 def _multiply(
-    own: Resident, other: Positions, kept: tensor, X: constexpr, P: constexpr
+    own: Resident, other: Positions, start: tensor, kept: tensor, X: constexpr, P: constexpr
 ) -> tl.tuple:
     if X.STREAMED:
         product = tl.zeros((own.lanes.exists.shape[0], other.exists.shape[0]), tl.float32)
-        for start in range(0, X.SIZE, X.STEP):
-            part = features(start, X.SIZE, X.STEP)
+        for offset in range(0, X.SIZE, X.STEP):
+            part = features(offset, X.SIZE, X.STEP)
             left, right = X.own(own.entry, own.lanes, part), X.other(own.entry, other, part)
             product = tl.dot(left, tl.trans(right), product, input_precision=P.PRECISION)
         side = X.other(own.entry, other, own_features(X))
     else:
-        side = X.other(own.entry, other, features(0, X.SIZE, X.STEP))
+        side = other_side(own.entry, other, start, features(0, X.SIZE, X.STEP), X)
         product = tl.dot(kept, tl.trans(side), input_precision=P.PRECISION)
     return product, side
+
+
+@triton.jit
+def other_side(
+    entry: BatchEntry, lanes: Positions, start: tensor, part: Positions, X: constexpr
+) -> tensor:
+    """A tile [lanes, features] of the side that a kernel loops over."""
+    if X.FETCHED:
+        tile = X.fetch(entry, start).reshape(lanes.exists.shape[0], X.STEP)
+    else:
+        tile = X.other(entry, lanes, part)
+    return tile
 
 
 @triton.jit
