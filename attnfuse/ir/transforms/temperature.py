@@ -27,14 +27,20 @@ def merge_factors(site: Site) -> Site:
     return replace(site, score=rewrite(site.score, merged))
 
 
-def split_temperature(score: Expr) -> tuple[Expr, float]:
-    """`(core, c)` with score = core * c and c > 0, so that a softmax can find the largest core and
-    take exp((core - largest) * c). Of the masks, only -inf is the same at any scale."""
+def split_temperature(masked: Expr, unmasked: Expr) -> tuple[Expr, Expr, float]:
+    """The cores of a score's two forms, and a constant c > 0 with score = core * c in both. A
+    softmax can then find the largest core, and take exp((core - largest) * c)."""
+    (core, factor), (unmasked_core, unmasked_factor) = _split(masked), _split(unmasked)
+    return (core, unmasked_core, factor) if factor == unmasked_factor else (masked, unmasked, 1.0)
+
+
+def _split(score: Expr) -> tuple[Expr, float]:
+    """Of the masks, only -inf is the same at any scale."""
     if score.op == Op.WHERE and any(x.is_const(-math.inf) for x in score.args[1:]):
         condition, then, otherwise = score.args
         if then.is_const(-math.inf):
             condition, then, otherwise = ~condition, otherwise, then
-        core, factor = split_temperature(then)
+        core, factor = _split(then)
         return where(condition, core, otherwise), factor
     return _factored(score) if score.op == Op.MUL else (score, 1.0)
 

@@ -9,12 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from attnfuse.ir.build import given, load
-from attnfuse.ir.expr import Expr, Operand
+from attnfuse.ir.expr import ONE, Expr, Operand, const
 from attnfuse.ir.integers import are_disjoint
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
 from attnfuse.ir.transforms import derivative as d
 from attnfuse.ir.transforms.derivative import Term
+from attnfuse.ir.transforms.temperature import split_temperature
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import DOMINANT_WEIGHT, Seeds, Tensors
@@ -117,6 +118,7 @@ class BackwardCode(SiteCode):
         # For each kernel, the terms that start from its sum for each product.
         self.terms = {"by_row": (*found.queries, ()), "by_key": (*found.keys, found.value)}
         self._define_inputs()
+        self._define_cotangents()
         groups = self._groups()
         # Each term's element, and the axes of the points that add to it.
         self._places = [
@@ -232,13 +234,20 @@ class BackwardCode(SiteCode):
         self.define_scores(site.score, self.seen.unmasked_score)
         self.products.append(Product(site.feature, d_out, site.value, value_dtype(site)))
         self.define_products("by_row", "by_key")
-        found_d = self._derivative
-        for name, d_dots in (
-            ("d_dots", found_d.d_dots),
-            ("unmasked_d_dots", found_d.unmasked_d_dots),
-        ):
-            function = module.function(name, b, r, self.k, self._seeds)
-            function.returns([function.tile(x, single) for x in d_dots])
+
+    def _define_cotangents(self) -> None:
+        """A constant factor on a product's cotangent waits for the sum over the tiles."""
+        found, module, points = self._derivative, self.module, (self.b, self.r, self.k, self._seeds)
+        masked, unmasked, factors = zip(
+            *map(split_temperature, found.d_dots, found.unmasked_d_dots)
+        )
+        if self.site.dtype == torch.float16:  # without its factor, a cotangent could overflow
+            masked, unmasked, factors = found.d_dots, found.unmasked_d_dots, (1.0,) * len(factors)
+        function = module.function("d_dots", *points)
+        function.returns([function.tile(x, torch.float32) for x in masked])
+        function = module.function("unmasked_d_dots", *points)
+        function.returns([f"primitives.spread({function(x)}, tiles[0])" for x in unmasked])
+        module.define("factors", [self.b], [*map(const, factors), ONE])
 
     @property
     def _seeds(self) -> Point:

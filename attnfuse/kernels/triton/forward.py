@@ -54,11 +54,9 @@ class ForwardCode(SiteCode):
 
     def __init__(self, geometry: Geometry, site: Site, target: Target, summarised: bool) -> None:
         super().__init__(geometry, site, target, summarised)
-        site, module, scores = self.site, self.module, (self.site.score, self.seen.unmasked_score)
-        cores, (factor, unmasked_factor) = zip(*map(split_temperature, scores))
-        if factor != unmasked_factor:
-            cores, factor = scores, 1.0
-        self.define_scores(*cores)
+        site, module = self.site, self.module
+        score, unmasked_score, factor = split_temperature(site.score, self.seen.unmasked_score)
+        self.define_scores(score, unmasked_score)
         module.define("factor", [self.b], const(factor))
         module.define("rate", [self.b], const(factor / math.log(2)))
         self.products.append(Product(site.feature, const(0.0), site.value, value_dtype(site)))

@@ -4,8 +4,8 @@ One kernel keeps a tile of rows and the other a tile of keys, so each sums in re
 the last product is d_out . value, and the second grid axis picks a part of the features. The
 first also finds each row's deltas, and leaves them for the second.
 
-A tile counts as full only if all its rows are *ordinary*: they have keys, and no key takes all the
-weight. The tests for the other rows are then left out with the mask.
+A tile counts as full only if all its rows are *ordinary*: they have keys, no key takes all the
+weight, and no score is huge. The tests for the other rows are then left out with the mask.
 """
 
 import triton
@@ -60,9 +60,14 @@ def _row_stats(own: Resident, X: constexpr, P: constexpr) -> RowStats:
 
 
 @triton.jit
+def _is_ordinary(stats: RowStats) -> tensor:
+    return (stats.total > 1) & (tl.abs(stats.top) < 256)
+
+
+@triton.jit
 def _over_all_keys(own: Resident, rows: Positions, stats: RowStats, P: constexpr) -> tl.tuple:
     entry = own.entry
-    is_ordinary = tl.min((~own.lanes.exists | (stats.total > 1)).to(tl.int32)) != 0
+    is_ordinary = tl.min((~own.lanes.exists | _is_ordinary(stats)).to(tl.int32)) != 0
     left, unmasked = traversal.key_tiles(entry, rows, P)
     sees_hidden = needs_hidden_keys(entry, own.lanes, stats.top, P)
     if P.GOES_BACK and tl.max(sees_hidden.to(tl.int32)) != 0:
@@ -97,7 +102,7 @@ def key_gradients(
         kinds = traversal.classify(
             entry, rows, tile, needs_hidden_keys(entry, rows, stats.top, P), P
         )
-        is_ordinary = tl.min((rows.exists & (stats.total > 1)).to(tl.int32), 0) != 0
+        is_ordinary = tl.min((rows.exists & _is_ordinary(stats)).to(tl.int32), 0) != 0
         kinds = tl.where((kinds == HIDDEN) | is_ordinary, kinds, PARTIAL)
         full, partial = traversal.first_run(kinds, left, P)
         if P.HAS_FULL_TILES:
@@ -152,13 +157,13 @@ def _cotangents(
     scores = (P.unmasked_score if FULL else P.score)(entry, rows, keys, products)
     weight = P.weight(entry, rows, keys) if P.WEIGHTED else 1.0
     d_weights = products[P.PRODUCTS - 1]
-    # A huge score may be rounded otherwise than in the forward pass, but none exceeds the maximum.
     exponent = scores - stats.top
     if FULL:
-        probabilities = exp(tl.minimum(exponent, 0.0)) * stats.inverse
+        probabilities = exp(exponent) * stats.inverse
         slopes = (d_weights * weight if P.WEIGHTED else d_weights) - stats.delta
     else:
-        # A saturated row has no other score within 16 of its maximum, or its sum would not be 1.
+        # A huge score may be rounded otherwise than in the forward pass. None exceeds the maximum,
+        # and a saturated row has no other within 16 of it, or its sum would not be 1.
         exponent = tl.where(exponent > tl.where(stats.total == 1, -8.0, 0.0), 0.0, exponent)
         live = rows.exists & keys.exists & (stats.total > 0)
         probabilities = tl.where(live, exp(exponent) * stats.inverse, 0.0)
@@ -197,7 +202,8 @@ def _added(total: tensor, d_product: tensor, side: tensor, X: constexpr, P: cons
 
 @triton.jit
 def _deliver(own: Resident, sums: tl.tuple, P: constexpr) -> None:
+    factors = P.factors(own.entry)
     for n in tl.static_range(P.PRODUCTS):
         if P.products[n].WANTED:
             part = traversal.own_features(P.products[n])
-            P.products[n].add_terms(own.entry, own.lanes, part, (sums[n],))
+            P.products[n].add_terms(own.entry, own.lanes, part, (sums[n] * factors[n],))
