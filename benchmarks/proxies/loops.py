@@ -43,7 +43,8 @@ def measure(change: Callable[[Tensor], Tensor] = lambda s: s, backward: bool = F
 
 
 def full_tile_loop(launch: Launch) -> Loop:
-    """It is the shortest loop that takes exponentials."""
+    """Of the innermost loops with the most exponentials, the shortest. A partial tile's loop may be
+    shorter, but then takes only a slice of the tile."""
     binary, tile = runtime.build(launch), launch.arguments[-1]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
@@ -54,8 +55,14 @@ def full_tile_loop(launch: Launch) -> Loop:
     end = max(at for at, text in code.items() if "EXIT" in text)  # barrier waits lie past it
     jumps = {at: re.search(r"\bBRA\b.*0x(\w+)", text) for at, text in code.items() if at < end}
     spans = [(int(target[1], 16), at) for at, target in jumps.items() if target]
-    loops = [[text for at, text in code.items() if top <= at <= jump] for top, jump in spans]
-    loop = min((loop for loop in loops if any("MUFU.EX2" in text for text in loop)), key=len)
+    exps = {
+        span: [at for at in code if span[0] <= at <= span[1] and "MUFU.EX2" in code[at]]
+        for span in spans
+    }
+    spans = [span for span in spans if exps[span]]
+    inner = [x for x in spans if not any(y != x and x[0] <= y[0] and y[1] <= x[1] for y in spans)]
+    top, jump = min(inner, key=lambda span: (-len(exps[span]), span[1] - span[0]))
+    loop = [text for at, text in code.items() if top <= at <= jump]
     return Loop(
         len(loop) * binary.metadata.num_warps * 32 / (tile.ROWS.value * tile.KEYS.value),
         int(re.findall(r"STACK:(\d+)", dump)[0]),

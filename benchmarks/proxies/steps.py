@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -15,10 +16,7 @@ from attnfuse import serving
 from attnfuse.compat.triton_jit import specialisation
 from benchmarks.proxies.driver import recorded
 
-_LAUNCH_NOTHING = {
-    f"aten::{name}"
-    for name in "empty empty_like new_empty view reshape flatten unflatten select slice".split()
-}
+_LAUNCH_NOTHING = re.compile(r"aten::(.*empty.*|view|reshape|(un)?flatten|select|slice)")
 
 
 def _half(*shape: int) -> Tensor:
@@ -93,7 +91,9 @@ def append_and_decode() -> tuple[float, int]:
         call()
     own = [event for event in profile.events() if event.name.startswith("aten::")]
     outermost = [event.name for event in own if event.cpu_parent not in own]
-    return microseconds, len(launches) + sum(name not in _LAUNCH_NOTHING for name in outermost)
+    return microseconds, len(launches) + sum(
+        not _LAUNCH_NOTHING.fullmatch(name) for name in outermost
+    )
 
 
 def new_and_old_lengths() -> tuple[float, float]:

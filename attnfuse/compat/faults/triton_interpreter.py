@@ -1,4 +1,14 @@
-"""Running in Triton's interpreter (TRITON_INTERPRET=1), whose faults are mended for the launch."""
+"""Triton's interpreter (TRITON_INTERPRET=1) has four faults. Three are mended for each launch.
+
+| what it does wrong                                                       | seen in      |
+|--------------------------------------------------------------------------|--------------|
+| It types a comparison of scalars as a number, so `&` with a tile fails.  | 3.6 and 3.9  |
+| A loop's bound goes through int(array), which numpy 2.4 refuses.         | 3.6          |
+| It patches the language again at each call of a jit function: slow.      | 3.6 and 3.9  |
+| It computes in bfloat16 on the raw bits. `computes_bf16` detects that.   | 3.6 and 3.9  |
+
+`tests/kernels/triton/test_interpreter_faults.py` shows each.
+"""
 
 import threading
 from collections.abc import Callable, Iterator

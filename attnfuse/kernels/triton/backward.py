@@ -243,10 +243,9 @@ class BackwardCode(SiteCode):
         )
         if self.site.dtype == torch.float16:  # without its factor, a cotangent could overflow
             masked, unmasked, factors = found.d_dots, found.unmasked_d_dots, (1.0,) * len(factors)
-        function = module.function("d_dots", *points)
-        function.returns([function.tile(x, torch.float32) for x in masked])
-        function = module.function("unmasked_d_dots", *points)
-        function.returns([f"primitives.spread({function(x)}, tiles[0])" for x in unmasked])
+        for name, d_dots in (("d_dots", masked), ("unmasked_d_dots", unmasked)):
+            function = module.function(name, *points)
+            function.returns([f"primitives.spread({function(x)}, tiles[0])" for x in d_dots])
         module.define("factors", [self.b], [*map(const, factors), ONE])
 
     @property

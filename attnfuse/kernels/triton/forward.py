@@ -32,7 +32,7 @@ _KEYS_PER_SPLIT, _MOST_SPLITS = 256, 64
 
 class AttentionLauncher:
     def __init__(self, site: Site, geometry: Geometry, target: Target) -> None:
-        self._checks, self._make = (
+        self.checks, self._make = (
             Checks(site, geometry, target),
             partial(Forward, geometry, site, target),
         )
@@ -42,10 +42,15 @@ class AttentionLauncher:
     def __call__(
         self, tensors: Tensors, summary: Tensor | None, out: Tensor, stats: Tensor | None
     ) -> None:
+        self.checks(tensors)
+        self.attend(tensors, summary, out, stats)
+
+    def attend(
+        self, tensors: Tensors, summary: Tensor | None, out: Tensor, stats: Tensor | None
+    ) -> None:
         summarised = summary is not None
         if summarised not in self._variants:
             self._variants[summarised] = self._make(summarised)
-        self._checks(tensors)
         self._variants[summarised].run([*tensors, summary, out, stats])
 
 

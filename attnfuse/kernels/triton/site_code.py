@@ -146,7 +146,8 @@ class SiteCode:
             own=getattr(code, f"{own}_{n}"),
             other=getattr(code, f"{OTHER[own]}_{n}"),
             fetch=fetch,
-            FETCHED=tiles.tma and fetch is not None and not streamed,
+            FETCHED=tiles.other
+            * (tiles.tma and fetch is not None and not streamed),  # how many lanes
             SIZE=size,
             STREAMED=streamed,
             STEP=min(padded(size), tiles.step, tiles.width),
@@ -160,7 +161,8 @@ class SiteCode:
             "earlier": getattr(code, f"earlier_{own}", None),
             "ROWS": rows,
             "KEYS": keys,
-            "WINDOW": tuning.WINDOW,
+            "SLICE": tiles.other // 2 if tiles.tma and tiles.other >= 64 else tiles.other,
+            "WINDOW": tuning.WINDOW if own == "by_row" else min(tuning.WINDOW, 1024 // rows),
             "SUMMARISED": self.summarised,
             # Whether a tile is full depends on all its rows, so an invariant site has none.
             "HAS_FULL_TILES": (self.summarised or self.seen.summary is None)

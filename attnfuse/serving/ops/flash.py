@@ -20,6 +20,7 @@ from attnfuse.serving.ops.calls import (
     window,
 )
 from attnfuse.serving.ops.companions import rotate
+from attnfuse.serving.ops.decoding import append_and_attend
 from attnfuse.serving.ops.ragged import attend, attend_with_lse
 
 
@@ -171,6 +172,13 @@ def flash_attn_with_kvcache(
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
     expect("cache_seqlens", cache_seqlens, (batch,), INDICES, q.device)
+    is_plain = rotary_cos is None and rotary_sin is None and cache_leftpad is None
+    if count and is_plain and not return_softmax_lse:
+        where = cache_seqlens, block_table, cache_batch_idx
+        scores = softmax_scale, *window(window_size, causal), softcap, _whole(num_splits)
+        out = append_and_attend((k, v, k_cache, v_cache, q, *where, alibi_slopes, s_aux), *scores)
+        if out is not None:
+            return out
     lengths = cache_seqlens if k is None else cache_seqlens + count
     if block_table is not None and count != 1:  # one new token makes a padded row's length 0
         lengths = lengths.masked_fill(cache_seqlens == -1, 0)

@@ -92,7 +92,9 @@ def key_gradients(
     if tile * P.KEYS >= entry.key_count:
         return
     key = tile * P.KEYS + tl.arange(0, P.KEYS)[:, None]
-    own = traversal.keep(entry, along(key, entry.key_count, False, page_ids(entry, tile, P)), P)
+    own = traversal.keep(
+        entry, along(key, entry.key_count, False, page_ids(entry, tile, P.KEYS, P)), P
+    )
 
     sums, left = _zeros(P.KEYS, P), TileRange(0, tl.cdiv(entry.row_count, P.ROWS))
     while left.start < left.stop:
@@ -117,14 +119,17 @@ def _over_keys(
     own: Resident, stats: RowStats, sums: tl.tuple, tiles: TileRange, FULL: constexpr, P: constexpr
 ) -> tl.tuple:
     entry = own.entry
-    pages = page_ids(entry, tiles.start, P)
-    for tile in range(tiles.start, tiles.stop):
-        key = tile * P.KEYS + tl.arange(0, P.KEYS)
+    WIDTH: constexpr = P.KEYS if FULL else P.SLICE
+    pages = page_ids(entry, tiles.start * (P.KEYS // WIDTH), WIDTH, P)
+    for tile in range(tiles.start * (P.KEYS // WIDTH), tiles.stop * (P.KEYS // WIDTH)):
+        key = tile * WIDTH + tl.arange(0, WIDTH)
         keys = along(key[None, :], entry.key_count, FULL, ())
         stored = along(key[:, None], entry.key_count, FULL, pages)
-        pages = page_ids(entry, tile + 1, P)
-        products, sides = traversal.multiply(own, stored, tile * P.KEYS, P)
-        d_products, seeds = _cotangents((entry, own.lanes, keys), products, stats, FULL, P)
+        pages = page_ids(entry, tile + 1, WIDTH, P)
+        products, sides = traversal.multiply(own, stored, tile * WIDTH, P)
+        d_products, seeds = _cotangents(
+            (entry, own.lanes, keys, keys.exists), products, stats, FULL, P
+        )
         if P.SCORE_TERMS and tl.program_id(1) == 0:
             P.add_score_terms(entry, own.lanes, keys, seeds)
         sums = _accumulated(sums, d_products, sides, P)
@@ -135,15 +140,18 @@ def _over_keys(
 def _over_rows(
     own: Resident, sums: tl.tuple, tiles: TileRange, FULL: constexpr, P: constexpr
 ) -> tl.tuple:
-    for tile in range(tiles.start, tiles.stop):
-        row = tile * P.ROWS + tl.arange(0, P.ROWS)
+    HEIGHT: constexpr = P.ROWS if FULL else P.SLICE
+    for tile in range(tiles.start * (P.ROWS // HEIGHT), tiles.stop * (P.ROWS // HEIGHT)):
+        row = tile * HEIGHT + tl.arange(0, HEIGHT)
         rows, stored = P.rows(own.entry, row[None, :]), P.rows(own.entry, row[:, None])
         if FULL:
             rows = Positions(tl.full((1, P.ROWS), 1, tl.int1), rows.at)
             stored = Positions(tl.full((P.ROWS, 1), 1, tl.int1), stored.at)
-        products, sides = traversal.multiply(own, stored, tile * P.ROWS, P)
+        products, sides = traversal.multiply(own, stored, tile * HEIGHT, P)
         stats = P.stats(own.entry, rows)
-        d_products, _ = _cotangents((own.entry, rows, own.lanes), products, stats, FULL, P)
+        d_products, _ = _cotangents(
+            (own.entry, rows, own.lanes, rows.exists), products, stats, FULL, P
+        )
         sums = _accumulated(sums, d_products, sides, P)
     return sums
 
@@ -152,8 +160,9 @@ def _over_rows(
 def _cotangents(
     tile: tl.tuple, products: tl.tuple, stats: RowStats, FULL: constexpr, P: constexpr
 ) -> tl.tuple:
-    """The cotangent of each product, and what the terms of the score and weight start from."""
-    entry, rows, keys = tile
+    """The cotangent of each product, and what the terms of the score and weight start from.
+    `summed` says which of the looped-over lanes exist. What the others hold is never stored."""
+    entry, rows, keys, summed = tile
     scores = (P.unmasked_score if FULL else P.score)(entry, rows, keys, products)
     weight = P.weight(entry, rows, keys) if P.WEIGHTED else 1.0
     d_weights = products[P.PRODUCTS - 1]
@@ -164,18 +173,22 @@ def _cotangents(
     else:
         # A huge score may be rounded otherwise than in the forward pass. None exceeds the maximum,
         # and a saturated row has no other within 16 of it, or its sum would not be 1.
-        exponent = tl.where(exponent > tl.where(stats.total == 1, -8.0, 0.0), 0.0, exponent)
-        live = rows.exists & keys.exists & (stats.total > 0)
-        probabilities = tl.where(live, exp(exponent) * stats.inverse, 0.0)
-        dominates = (stats.total == 1) & (probabilities > 0.5)  # see kernels/lowering.py
+        dominates = exponent > tl.where(stats.total == 1, -8.0, float("inf"))
+        exponent = tl.where(exponent <= tl.where(stats.total == 1, -8.0, 0.0), exponent, 0.0)
+        # Rows and keys that add nothing have a factor of zero, and by now no infinity or NaN.
+        probabilities = exp(exponent) * tl.where(summed & (stats.total > 0), stats.inverse, 0.0)
         if P.WEIGHTED:
-            weight = tl.where(live, weight, 0.0)
-            dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)
+            weight = tl.where(summed & (stats.total > 0), weight, 0.0)
+            dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)  # see kernels/lowering.py
         slopes = (d_weights * weight if P.WEIGHTED else d_weights) - stats.delta
         slopes = tl.where(dominates, -stats.dominant_delta, slopes)
     weights = probabilities * weight if P.WEIGHTED else probabilities
     seeds = products + (probabilities * slopes, probabilities * d_weights)
-    return (P.unmasked_d_dots if FULL else P.d_dots)(entry, rows, keys, seeds) + (weights,), seeds
+    d_dots = (P.unmasked_d_dots if FULL else P.d_dots)(entry, rows, keys, seeds)
+    d_products = ()  # type: tl.tuple
+    for n in tl.static_range(P.PRODUCTS - 1):
+        d_products = d_products + (tl.where(summed, d_dots[n], 0.0),)
+    return d_products + (weights,), seeds
 
 
 @triton.jit

@@ -102,14 +102,15 @@ def _fold(
     entry, rows = own.entry, own.lanes
     top, total, output = state
     rate = P.rate(entry)
-    pages = page_ids(entry, tiles.start, P)
-    for tile in range(tiles.start, tiles.stop):
-        key = tile * P.KEYS + tl.arange(0, P.KEYS)
+    WIDTH: constexpr = P.KEYS if FULL else P.SLICE
+    pages = page_ids(entry, tiles.start * (P.KEYS // WIDTH), WIDTH, P)
+    for tile in range(tiles.start * (P.KEYS // WIDTH), tiles.stop * (P.KEYS // WIDTH)):
+        key = tile * WIDTH + tl.arange(0, WIDTH)
         keys = along(key[None, :], entry.key_count, FULL, ())
         stored = along(key[:, None], entry.key_count, FULL, pages)
-        pages = page_ids(entry, tile + 1, P)
+        pages = page_ids(entry, tile + 1, WIDTH, P)
 
-        products, _ = traversal.multiply(own, stored, tile * P.KEYS, P)
+        products, _ = traversal.multiply(own, stored, tile * WIDTH, P)
         if FULL:
             scores = P.unmasked_score(entry, rows, keys, products)
         else:
@@ -121,7 +122,7 @@ def _fold(
         if P.WEIGHTED:
             weights = tl.where(keys.exists, weights * P.weight(entry, rows, keys), 0.0)
         part = _value_features(P)
-        value = traversal.other_side(entry, stored, tile * P.KEYS, part, P.products[P.PRODUCTS])
+        value = traversal.other_side(entry, stored, tile * WIDTH, part, P.products[P.PRODUCTS])
         output = output * decay[:, None]
         output = tl.dot(weights.to(value.dtype), value, output, input_precision=P.PRECISION)
     return SoftmaxState(top, total, output)

@@ -2,6 +2,7 @@
 
 A tile is hidden, full (no mask applies) or partial. Kernels visit *runs*: some full tiles, then
 some partial ones. Each kind has a counted loop with no branch in it, which Triton can pipeline.
+A mask takes registers, so a partial tile may be taken in slices of P.SLICE.
 """
 
 import triton
@@ -53,9 +54,9 @@ def features(start: tensor, SIZE: constexpr, WIDTH: constexpr) -> Positions:
 
 
 @triton.jit
-def page_ids(entry: BatchEntry, tile: tensor, P: constexpr) -> tl.tuple:
+def page_ids(entry: BatchEntry, tile: tensor, WIDTH: constexpr, P: constexpr) -> tl.tuple:
     """Loops fetch these a tile early, so that the loads of K and V wait for no other load."""
-    key = tile * P.KEYS + tl.arange(0, P.KEYS)[:, None]
+    key = tile * WIDTH + tl.arange(0, WIDTH)[:, None]
     return P.lookups(entry, along(key, entry.key_count, False, ()))
 
 
@@ -105,7 +106,7 @@ def other_side(
     entry: BatchEntry, lanes: Positions, start: tensor, part: Positions, X: constexpr
 ) -> tensor:
     """A tile [lanes, features] of the side that a kernel loops over."""
-    if X.FETCHED:
+    if lanes.exists.shape[0] == X.FETCHED:
         tile = X.fetch(entry, start).reshape(lanes.exists.shape[0], X.STEP)
     else:
         tile = X.other(entry, lanes, part)
