@@ -50,9 +50,9 @@ bench: $(VENV)/.ready
 coverage: $(VENV)/.ready
 	$(RUN) -m benchmarks.coverage --page docs/coverage.md
 
-# Installs and downloads nothing.
+# Installs and downloads nothing. STEPS picks from check, speed and tune.
 gpu:
-	@$(PYTHON) -m benchmarks.gpu
+	@$(PYTHON) -m benchmarks.gpu $(STEPS) $(if $(OUT),--out '$(OUT)') $(if $(REHEARSE),--rehearse)
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

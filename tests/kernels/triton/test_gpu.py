@@ -4,6 +4,7 @@ Nearly every case compiles a binary of its own, so this is a selection. On a mac
 the tests one folder up run there too.
 """
 
+import os
 import subprocess
 import sys
 
@@ -14,11 +15,10 @@ from tests.kernels import programs, test_gradients, test_update
 from tests.kernels.decode_step import DecodeStep
 from tests.kernels.programs import BF16, E4M3, F16, F32, Shape, assert_accurate
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
-]
-GPU = torch.device("cuda")
+REHEARSAL = os.environ.get("ATTNFUSE_REHEARSAL") == "1"  # `make gpu` in the interpreter
+needs_a_gpu = pytest.mark.skipif(REHEARSAL or not torch.cuda.is_available(), reason="no GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel"), *[needs_a_gpu] * (not REHEARSAL)]
+GPU = torch.device("cpu" if REHEARSAL else "cuda")
 
 
 def half(queries=200, keys=333, size=128):
@@ -30,6 +30,7 @@ TRAINED = {
     "f32": lambda: programs.causal(Shape(200, 333, size=80, value_size=48)),
     "f16": lambda: programs.causal(Shape(200, 333, size=64, dtype=F16)),
     "bf16": lambda: programs.causal(half()),
+    "ungrouped": lambda: programs.causal(Shape(200, 333, group=1, size=128, dtype=BF16)),
     "minimum": lambda: programs.boolean_mask(half(), torch.finfo(BF16).min, empty_rows=True),
     "table": lambda: programs.relative_table(Shape(batch=2)),
     "sinks": lambda: programs.sinks(half()),
@@ -38,6 +39,7 @@ TRAINED = {
 CASES = TRAINED | {
     "256": lambda: programs.causal(half(size=256)),
     "576": lambda: programs.causal(Shape(size=576, value_size=512, dtype=BF16)),
+    "odd-heads": lambda: programs.causal(half(size=72)),
     "window": lambda: programs.window(half()),
     "soft_cap": lambda: programs.soft_cap(half()),
     "documents": lambda: programs.documents(half()),
@@ -75,6 +77,7 @@ def test_a_request_has_the_same_bits_in_any_batch():
     assert torch.equal(alone.run(GPU)[0], among.run(GPU)[70])
 
 
+@needs_a_gpu
 def test_a_step_is_captured_in_a_cuda_graph():
     """Capture also fails if anything waits for the device."""
     step, graph = DecodeStep(GPU, pages=200), torch.cuda.CUDAGraph()
@@ -88,12 +91,13 @@ def test_a_step_is_captured_in_a_cuda_graph():
 
 
 def test_a_cache_beyond_32_bits():
-    if torch.cuda.mem_get_info()[0] < 10 * 2**30:
+    if not REHEARSAL and torch.cuda.mem_get_info()[0] < 10 * 2**30:
         pytest.skip("it needs 10 GiB of free memory")
     step = DecodeStep(GPU, pages=DecodeStep.PAGES_BEYOND_32_BITS)
     assert_accurate(step().cpu(), *step.expected())
 
 
+@needs_a_gpu
 @pytest.mark.parametrize("indices", ["table", "slots"])
 def test_an_index_out_of_range_fails_an_assertion(indices, pytestconfig):
     """In a process of its own, which cannot use the GPU afterwards."""
@@ -115,6 +119,7 @@ torch.cuda.synchronize()
     assert "attnfuse: an index is out of range" in done.stdout + done.stderr
 
 
+@needs_a_gpu
 def test_autotuning_times_real_launches(monkeypatch, tmp_path):
     monkeypatch.setenv("ATTNFUSE_AUTOTUNE", "1")
     monkeypatch.setenv("ATTNFUSE_CACHE_DIR", str(tmp_path))
