@@ -81,6 +81,7 @@ def describe(launch):
         "spilled": _spilled(binary),
         "wgmma": "wgmma.mma_async" in code,
         "pipelined": sum(int(depth) > 1 for depth in buffers) if "cp.async" in code else 0,
+        "tma": "cp.async.bulk.tensor" in code,
         "tf32": bool(re.search(r"mma.*\.tf32|mfma.*xf32", code)),
         "asserts": "__assertfail" in code,
         "atomics": "tt.atomic_rmw" in binary.asm["ttir"],

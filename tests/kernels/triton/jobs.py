@@ -41,10 +41,10 @@ VARIANTS = {
 }
 
 
-def _site(work, variant, head):
+def _site(work, variant, head, group=4):
     size, value_size, dtype = HEADS[head]
     keys = 2048 if work == "decode" else 256
-    case = variant(Shape(QUERIES[work], keys, 2, 2, 4, size, value_size, dtype))
+    case = variant(Shape(QUERIES[work], keys, 2, 2, group, size, value_size, dtype))
     return case.site, list(case.tensors.values()), case.ints, work == "backward"
 
 
@@ -61,6 +61,8 @@ def _update(dtype):
 
 
 TABLE = {f"{w}-{h}": partial(_site, w, programs.causal, h) for w in QUERIES for h in HEADS}
+# Only without groups are the rows of a tile a box that TMA can fetch.
+TABLE |= {f"ungrouped-{h}": partial(_site, "backward", programs.causal, h, 1) for h in ("64", "128")}
 POINTWISE = {
     "summary": _summary,
     "update": partial(_update, BF16),

@@ -59,6 +59,7 @@ def test_a_sample_fits_sm_90():
 @pytest.mark.parametrize("name", ["prefill-128", "paged-prefill"])
 def test_prefill_uses_wgmma_and_pipelined_loads(name):
     assert_flash(compiled("sm_90", SAMPLE)[name])
+    assert compiled("sm_90", SAMPLE)[name][-1]["tma"] == (name == "prefill-128")
 
 
 @pytest.mark.parametrize("name", ["paged-decode", "update"])
