@@ -49,6 +49,12 @@ class Facts:
     def number(self, size: Expr) -> int:
         return int(self.interval(size)[0])
 
+    def is_one(self, size: Expr) -> bool:
+        return self.number(size) == 1
+
+    def first_that_holds(self, size: Expr, widths: tuple[int, ...]) -> int | None:
+        return next((width for width in widths if self.number(size) <= width), None)
+
     def is_positive(self, size: Expr) -> bool:
         return self.number(size) > 0
 

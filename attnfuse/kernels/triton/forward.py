@@ -111,9 +111,8 @@ class Forward(Schedule):
         self.code, facts = runtime.printed(ForwardCode, geometry, site, target, summarised)
         super().__init__(self.code, facts)
         self._site, self._target = site, target
-        self._work: tuning.Work = (
-            "decode" if self.rows <= _DECODE_ROWS or site.invariant else "prefill"
-        )
+        decodes = self.rows <= _DECODE_ROWS or site.invariant
+        self._work: tuning.Work = "decode" if decodes else "prefill"
         self._boxes = self.boxes("by_row") if self._work == "prefill" else []
         self._fallbacks: dict[bool, Fallbacks] = {}  # by whether TMA can be used
         self._grids: dict[Tiles, tuple[tuple[int, int, int], int, bool]] = {}
@@ -128,19 +127,20 @@ class Forward(Schedule):
             self._fallbacks[tma].run(launches, self.device)
 
     def launches(self, tensors: Sequence[Tensor | None], tiles: Tiles) -> list[Launch]:
-        grid, count, packed = self._grids.get(tiles) or self._grids.setdefault(
-            tiles, self._grid(tiles)
-        )
+        if tiles not in self._grids:
+            self._grids[tiles] = self._grid(tiles)
+        grid, count, packed = self._grids[tiles]
         args, splits, scratch = self.arguments(tensors), grid[2], None
         static = self.code.static(tiles, fp32_precision(self._target), splits > 1, packed)
         if splits > 1:
             size = math.prod(grid) * tiles.own * (min(padded(self.code.sizes[-1]), tiles.width) + 2)
             scratch = torch.empty(size, dtype=torch.float32, device=self.device)
-        arguments = args, *descriptors(self._boxes, tensors, tiles), scratch, count, static
-        found = [Launch(forward.attend, grid, arguments, tiles.options)]
+        arguments = args, *descriptors(self._boxes, tensors, tiles), scratch, count
+        found = [Launch(forward.attend, grid, (*arguments, static), tiles.options)]
         if splits > 1:
-            arguments = args, scratch, count, splits, static
-            found.append(Launch(forward.merge, grid[:2], arguments, tiles.options))
+            found.append(
+                Launch(forward.merge, grid[:2], (*arguments, splits, static), tiles.options)
+            )
         return found
 
     def _grid(self, tiles: Tiles) -> tuple[tuple[int, int, int], int, bool]:

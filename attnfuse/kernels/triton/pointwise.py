@@ -49,8 +49,7 @@ class _Jobs:
         # Each block shape compiles to a binary of its own, so there are few.
         across = 256 if outer else _BLOCK
         if module.varying.isdisjoint(find(Op.PARAM, extent(inner))):
-            width = module.ask(Facts.number, extent(inner))
-            across = next((size for size in (1, 16, 64, 128) if width <= size), across)
+            across = module.ask(Facts.first_that_holds, extent(inner), (1, 16, 64, 128)) or across
         self._constants.append({"OUTER": _BLOCK // across, "INNER": across, **constants})
 
     def holds_anything(self, axes: Sequence[Expr]) -> bool:

@@ -278,9 +278,8 @@ class Function:
             if node.value == -math.inf:
                 return 'tl.full((), float("-inf"), tl.float32)'
             return f"tl.cast({module.slot(node)}, {kind})"
-        if module.varying.intersection(find(Op.PARAM, node)) and module.ask(
-            Facts.can_disguise, node
-        ):
+        varies = not module.varying.isdisjoint(find(Op.PARAM, node))
+        if varies and module.ask(Facts.can_disguise, node):
             return f"tl.cast({module.slot((Facts.disguised, (node,)))}, {kind}) >> 2"
         return f"tl.cast({module.slot((Facts.number, (node,)))}, {kind})"
 

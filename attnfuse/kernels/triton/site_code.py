@@ -190,7 +190,7 @@ class SiteCode:
         if site.query_count is not None or site.key_count is not None or not self.axes(other):
             return
         axis, *inner = self.axes(other)
-        if any(self.size(one) != 1 for one in inner):
+        if not all(self.module.ask(Facts.is_one, one.size) for one in inner):
             return
         boxes = {}
         for n in (0, len(self.products) - 1):

@@ -82,7 +82,7 @@ TABLES["sm_90"] |= {
     "prefill 64 tma": Tiles(64, 128, 4, 3, tma=True),
     "prefill 128 tma": Tiles(128, 128, 8, 3, tma=True),
     "prefill 256 tma": Tiles(128, 32, 8, 2, tma=True),
-    "backward 64 tma": Tiles(64, 64, 4, 3, tma=True),
+    "backward 64 tma": Tiles(128, 64, 8, 3, tma=True),
     "backward 128 tma": Tiles(128, 64, 8, 3, tma=True),
 }
 TABLES["interpreter"] |= {

@@ -82,8 +82,8 @@ def _run(new_k: Tensor, new_v: Tensor, k: Tensor, v: Tensor, q: Tensor, *rest: A
 
 
 def _prepare(tensors: dict[str, Tensor], new: list[Tensor], queries: int, *scores: Any) -> _Kernels:
-    q, invariant = tensors["q"], scores[-1]
-    settings = Settings("kvcache", q.dtype, *scores[:-1], invariant=invariant)
+    q, (scale, left, right, softcap, invariant) = tensors["q"], scores
+    settings = Settings("kvcache", q.dtype, scale, left, right, softcap, invariant=invariant)
     source, sizes = ragged.prepare(tensors, queries, UNBOUNDED, settings)
     for cache, added in zip((tensors["k"], tensors["v"]), new):
         if cache.dtype != added.dtype or cache.shape[2:] != added.shape[2:] or not cache.numel():

@@ -62,7 +62,9 @@ def _update(dtype):
 
 TABLE = {f"{w}-{h}": partial(_site, w, programs.causal, h) for w in QUERIES for h in HEADS}
 # Only without groups are the rows of a tile a box that TMA can fetch.
-TABLE |= {f"ungrouped-{h}": partial(_site, "backward", programs.causal, h, 1) for h in ("64", "128")}
+TABLE |= {
+    f"ungrouped-{h}": partial(_site, "backward", programs.causal, h, 1) for h in ("64", "128")
+}
 POINTWISE = {
     "summary": _summary,
     "update": partial(_update, BF16),

@@ -37,7 +37,13 @@ def test_tma_fetches_aligned_tensors_only(device, launched, offset):
         case.tensors[name] = room[:, :-1, :, offset : 40 + offset].transpose(1, 2).copy_(x)
     case.check(device)
     test_gradients.check(case, device)
-    assert {x.arguments[1] != 0 for x in launched if "merge" not in names([x])} == {offset == 0}
+    assert {launch.arguments[1] != 0 for launch in launched} == {offset == 0}
+
+
+def test_merging_goes_back_for_hidden_keys_by_tma(device, launched):
+    n = Shape(40, 600, group=1, dtype=BF16)
+    programs.boolean_mask(n, torch.finfo(BF16).min, empty_rows=True).check(device)
+    assert names(launched)[-1] == "merge"
 
 
 @pytest.mark.parametrize("factor", [-0.5, 0.0, 3.0, 1e-9])

@@ -174,11 +174,11 @@ def _cotangents(
         # A huge score may be rounded otherwise than in the forward pass. None exceeds the maximum,
         # and a saturated row has no other within 16 of it, or its sum would not be 1.
         dominates = exponent > tl.where(stats.total == 1, -8.0, float("inf"))
-        exponent = tl.where(exponent <= tl.where(stats.total == 1, -8.0, 0.0), exponent, 0.0)
-        # Rows and keys that add nothing have a factor of zero, and by now no infinity or NaN.
-        probabilities = exp(exponent) * tl.where(summed & (stats.total > 0), stats.inverse, 0.0)
+        exponent = tl.where(exponent > tl.where(stats.total == 1, -8.0, 0.0), 0.0, exponent)
+        live = summed & (stats.total > 0)
+        probabilities = tl.where(live, exp(exponent) * stats.inverse, 0.0)
         if P.WEIGHTED:
-            weight = tl.where(summed & (stats.total > 0), weight, 0.0)
+            weight = tl.where(live, weight, 0.0)
             dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)  # see kernels/lowering.py
         slopes = (d_weights * weight if P.WEIGHTED else d_weights) - stats.delta
         slopes = tl.where(dominates, -stats.dominant_delta, slopes)

@@ -50,9 +50,17 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["tiles", "splits"])
-def merge(args: tl.tuple, scratch: tensor, tiles: tensor, splits: tensor, P: constexpr) -> None:
+def merge(
+    args: tl.tuple,
+    key_boxes: tensor,
+    value_boxes: tensor,
+    scratch: tensor,
+    tiles: tensor,
+    splits: tensor,
+    P: constexpr,
+) -> None:
     """Join the states that the splits left, in a fixed order."""
-    entry, tile = traversal.own_tile(args, tiles, P.ROWS, True, P)
+    entry, tile = traversal.own_tile(args + (key_boxes, value_boxes), tiles, P.ROWS, True, P)
     if tile * P.ROWS >= entry.row_count:
         return
     row = tile * P.ROWS + tl.arange(0, P.ROWS)
