@@ -32,7 +32,7 @@ _ROLES = ("k", "v", "q", "seqused_k", "block_table", "cache_batch_idx", "alibi_s
 _plans = Memo()
 
 
-class _Kernels(NamedTuple):
+class _Appender(NamedTuple):
     attention: Any
     write: Any
     shape: tuple[int, ...]  # of the result
@@ -81,7 +81,9 @@ def _run(new_k: Tensor, new_v: Tensor, k: Tensor, v: Tensor, q: Tensor, *rest: A
     return out
 
 
-def _prepare(tensors: dict[str, Tensor], new: list[Tensor], queries: int, *scores: Any) -> _Kernels:
+def _prepare(
+    tensors: dict[str, Tensor], new: list[Tensor], queries: int, *scores: Any
+) -> _Appender:
     q, (scale, left, right, softcap, invariant) = tensors["q"], scores
     settings = Settings("kvcache", q.dtype, scale, left, right, softcap, invariant=invariant)
     source, sizes = ragged.prepare(tensors, queries, UNBOUNDED, settings)
@@ -100,7 +102,7 @@ def _prepare(tensors: dict[str, Tensor], new: list[Tensor], queries: int, *score
         lowerings.lowering(lowerings.choose(q.device, "triton")),
         [*tensors.values()],
     )
-    return _Kernels(
+    return _Appender(
         lowering.attention(site, bind(site, operands, sizes)),
         lowering.update(update, bind(update, operands + new, sizes)),
         (sizes.batch, queries, q.shape[1], new[1].shape[3]),
