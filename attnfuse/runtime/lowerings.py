@@ -54,13 +54,13 @@ def prepare(name: str, make: Callable[[Lowering], Any], deterministic: bool) -> 
         warn_once(name, f"running unfused, on the PyTorch reference, because {error}")
         return make(lowering("reference"))
 
-    def run(*args: Any) -> None:
+    def run(*args: Any) -> Any:
         nonlocal kernel
         try:
-            kernel(*args)
+            return kernel(*args)
         except Unavailable as error:
             kernel = instead(error)
-            kernel(*args)
+            return kernel(*args)
 
     try:
         kernel = make(lowering(name))

@@ -1,7 +1,11 @@
 """Gradients, recomputed from the stats. `ir/transforms/derivative.py` gives the formulas.
 
 One kernel keeps a tile of rows and the other a tile of keys, so each sums in registers. In both,
-the last product is d_out . value, and the second grid axis picks a part of the features.
+the last product is d_out . value, and the second grid axis picks a part of the features. The
+first also finds each row's deltas, and leaves them for the second.
+
+A tile counts as full only if all its rows are *ordinary*: they have keys, no key takes all the
+weight, and no score is huge. The tests for the other rows are then left out with the mask.
 """
 
 import triton
@@ -9,25 +13,63 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from attnfuse.kernels.triton.device import traversal
-from attnfuse.kernels.triton.device.parts import Resident, RowStats, TileRange
+from attnfuse.kernels.triton.device.parts import Positions, Resident, RowStats, TileRange
 from attnfuse.kernels.triton.device.primitives import exp
-from attnfuse.kernels.triton.device.traversal import along, needs_hidden_keys, page_ids
+from attnfuse.kernels.triton.device.traversal import (
+    HIDDEN,
+    PARTIAL,
+    along,
+    features,
+    needs_hidden_keys,
+    page_ids,
+)
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def row_gradients(args: tl.tuple, tiles: tensor, P: constexpr) -> None:
+def row_gradients(
+    args: tl.tuple, key_boxes: tensor, value_boxes: tensor, tiles: tensor, P: constexpr
+) -> None:
     """The gradients of what the queries, the sink, the score and the weight load."""
-    entry, first_row = traversal.own_rows(args, tiles, P)
-    if first_row >= entry.row_count:
+    entry, tile = traversal.own_tile(args + (key_boxes, value_boxes), tiles, P.ROWS, True, P)
+    if tile * P.ROWS >= entry.row_count:
         return
-    row = first_row + tl.arange(0, P.ROWS)
-    rows, own = P.rows(entry, row), traversal.keep(entry, P.rows(entry, row[:, None]), P)
-    stats = P.stats(entry, own.lanes)
-    if P.SINK_TERMS and tl.program_id(1) == 0:
-        top, total, delta, _ = P.stats(entry, rows)
-        share = tl.where(total > 0, tl.div_rn(exp(P.sink(entry, rows) - top), total), 0.0)
-        P.add_sink_terms(entry, rows, (-share * delta,))
+    row = tile * P.ROWS + tl.arange(0, P.ROWS)
+    own = traversal.keep(entry, P.rows(entry, row[:, None]), P)
+    stats = _row_stats(own, P.products[P.PRODUCTS - 1], P)
+    if tl.program_id(1) == 0:
+        P.store_stats(entry, own.lanes, (stats.inverse, stats.delta, stats.dominant_delta))
+        if P.SINK_TERMS:
+            share = tl.div_rn(exp(P.sink(entry, own.lanes) - stats.top), stats.total)
+            P.add_sink_terms(
+                entry, own.lanes, (-tl.where(stats.total > 0, share, 0.0) * stats.delta,)
+            )
+    if P.VISITS_KEYS:
+        _deliver(own, _over_all_keys(own, P.rows(entry, row), stats, P), P)
 
+
+@triton.jit
+def _row_stats(own: Resident, X: constexpr, P: constexpr) -> RowStats:
+    top, total, d_total = P.forward_stats(own.entry, own.lanes)
+    dominant_delta = tl.zeros_like(total)
+    if P.HAS_D_TOTAL:
+        dominant_delta = -d_total * total if P.SOFTMAX else -d_total
+    delta = dominant_delta
+    for start in tl.static_range(0, X.SIZE if P.SOFTMAX else 0, X.STEP):
+        part = features(start, X.SIZE, X.STEP)
+        d_out = X.own(own.entry, own.lanes, part).to(tl.float32)
+        delta += tl.sum(d_out * P.result(own.entry, own.lanes, part), 1, keep_dims=True)
+    return RowStats(top, total, 1.0 / total, delta, dominant_delta)
+
+
+@triton.jit
+def _is_ordinary(stats: RowStats, P: constexpr) -> tensor:
+    return (stats.total > 1) & (tl.abs(stats.top) < 256) if P.SOFTMAX else stats.top == 0
+
+
+@triton.jit
+def _over_all_keys(own: Resident, rows: Positions, stats: RowStats, P: constexpr) -> tl.tuple:
+    entry = own.entry
+    is_ordinary = tl.min((~own.lanes.exists | _is_ordinary(stats, P)).to(tl.int32)) != 0
     left, unmasked = traversal.key_tiles(entry, rows, P)
     sees_hidden = needs_hidden_keys(entry, own.lanes, stats.top, P)
     if P.GOES_BACK and tl.max(sees_hidden.to(tl.int32)) != 0:
@@ -36,27 +78,36 @@ def row_gradients(args: tl.tuple, tiles: tensor, P: constexpr) -> None:
     while left.start < left.stop:
         full, partial = traversal.next_key_run(own, left, unmasked, sees_hidden, P)
         if P.HAS_FULL_TILES:
-            sums = _over_keys(own, stats, sums, full, True, P)
+            partial = TileRange(tl.where(is_ordinary, full.stop, full.start), partial.stop)
+            sums = _over_keys(own, stats, sums, TileRange(full.start, partial.start), True, P)
         sums = _over_keys(own, stats, sums, partial, False, P)
         left = TileRange(partial.stop, left.stop)
-    _deliver(own, sums, P)
+    return sums
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def key_gradients(args: tl.tuple, tiles: tensor, P: constexpr) -> None:
+def key_gradients(
+    args: tl.tuple, query_boxes: tensor, d_out_boxes: tensor, tiles: tensor, P: constexpr
+) -> None:
     """The gradients of what the keys and values load. Its tiles are [keys, rows]."""
-    entry, tile = P.entry(args, tl.program_id(0) // tiles), tl.program_id(0) % tiles
+    entry, tile = traversal.own_tile(args + (query_boxes, d_out_boxes), tiles, P.KEYS, False, P)
     if tile * P.KEYS >= entry.key_count:
         return
     key = tile * P.KEYS + tl.arange(0, P.KEYS)[:, None]
-    own = traversal.keep(entry, along(key, entry.key_count, False, page_ids(entry, tile, P)), P)
+    own = traversal.keep(
+        entry, along(key, entry.key_count, False, page_ids(entry, tile, P.KEYS, P)), P
+    )
 
     sums, left = _zeros(P.KEYS, P), TileRange(0, tl.cdiv(entry.row_count, P.ROWS))
     while left.start < left.stop:
         window = left.start + tl.arange(0, P.WINDOW)[None, :]
         rows = P.rows(entry, window * P.ROWS + tl.arange(0, P.ROWS)[:, None])
-        sees_hidden = needs_hidden_keys(entry, rows, P.stats(entry, rows).top, P)
-        kinds = traversal.classify(entry, rows, tile, sees_hidden, P)
+        stats = P.stats(entry, rows)
+        kinds = traversal.classify(
+            entry, rows, tile, needs_hidden_keys(entry, rows, stats.top, P), P
+        )
+        is_ordinary = tl.min((rows.exists & _is_ordinary(stats, P)).to(tl.int32), 0) != 0
+        kinds = tl.where((kinds == HIDDEN) | is_ordinary, kinds, PARTIAL)
         full, partial = traversal.first_run(kinds, left, P)
         if P.HAS_FULL_TILES:
             sums = _over_rows(own, sums, full, True, P)
@@ -70,14 +121,17 @@ def _over_keys(
     own: Resident, stats: RowStats, sums: tl.tuple, tiles: TileRange, FULL: constexpr, P: constexpr
 ) -> tl.tuple:
     entry = own.entry
-    pages = page_ids(entry, tiles.start, P)
-    for tile in range(tiles.start, tiles.stop):
-        key = tile * P.KEYS + tl.arange(0, P.KEYS)
+    WIDTH: constexpr = P.KEYS if FULL else P.SLICE
+    pages = page_ids(entry, tiles.start * (P.KEYS // WIDTH), WIDTH, P)
+    for tile in range(tiles.start * (P.KEYS // WIDTH), tiles.stop * (P.KEYS // WIDTH)):
+        key = tile * WIDTH + tl.arange(0, WIDTH)
         keys = along(key[None, :], entry.key_count, FULL, ())
         stored = along(key[:, None], entry.key_count, FULL, pages)
-        pages = page_ids(entry, tile + 1, P)
-        products, sides = traversal.multiply(own, stored, P)
-        d_products, seeds = _cotangents((entry, own.lanes, keys), products, stats, FULL, P)
+        pages = page_ids(entry, tile + 1, WIDTH, P)
+        products, sides = traversal.multiply(own, stored, tile * WIDTH, P)
+        d_products, seeds = _cotangents(
+            (entry, own.lanes, keys, keys.exists), products, stats, FULL, P
+        )
         if P.SCORE_TERMS and tl.program_id(1) == 0:
             P.add_score_terms(entry, own.lanes, keys, seeds)
         sums = _accumulated(sums, d_products, sides, P)
@@ -88,12 +142,18 @@ def _over_keys(
 def _over_rows(
     own: Resident, sums: tl.tuple, tiles: TileRange, FULL: constexpr, P: constexpr
 ) -> tl.tuple:
-    for tile in range(tiles.start, tiles.stop):
-        row = tile * P.ROWS + tl.arange(0, P.ROWS)
-        rows = P.rows(own.entry, row[None, :])
-        products, sides = traversal.multiply(own, P.rows(own.entry, row[:, None]), P)
+    HEIGHT: constexpr = P.ROWS if FULL else P.SLICE
+    for tile in range(tiles.start * (P.ROWS // HEIGHT), tiles.stop * (P.ROWS // HEIGHT)):
+        row = tile * HEIGHT + tl.arange(0, HEIGHT)
+        rows, stored = P.rows(own.entry, row[None, :]), P.rows(own.entry, row[:, None])
+        if FULL:
+            rows = Positions(tl.full((1, P.ROWS), 1, tl.int1), rows.at)
+            stored = Positions(tl.full((P.ROWS, 1), 1, tl.int1), stored.at)
+        products, sides = traversal.multiply(own, stored, tile * HEIGHT, P)
         stats = P.stats(own.entry, rows)
-        d_products, _ = _cotangents((own.entry, rows, own.lanes), products, stats, FULL, P)
+        d_products, _ = _cotangents(
+            (own.entry, rows, own.lanes, rows.exists), products, stats, FULL, P
+        )
         sums = _accumulated(sums, d_products, sides, P)
     return sums
 
@@ -102,25 +162,40 @@ def _over_rows(
 def _cotangents(
     tile: tl.tuple, products: tl.tuple, stats: RowStats, FULL: constexpr, P: constexpr
 ) -> tl.tuple:
-    """The cotangent of each product, and what the terms of the score and weight start from."""
-    entry, rows, keys = tile
+    """The cotangent of each product, and what the terms of the score and weight start from.
+    `summed` says which of the looped-over lanes exist. What the others hold is never stored."""
+    entry, rows, keys, summed = tile
     scores = (P.unmasked_score if FULL else P.score)(entry, rows, keys, products)
-    live = rows.exists & keys.exists & (stats.total > 0)
-    # A huge score may be rounded otherwise than in the forward pass. None exceeds the maximum,
-    # and a saturated row has no other within 16 of it, or its sum would not be 1.
-    exponent = scores - stats.top
-    exponent = tl.where(exponent > tl.where(stats.total == 1, -8.0, 0.0), 0.0, exponent)
-    probabilities = tl.where(live, exp(exponent) * (1.0 / stats.total), 0.0)
+    weight = P.weight(entry, rows, keys) if P.WEIGHTED else 1.0
     d_weights = products[P.PRODUCTS - 1]
-    weights, d_probabilities = probabilities, d_weights
-    dominates = (stats.total == 1) & (probabilities > 0.5)  # see kernels/lowering.py
-    if P.WEIGHTED:
-        weight = tl.where(live, P.weight(entry, rows, keys), 0.0)
-        weights, d_probabilities = probabilities * weight, d_probabilities * weight
-        dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)
-    slopes = tl.where(dominates, -stats.dominant_delta, d_probabilities - stats.delta)
-    seeds = products + (probabilities * slopes, probabilities * d_weights)
-    return (P.unmasked_d_dots if FULL else P.d_dots)(entry, rows, keys, seeds) + (weights,), seeds
+    exponent = scores - stats.top
+    if FULL or not P.SOFTMAX:
+        probabilities = (
+            exp(exponent) * stats.inverse if P.SOFTMAX else tl.where(summed, scores, 0.0)
+        )
+        if P.WEIGHTED and not FULL:
+            weight = tl.where(summed, weight, 0.0)
+        slopes = (d_weights * weight if P.WEIGHTED else d_weights) - stats.delta
+    else:
+        # A huge score may be rounded otherwise than in the forward pass. None exceeds the maximum,
+        # and a saturated row has no other within 16 of it, or its sum would not be 1.
+        dominates = exponent > tl.where(stats.total == 1, -8.0, float("inf"))
+        exponent = tl.where(exponent > tl.where(stats.total == 1, -8.0, 0.0), 0.0, exponent)
+        live = summed & (stats.total > 0)
+        probabilities = tl.where(live, exp(exponent) * stats.inverse, 0.0)
+        if P.WEIGHTED:
+            weight = tl.where(live, weight, 0.0)
+            dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)  # see kernels/lowering.py
+        slopes = (d_weights * weight if P.WEIGHTED else d_weights) - stats.delta
+        slopes = tl.where(dominates, -stats.dominant_delta, slopes)
+    weights = probabilities * weight if P.WEIGHTED else probabilities
+    d_scores = probabilities * slopes if P.SOFTMAX else slopes
+    seeds = products + (d_scores, probabilities * d_weights)
+    d_dots = (P.unmasked_d_dots if FULL else P.d_dots)(entry, rows, keys, seeds)
+    d_products = ()  # type: tl.tuple
+    for n in tl.static_range(P.PRODUCTS - 1):
+        d_products = d_products + (tl.where(summed, d_dots[n], 0.0),)
+    return d_products + (weights,), seeds
 
 
 @triton.jit
@@ -147,7 +222,8 @@ def _added(total: tensor, d_product: tensor, side: tensor, X: constexpr, P: cons
 
 @triton.jit
 def _deliver(own: Resident, sums: tl.tuple, P: constexpr) -> None:
+    factors = P.factors(own.entry)
     for n in tl.static_range(P.PRODUCTS):
         if P.products[n].WANTED:
             part = traversal.own_features(P.products[n])
-            P.products[n].add_terms(own.entry, own.lanes, part, (sums[n],))
+            P.products[n].add_terms(own.entry, own.lanes, part, (sums[n] * factors[n],))
