@@ -52,6 +52,11 @@ class Compiler:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "mode" in state:  # pickled by version 0.1
+            state = vars(Compiler(state["backend"], state["mode"], state["options"]))
+        vars(self).update(state)
+
     def with_defaults(self, mode: str | None, given: Mapping[str, Any] | None) -> "Compiler":
         """The same, with this mode and these options wherever `enable` was given none."""
         name = self.backend.compiler_name

@@ -22,6 +22,12 @@ class Hook:
         self.module, self.name, self.compiler = module, name, compiler
         self.shadowed = vars(module).get(name)  # another library's hook
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "model" in state:  # pickled by version 0.1, which compiled every model whole
+            kept = {key: state[key] for key in ("compiler", "shadowed")}
+            state = kept | {"module": state["model"], "name": _NAMES[type(self)], "is_whole": True}
+        vars(self).update(state)
+
     @property
     def original(self) -> Callable[..., Any]:
         if self.shadowed is not None:
@@ -125,6 +131,20 @@ class _CompiledCall(Hook):
             return compiler.run(type(self.module), self.module, args, kwargs)
 
         return step
+
+
+class _InitBatching(Hook):
+    """Only found in pickles of version 0.1."""
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.original(*args, **kwargs)
+
+
+_NAMES: dict[type, str] = {
+    _Forward: "forward",
+    _CompiledCall: "get_compiled_call",
+    _InitBatching: "init_continuous_batching",
+}
 
 
 def _keep_addresses(cache: Any) -> None:

@@ -1,6 +1,7 @@
 """Checkpointing, PEFT, `Trainer`, `pipeline` and `save_pretrained`."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -127,3 +128,15 @@ def test_a_hook_on_all_modules_that_comes_after_compiling():
 
     with torch.nn.modules.module.register_module_forward_hook(halve):
         torch.testing.assert_close(ours(ids).logits, model(ids).logits)
+
+
+@pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="the file holds its classes")
+@torch.no_grad()
+def test_a_model_that_the_first_release_enabled_and_pickled():
+    ours = torch.load(Path(__file__).parents[1] / "stored" / "enabled-0.1.pt", weights_only=False)
+    model, ids = attnfuse.hf.disable(copy.deepcopy(ours)), torch.tensor([[1, 3, 4, 7]])
+    assert not {"forward", "get_compiled_call", "init_continuous_batching"} & set(vars(model))
+    torch.testing.assert_close(ours(ids).logits, model(ids).logits)
+    with ops_run() as names:
+        ours(ids)
+    assert fused(names) == 1
