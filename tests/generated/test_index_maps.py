@@ -38,7 +38,7 @@ def draw_move(draw, shape):
 
 def mapped(value, source):
     """Where each element of `value` lies in `source`, and the axes that these indices run over."""
-    sizes = Sizes(None)
+    sizes = Sizes(FakeTensorMode())
     grid = Grid(sizes.shape(value))
     while True:
         space, view = Space(sizes), value
