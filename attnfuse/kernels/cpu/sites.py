@@ -11,7 +11,7 @@ from attnfuse.ir.expr import ONE, ZERO, Expr, Operand, const
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import SUMMARY_ROWS, Site, Summary
 from attnfuse.ir.transforms.visibility import visibility
-from attnfuse.ir.traversal import walk
+from attnfuse.ir.traversal import find, walk
 from attnfuse.kernels.cpu.addresses import ENTRY, FEATURE, LANE, ROW, integer, literal, local
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.isa import InstructionSet
@@ -123,6 +123,9 @@ class SiteStruct(Struct):
             runs.append(self._element_at(n, feature, key) if heads[n] and not sizes[-1] else 0)
         self.constant("int", "BYTES", sizes)
         self.constant("int", "STORED_BYTES", stored)
+        # Sharing rounds a score otherwise than backward would, and than a sequence alone does.
+        may_share = all(stored) and self.site.stats is None and not self.site.invariant
+        self.constant("bool", "SHARES_PAGES", may_share and _is_paged(self.site))
         self.constant("int", "FEATURE_RUN", runs)
 
     def _element_at(self, n: int, feature: Expr, key: Expr) -> int:
@@ -223,6 +226,12 @@ def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Str
             (fetch,) = body.take(load(STATS, half, *site.stats.index))
             body.add(f"{body.pointer(fetch)}[{body.value(fetch.args[0])}] = {name};")
     return struct
+
+
+def _is_paged(site: Site) -> bool:
+    """Whether each batch entry looks up where its keys lie."""
+    lookups = [x for x in find(Op.LOAD, site.products[0].args[2]) if x.kind == "int"]
+    return any(site.key in x.axes and not x.axes.isdisjoint(site.batch) for x in lookups)
 
 
 def _is_choice(x: Expr, feature: Expr) -> bool:

@@ -120,6 +120,9 @@ struct Block : Features<P> {
   // Whether keys that were left out could matter to a row with this maximum.
   bool misses_keys(float top) const { return p.ceiling() > -INF && top <= p.ceiling() + MARGIN; }
   void show_all(Row& row) { row = {row.at, 0, keys, nullptr, false}, steady = {}; }
+  void start_at(i64 key) {
+    for (int i = 0; i < count; i++) rows[i].first = max(rows[i].first, key);
+  }
   void hide_all(Row& row) { row.stop = 0, steady = {}; }
 
   struct Tiles {

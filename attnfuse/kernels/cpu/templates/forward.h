@@ -146,20 +146,71 @@ struct Forward : Block<P> {
     return group;
   }
 
-  void attend_staged() {
-    constexpr bool paired = P::PAIRED[VALUE];
+  void stage() {
     each<P::PRODUCTS>([&](auto i) {
       constexpr int I = i.value;
       this->template stage_transposed<I>(transposed + F::start(I) * TILE);
     });
-    this->template stage_upright<VALUE, paired>({values, F::VALUES});
+    this->template stage_upright<VALUE, P::PAIRED[VALUE]>({values, F::VALUES});
+  }
+  void attend_staged() {
+    stage();
     for (int first = 0; first < active; first += CHUNK) {
       Range chunk{first, min(first + CHUNK, active)};
       each<P::PRODUCTS>([&](auto i) { find_dots<i.value>(chunk); });
-      exponentiate<paired>(chunk);
+      exponentiate<P::PAIRED[VALUE]>(chunk);
       weigh(chunk);
     }
   }
+
+  // Takes the blocks of entries that share a prefix through one split of it.
+  OUTLINE static void attend_prefix(Forward* blocks, const Sharers& group, i64 split) {
+    for (i64 tile = group.tiles * split / group.splits;
+         tile < group.tiles * (split + 1) / group.splits; tile++) {
+      bool entered[MOST_SHARERS], together = true;
+      for (int m = 0; m < group.size; m++) {
+        entered[m] = blocks[m].enter(tile);
+        together = together && entered[m] && blocks[m].sees_all_of(blocks[0]);
+      }
+      if (together) blocks[0].attend_for_all(group.size);
+      for (int m = 0; m < group.size && !together; m++)
+        if (entered[m]) attend_tile({1, {blocks + m}});
+    }
+  }
+  // Whether every row sees the whole tile, and it is the same memory as the other's.
+  bool sees_all_of(const B& other) const {
+    uintptr_t difference = 0;
+    each<VALUE + 1>([&](auto i) {
+      UNROLL_BY(4)
+      for (int k = 0; k < TILE; k++)
+        difference |= uintptr_t(p.stored(i, e, B::places[k])) ^
+                      uintptr_t(p.stored(i, other.e, other.places[k]));
+    });
+    return B::whole && active == count && !difference;
+  }
+  // The blocks that follow this one have their rows right after its own in the scratch memory, so
+  // it multiplies them all. Each then makes its own scores.
+  void attend_for_all(int members) {
+    const int all = members * count, step = CHUNK / count * count;
+    stage();
+    for (int i = count; i < all; i++) picked[i] = i;
+    active = all;
+    for (int first = 0; first < all; first += step) {
+      Range chunk{first, min(first + step, all)};
+      each<P::PRODUCTS>([&](auto i) { find_dots<i.value>(chunk); });
+      for (int i = chunk.first; i < chunk.stop; i += count) {
+        Forward& owner = this[i / count];
+        const int line = (i - first) * TILE, size = count * TILE;
+        for (int n = 0; i && n < P::PRODUCTS; n++)
+          for (int k = 0; k < size; k += W) at(owner.dots[n] + k) = at(dots[n] + line + k);
+        owner.template exponentiate<P::PAIRED[VALUE]>({0, count});
+        for (int k = 0; i && k < size; k += W) at(dots[0] + line + k) = at(owner.dots[0] + k);
+      }
+      weigh(chunk);
+    }
+    active = count;
+  }
+
   template <int I>
   OUTLINE void find_dots(Range chunk) {
     this->template multiply_keys<I>(queries_of(I), transposed + F::start(I) * TILE, chunk, dots[I]);
@@ -314,19 +365,37 @@ template <class P>
 i64 forward(Arguments arguments, Threads threads) {
   P p{arguments};
   if (p.entries() == 0 || p.rows() == 0) return DONE;
-  Schedule<P> schedule(p, threads);
+  Prefixes<P> prefixes(p, threads.count);
+  Schedule<P> schedule(p, threads, prefixes);
   if (!schedule.jobs) return OUT_OF_MEMORY;
-  Buffer<Scratch<P>> scratch(schedule.threads.count);
-  Buffer<Forward<P>> blocks(schedule.threads.count * schedule.members);
-  Buffer<Partial<P>> saved(schedule.saved);
+  if (!prefixes.items) threads = schedule.threads;
+  const i64 members = max(schedule.members, prefixes.members);
+  Buffer<Scratch<P>> scratch(threads.count);
+  Buffer<Forward<P>> blocks(threads.count * members);
+  Buffer<Partial<P>> saved(schedule.saved + prefixes.saved);
+  Partial<P>* of_prefixes = &saved[schedule.saved];
   Buffer<i64> arrived(schedule.saved ? schedule.items : 0);
   if (!scratch || !blocks || !saved || !arrived) return OUT_OF_MEMORY;
   for (i64 n = 0; schedule.saved && n < schedule.items; n++) arrived[n] = 0;
 
+  if constexpr (P::SHARES_PAGES)
+    threads.share(prefixes.items, [&](i64 number, i64 thread) {
+      const Sharers& group = prefixes.of_item(number);
+      const i64 split = number - group.first_item, count = group.size * group.rows;
+      Forward<P>* own = &blocks[thread * members];
+      for (int m = 0; m < group.size; m++)
+        own[m].begin(p, {group.entries[m] - m, 1, 0, group.rows}, m, scratch[thread]);
+      Forward<P>::attend_prefix(own, group, split);
+      for (int i = 0; i < count; i++)
+        of_prefixes[group.first_saved + split * count + i] = scratch[thread].partials[i];
+    });
   schedule.threads.share(schedule.items, [&](i64 number, i64 thread) {
     Item item = schedule[number];
-    Forward<P>* bundle = &blocks[thread * schedule.members];
-    for (int m = 0; m < item.members; m++) bundle[m].begin(p, item, m, scratch[thread]);
+    Forward<P>* bundle = &blocks[thread * members];
+    for (int m = 0; m < item.members; m++) {
+      bundle[m].begin(p, item, m, scratch[thread]);
+      if constexpr (P::SHARES_PAGES) bundle[m].start_at(prefixes.shared_keys(item.entry + m));
+    }
     Forward<P>::attend(bundle, item.members, item.split, item.splits);
     if (item.splits > 1) {
       Partial<P>* partials = scratch[thread].partials;
@@ -341,7 +410,14 @@ i64 forward(Arguments arguments, Threads threads) {
       for (i64 split = 0; split < item.splits; split++)
         for (int i = 0; i < count; i++) partials[i].absorb(kept(split, i));
     }
-    for (int m = 0; m < item.members; m++) bundle[m].finish();
+    for (int m = 0; m < item.members; m++) {
+      if constexpr (P::SHARES_PAGES)
+        prefixes.each_part(item.entry + m, [&](i64 first) {
+          for (int i = 0; i < bundle[m].count; i++)
+            bundle[m].partials[i].absorb(of_prefixes[first + i]);
+        });
+      bundle[m].finish();
+    }
   });
   return DONE;
 }

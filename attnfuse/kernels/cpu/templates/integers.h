@@ -86,6 +86,18 @@ constexpr i64 clamp(i64 x, i64 low, i64 high) { return max(low, min(x, high)); }
 constexpr i64 ceil_div(i64 x, i64 y) { return (x + y - 1) / y; }
 constexpr i64 round_up(i64 x, i64 y) { return ceil_div(x, y) * y; }
 
+// The last n in [0, count) whose start(n), which rises, is at most x.
+template <class Start>
+i64 last_at_most(i64 x, i64 count, Start start) {
+  i64 low = 0;
+  for (i64 high = count - 1; low < high;) {
+    i64 middle = (low + high + 1) / 2;
+    if (start(middle) <= x) low = middle;
+    else high = middle - 1;
+  }
+  return low;
+}
+
 INLINE bool is_power_of_two(i64 x) { return x > 0 && !(x & (x - 1)); }
 // Whether every lane is in [-2^Bits, 2^Bits).
 template <int Bits>

@@ -1,7 +1,7 @@
 // Cutting a forward pass into items of work that keep every thread busy to the end.
 #pragma once
 
-#include "direct.h"
+#include "prefixes.h"
 
 namespace attnfuse {
 
@@ -91,12 +91,13 @@ struct Schedule {
   i64 count = 0;
   Buffer<Job> jobs;
 
-  Schedule(const P& p, Threads offered) : jobs(P::RAGGED ? p.entries() : 1) {
+  Schedule(const P& p, Threads offered, const Prefixes<P>& prefixes)
+      : jobs(P::RAGGED ? p.entries() : 1) {
     if (!jobs) return;
     double total = 0;
     for (i64 n = 0, step = P::RAGGED ? 1 : p.entries(); n < p.entries(); n += step) {
       auto e = p.entry(n);
-      Job job{n, step, p.row_count(e), p.key_count(e)};
+      Job job{n, step, p.row_count(e), p.key_count(e) - (P::RAGGED ? prefixes.shared_keys(n) : 0)};
       if (job.rows == 0) continue;
       total += job.cost();
       if (count > 0 && job.continues(jobs[count - 1])) jobs[count - 1].entries += step;
@@ -118,13 +119,8 @@ struct Schedule {
   }
 
   Item operator[](i64 number) const {
-    i64 low = 0;
-    for (i64 high = count - 1; low < high;) {
-      i64 middle = (low + high + 1) / 2;
-      if (jobs[middle].first_item <= number) low = middle;
-      else high = middle - 1;
-    }
-    return jobs[low].item(number, threads.count);
+    i64 job = last_at_most(number, count, [&](i64 n) { return jobs[n].first_item; });
+    return jobs[job].item(number, threads.count);
   }
 };
 
