@@ -20,6 +20,7 @@ from attnfuse.kernels.geometry import Geometry, bind, contiguous
 from attnfuse.kernels.lowering import Lowering, Seeds, Unavailable
 from attnfuse.runtime import lowerings
 from attnfuse.runtime.memo import Memo
+from attnfuse.runtime.narrowing import narrowing
 
 P = TypeVar("P", bound=Program)
 
@@ -177,6 +178,9 @@ def prepare(
     make = partial(_kernel, program, geometry, backward)
     deterministic = backward is not None and backward.deterministic
     name, run = lowerings.prepare(lowerings.choose(geometry.device, kernel), make, deterministic)
+    if isinstance(program, Site) and name != "reference":
+        another = partial(_kernel, backward=backward, lowering=lowerings.lowering(name))
+        run = narrowing(program, geometry, run, another)
     allocate = _allocator(program, tuple(shape), geometry.device)
     return Prepared(program, geometry, name, run, shape, allocate, summary_shape)
 

@@ -1,0 +1,137 @@
+"""Keys that a bound proves to have no weight are left out, and no others."""
+
+import math
+
+import pytest
+import torch
+
+from attnfuse.runtime import launch, narrowing
+from tests.compare import agree, assert_same
+
+LENGTH = 330
+SLOPES = torch.tensor([4.0, 2.0])
+
+
+@pytest.fixture
+def shares(monkeypatch):
+    """For each call that was narrowed, the share of the keys that stayed."""
+    found, key_ranges = [], narrowing.key_ranges
+
+    def watched(*args):
+        first, stop = ranges = key_ranges(*args)
+        found.append((stop.clamp(max=LENGTH) - first).float().mean().item() / LENGTH)
+        return ranges
+
+    monkeypatch.setattr(narrowing, "key_ranges", watched)
+    monkeypatch.setattr(narrowing, "LEAST_WORK", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(narrowing, "LEAST_ROWS", 1)
+    launch._plans.clear()
+    yield found
+    launch._plans.clear()
+
+
+def causal(s, i, j):
+    return s.masked_fill(j > i, -math.inf)
+
+
+def alibi(s, i, j, x):
+    return s - SLOPES.to(s.device)[:, None, None] * (i - j).abs()
+
+
+def forgetting(s, i, j, x):
+    decay = -x[:, :, 0].abs().mul(3).cumsum(-1)
+    return causal(s + decay[..., None] - decay[..., None, :], i, j)
+
+
+def documents(s, i, j, x):
+    return s + (i // 128 != j // 128) * -1e4
+
+
+BIASES = {
+    "an added mask": lambda s, i, j, x: s + (j > i) * -1e4,
+    "an added window": lambda s, i, j, x: s + ((i - j).abs() > 20) * -1e9,
+    "a dense mask": lambda s, i, j, x: s + x[0, 0].triu(1).ne(0).float().cumsum(-1) * -1e4,
+    "padding": lambda s, i, j, x: s + (1 - (j < 100).float()) * -1e4,
+    "documents": documents,
+    "ALiBi": alibi,
+    "causal ALiBi of the key alone": lambda s, i, j, x: causal(s + j * 2.0, i, j),
+    "ALiBi on a soft cap": lambda s, i, j, x: alibi(s.tanh() * 5, i, j, x),
+    "a forget gate": forgetting,
+}
+ON_TRITON = ("an added mask", "ALiBi")
+
+
+def attention(bias):
+    def function(q, k, v, x):
+        j = torch.arange(k.shape[2], device=k.device)
+        return bias(q @ k.mT / 4, j[:, None], j, x.detach()).softmax(-1) @ v
+
+    return function
+
+
+def inputs(device="cpu"):
+    return [torch.randn(1, 2, LENGTH, size, device=device) for size in (16, 16, 16, LENGTH)]
+
+
+@pytest.mark.parametrize("name", BIASES)
+def test_keys_are_left_out_forward_and_backward(shares, name):
+    agree(attention(BIASES[name]), *inputs(), grad=True)
+    assert len(shares) == 2 and max(shares) < 0.65
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+@pytest.mark.parametrize("name", ON_TRITON)
+def test_triton_leaves_them_out_too(shares, name, kernel, device):
+    agree(attention(BIASES[name]), *inputs(device), grad=True)
+    assert len(shares) == 2 and max(shares) < 0.65
+
+
+@pytest.mark.parametrize("name", ["an added mask", "ALiBi"])
+def test_a_distant_key_that_outweighs_its_bias_counts(shares, name):
+    q, k, v, x = inputs()
+    q[..., 0], k[..., 0], k[:, :, -1, 0] = 100.0, 0.0, 500.0
+    out = agree(attention(BIASES[name]), q, k, v, x)()
+    torch.testing.assert_close(out[:, :, 0], v[:, :, -1])
+    assert shares
+
+
+@pytest.mark.parametrize("number", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("spoilt", range(3), ids="qkv".__getitem__)
+def test_a_number_that_is_not_finite_spreads_as_in_eager(shares, spoilt, number):
+    args = inputs()
+    args[spoilt][0, 0, -1, 3] = number
+    agree(attention(alibi), *args)
+    assert shares
+
+
+def test_a_gradient_that_is_not_finite_reaches_every_value(shares):
+    q, k, v, x = inputs()
+    d_out = torch.randn_like(v.requires_grad_())
+    d_out[0, 0, 0, 0] = math.inf
+    functions = torch.compile(attention(alibi), backend="attnfuse_eager"), attention(alibi)
+    ours, theirs = (torch.autograd.grad(f(q, k, v, x), v, d_out)[0] for f in functions)
+    assert_same(ours, theirs)
+    assert shares[0] < shares[1] == 1
+
+
+def test_a_row_that_is_masked_whole_keeps_its_keys(shares):
+    def bias(s, i, j, x):
+        return s + ((j > i) | (i == 7)) * -1e3
+
+    q, k, v, x = inputs()
+    agree(attention(bias), q * 0, k, v, x)
+    assert 0.5 < shares[0] < 0.8
+
+
+@pytest.mark.parametrize(
+    "bias",
+    [
+        lambda s, i, j, x: s + x,
+        lambda s, i, j, x: s + (j - i) * 0.01,
+        lambda s, i, j, x: s + torch.where(j > i, torch.finfo(s.dtype).min, 0.0),
+    ],
+)
+def test_no_norm_is_found_where_the_bias_sinks_nothing(shares, bias):
+    agree(attention(bias), *inputs())
+    assert not shares
