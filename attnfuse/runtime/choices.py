@@ -51,8 +51,10 @@ def row_and_column(device: torch.device, dtype: torch.dtype, work: Work) -> tupl
 @functools.cache
 def _by_figures(is_timed: bool, device: torch.device, dtype: torch.dtype, work: Work) -> Choice:
     kind, column = row_and_column(device, dtype, work)
-    listed = json.loads(TABLE.read_text()).get(kind, {}).get(column)
-    ratio = _timed(device, dtype, work) if is_timed else listed
+    table = json.loads(TABLE.read_text())
+    if kind == "avx512" and column not in table.get(kind, {}):  # the same code on narrower vectors
+        kind = "avx2"
+    ratio = _timed(device, dtype, work) if is_timed else table.get(kind, {}).get(column)
     if ratio is None:
         return Choice(False, f"ours has not been measured for {column} on {kind}")
     where = "here" if is_timed else f"on {kind}"
