@@ -14,7 +14,7 @@ from attnfuse.ir.evaluate import Evaluator
 from attnfuse.ir.expr import DTYPE_NAMES, Expr, Operand
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Program
-from attnfuse.ir.traversal import find, rewrite
+from attnfuse.ir.traversal import find, rewrite, walk
 from attnfuse.passes.capture.record import derive
 from attnfuse.passes.capture.trace import OPAQUE, AtenOp, Trace, Value
 from attnfuse.passes.indexing import views
@@ -78,14 +78,16 @@ class Operands:
         shape = self.space.sizes.shape(value)
         return build.load(operand, *map(self._provable, point, shape))
 
-    def kept(self, operand: Operand) -> Value:
-        """The operand's tensor, or a copy if it could change before backward reads it."""
+    def kept(self, operand: Operand, is_fixed: bool = False) -> Value:
+        """The operand's tensor, or a copy if it could change before backward reads it. One that
+        `is_fixed` gets no gradient, which an optimiser tells from a gradient of zero."""
         value = self.values[operand]
+        is_recorded = self.at.grad_enabled and value.storage.requires_grad
         if self.saved is None:  # reading may have passed through `no_grad` to a learnt tensor
-            is_recorded = self.at.grad_enabled and value.storage.requires_grad
-            return self.shared(Tensor.detach, value) if is_recorded else value
-        at_risk = self.saved.is_at_risk(value)
-        return self.shared(torch.ops.attnfuse.snapshot, value) if at_risk else value
+            is_fixed = True
+        elif self.saved.is_at_risk(value):
+            value = self.shared(torch.ops.attnfuse.snapshot, value)
+        return self.shared(Tensor.detach, value) if is_recorded and is_fixed else value
 
     def is_learnt(self, x: Expr) -> bool:
         """Whether a gradient may be wanted for a tensor that `x` loads."""
@@ -151,7 +153,8 @@ class Operands:
         closed = replace(
             program.map(lambda x: rewrite(x, rename)), operands=tuple(renamed.values())
         )
-        values = tuple(map(self.kept, renamed))
+        fixed = used.keys() - _differentiated(program)
+        values = tuple(self.kept(operand, operand in fixed) for operand in renamed)
         ints, sizes = tuple(self.space.params[n] for n in params), self.space.sizes
         try:  # what a launch would refuse must be declined now
             source = text.dumps(closed)
@@ -190,6 +193,12 @@ class Operands:
     def _meet(self, write: AtenOp, reader: AtenOp) -> bool:
         shared = (v for v in reader.inputs if v.storage is write.written[0].storage)
         return not all(views.is_apart(self.space.sizes, write, view) for view in shared)
+
+
+def _differentiated(program: Program) -> set[Operand]:
+    """The operands that it uses other than detached, or in a comparison."""
+    nodes = walk(*program.expressions, stop=lambda n: n.op == Op.DETACH or n.kind != "float")
+    return {node.value for node in nodes if node.op == Op.LOAD}
 
 
 def _stem(value: Value) -> str:

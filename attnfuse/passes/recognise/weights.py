@@ -142,6 +142,7 @@ class _Algebra:
         sink = term.core.args[1] if len(term.core.args) > 1 else None
         if Op.DOT not in score.ops:
             raise Decline(Reason.NO_PRODUCT)
+        is_cleared = term.keeps_nan is not TRUE and term.core not in self._summed_whole
         # Where eager sums every key too, what underflows beside the largest is lost in that sum.
         if not (is_softmax or term.core in self._summed_whole):
             score, weight = self._weighed_in_the_exponent(key, score, term.weight)
@@ -169,8 +170,10 @@ class _Algebra:
         if is_softmax:
             return self._times(share, term.factor)
         source = self._with_score(key, score)
-        top = apply(Op.EXP, source.part(Op.ROW_MAX) - self.resolved(shift))
-        return share * self._times(source.part(Op.ROW_SUM) * top, term.factor)
+        total, gap = source.part(Op.ROW_SUM), source.part(Op.ROW_MAX) - self.resolved(shift)
+        if is_cleared:  # a row that the mask clears whole is zero, even if its shift is not finite
+            gap = where(apply(Op.EQ, total, 0.0), 0.0, gap)
+        return share * self._times(total * apply(Op.EXP, gap), term.factor)
 
     def _times(self, x: Expr, factor: Expr) -> Expr:
         """Divide where eager does: the slope of 1 / sum underflows long before that of x / sum."""

@@ -51,6 +51,7 @@ WEIGHTS = {
         1,
     ),
     "ELU": (lambda q, k, v: F.elu(q @ k.mT) @ v, 1),
+    "signs": (lambda q, k, v: (q @ k.mT).sign() @ v, 1),
     "a fractional power": (lambda q, k, v: (q @ k.mT).relu().pow(1.5) @ v, 1),
     "exp, never normalised": (lambda q, k, v: (q @ k.mT).exp() @ v, 1),
     "feature maps": (lambda x, k, v: normalised(((F.elu(x) + 1) @ k.exp().mT).tril(), v), 1),

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 import attnfuse
 from tests.compare import Ran, agree, assert_same, assert_same_gradients, compare, tensors
 from tests.passes.recognise import beyond
-from tests.passes.recognise.spellings import attend, inputs_for, repeated
+from tests.passes.recognise.spellings import attend, inputs_for, offsets, repeated
 from tests.probes import fused, largest_allocation, ops_run
 
 CASES = beyond.WEIGHTS | beyond.STATISTICS | beyond.MAXIMA
@@ -245,3 +245,38 @@ def test_other_backends_still_refuse_to_train_flex_attention_on_a_cpu():
 def test_flex_attention_stays_with_inductor_when_pytorch_is_preferred():
     report = attnfuse.explain(lambda q: flex_attention(q, q, q), prefer="pytorch")(flex_inputs()[0])
     assert [site.kernel for site in report.sites] == ["pytorch"] and not report.left_alone
+
+
+@pytest.mark.parametrize("shift", [torch.logsumexp, lambda *args: torch.amax(*args).detach()])
+def test_a_row_that_is_cleared_whole_is_zero_whatever_its_shift(reference, shift):
+    def function(x, k, v):
+        scores = beyond.with_a_hidden_row(-math.inf)(x, k)
+        hidden = (offsets(x, k) > 0) | (torch.arange(70)[:, None] == 3)
+        weights = (scores - shift(scores, -1, True)).exp().masked_fill(hidden, 0)
+        return weights @ v / (weights.sum(-1, keepdim=True) + 1)
+
+    assert trains_alike(function, inputs_for(function))
+
+
+def test_a_statistic_under_no_grad_sees_the_dropout_of_its_site(reference):
+    def function(x, k, v):
+        weights = F.dropout(beyond.causal(x, k).softmax(-1), 0.5)
+        with torch.no_grad():
+            total = weights.sum(-1)
+        return weights @ v, total
+
+    x, k, v = inputs_for(function)
+    report = attnfuse.explain(function)(x, k, torch.ones_like(v))
+    assert report.sites and not report.left_alone
+    torch.testing.assert_close(report.output[0][..., 0], report.output[1])
+
+
+@pytest.mark.parametrize("weigh", [lambda s: s.softmax(-1).detach(), lambda s: s.gt(0).float()])
+@pytest.mark.parametrize("backend", ["attnfuse", "attnfuse_eager"])
+def test_what_no_gradient_reaches_gets_none(weigh, backend):
+    q, k, v = (torch.randn(2, 40, 16, requires_grad=True) for _ in "qkv")
+    compiled = torch.compile(lambda q, k, v: weigh(q @ k.mT) @ v, backend=backend)
+    compiled(q, k, v).sum().backward()
+    assert q.grad is None and k.grad is None
+    assert_same(v.grad, weigh(q @ k.mT).mT @ torch.ones_like(v))
+    assert not compiled(q, k, v.detach()).requires_grad

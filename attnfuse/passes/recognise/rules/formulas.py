@@ -45,6 +45,11 @@ def _floor(x: Expr) -> Expr:
     return x if x.kind == "int" else apply(Op.FLOOR, x)
 
 
+def _sign(x: Expr) -> Expr:
+    """The floor gives x a gradient of zero, as eager does. Comparisons alone would give it none."""
+    return where(apply(Op.EQ, x, 0), _floor(x), convert(x > 0, x.kind) - convert(x < 0, x.kind))
+
+
 def _trunc(x: Expr) -> Expr:
     return where(x < 0, -_floor(-x), _floor(x))
 
@@ -267,7 +272,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "relu": lambda x: where(x <= 0, 0, x),
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
     "hardtanh": lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
-    "sign": lambda x: convert(x > 0, x.kind) - convert(x < 0, x.kind),
+    "sign": _sign,
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "trunc": _trunc,
