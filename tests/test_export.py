@@ -89,7 +89,7 @@ def reference(monkeypatch):
 
 @pytest.mark.parametrize("kind", [Cached, InRegions])
 def test_attention_and_writes_are_fused_at_any_length(reference, kind):
-    model = kind()
+    model = kind().eval()
     program = exported(model)
     assert own_ops(program)["attention"] == 1 and own_ops(program)["kv_update"] >= 1
     assert program.state_dict.keys() == model.state_dict().keys()
@@ -121,6 +121,62 @@ def test_autocast_is_kept(reference):
     found, expected = program.module()(x, positions=positions), model(x, positions)
     assert own_ops(program)["attention"] == 1 and found.dtype == torch.bfloat16
     torch.testing.assert_close(found, expected, atol=2**-6, rtol=0)  # two steps of a bf16 near 1
+
+
+def attend(q, k, v):
+    return (q @ k.mT / 4).softmax(-1) @ v
+
+
+class Keywords(nn.Module):
+    def forward(self, q, unused=None, k=None, v=None):
+        return attend(q, k, v)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_dynamic_shapes_are_given_as_to_torch_export(reference, by_name):
+    q, k, v = torch.randn(3, 1, 2, 9, 16)
+    shapes = {"q": None, "k": {2: LENGTH}, "v": {2: LENGTH}}
+    shapes = shapes if by_name else tuple(shapes.values())
+    program = attnfuse.export(Keywords(), (q,), {"v": v, "k": k}, dynamic_shapes=shapes)
+    k, v = torch.randn(2, 1, 2, 30, 16)
+    torch.testing.assert_close(program.module()(q, v=v, k=k), attend(q, k, v))
+
+
+def test_a_running_average_does_not_cost_the_gradients(reference):
+    class Normed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm2d(2)
+
+        def forward(self, x):
+            self.norm.running_mean.copy_(x.detach().mean((0, 2, 3)))
+            return attend(self.norm(x), x, x)
+
+    model, x = Normed(), torch.randn(1, 2, 9, 16, requires_grad=True)
+    module = attnfuse.export(Normed(), (x,)).module()
+    torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (module, model)))
+
+
+def test_a_cache_in_a_model_that_trains_warns():
+    with pytest.warns(RuntimeWarning, match="no gradient"):
+        exported(Cached())
+
+
+def test_inputs_that_come_to_overlap_are_refused(reference):
+    class Step(nn.Module):
+        def forward(self, q, keys, values, place):
+            keys.index_copy_(2, place, q)
+            return attend(q, keys, values)
+
+    q, keys, values, place = (
+        torch.randn(1, 2, 1, 16),
+        *torch.randn(2, 1, 2, 9, 16),
+        torch.tensor([3]),
+    )
+    module = attnfuse.export(Step().eval(), (q, keys.clone(), values.clone(), place)).module()
+    torch.testing.assert_close(module(q, keys, values, place), attend(q, keys, values))
+    with pytest.raises(ValueError, match="keys and values overlap"):
+        module(q, keys, keys, place)
 
 
 def test_attention_that_stays_unfused_warns():

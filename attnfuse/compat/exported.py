@@ -57,19 +57,21 @@ def _open_region(module: fx.GraphModule, region: fx.Node) -> None:
     graph.erase_node(holder)
 
 
+def values(node: fx.Node) -> list[Tensor]:
+    """The dense tensors that export found for a node, without the wrappers of `vmap`."""
+    found = map(torch.func.debug_unwrap, dispatch.tensors_in(node.meta.get("val")))
+    return [value for value in found if value.layout == torch.strided]
+
+
 def add_examples(module: fx.GraphModule, learnt: set[fx.Node]) -> None:
     """Give each node an `example_value`. Export's values do not say which need a gradient, so
     every float that is computed from the inputs in `learnt` is taken to."""
     storages: set[int] = set()
-
-    def tensors(node: fx.Node) -> list[Tensor]:
-        return [t for t in dispatch.tensors_in(node.meta.get("val")) if t.layout == torch.strided]
-
     for node in module.graph.nodes:
-        read = {dispatch.storage_id(t) for given in node.all_input_nodes for t in tensors(given)}
+        read = {dispatch.storage_id(t) for given in node.all_input_nodes for t in values(given)}
         learns = node in learnt or not storages.isdisjoint(read)
         if learns:
-            floats = (t for t in tensors(node) if t.is_floating_point() or t.is_complex())
+            floats = (t for t in values(node) if t.is_floating_point() or t.is_complex())
             storages.update(map(dispatch.storage_id, floats))
         node.meta["example_value"] = torch.utils._pytree.tree_map_only(
             Tensor, partial(_example, learns=learns), node.meta.get("val")
@@ -80,6 +82,8 @@ def add_examples(module: fx.GraphModule, learnt: set[fx.Node]) -> None:
 
 
 def _example(value: Tensor, learns: bool) -> Tensor:
+    if torch._C._functorch.is_batchedtensor(value):  # no operator can take it outside its vmap
+        return value
     return value.detach().requires_grad_(
         learns and (value.is_floating_point() or value.is_complex())
     )
