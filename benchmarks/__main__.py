@@ -11,12 +11,27 @@ from typing import Any
 import torch
 
 import attnfuse  # noqa: F401  (a bare checkout has no entry point)
-from benchmarks import beyond, costs, decode, generation, machine, models, page, paged, prefill
+from benchmarks import (
+    awkward,
+    beyond,
+    bound,
+    costs,
+    decode,
+    generation,
+    machine,
+    models,
+    page,
+    paged,
+    prefill,
+    runtimes,
+)
 from benchmarks.race import Row
 
 SECTIONS: dict[str, tuple[str, Any]] = {
     "variants": ("Kinds of attention", prefill.kinds),
     "lengths": ("Lengths and head sizes", prefill.lengths),
+    "bound": ("Skipping by a bound", bound.biases),
+    "awkward": ("Awkward shapes", awkward.calls),
     "decode": ("Decode", decode.contiguous),
     "paged": ("Paged and mixed batches", paged.pages),
     "room": ("Caches with room to spare", decode.room),
@@ -32,17 +47,25 @@ SECTIONS: dict[str, tuple[str, Any]] = {
     "overhead": ("The cost of a call", costs.overhead),
     "compile": ("Compile time", costs.compile_time),
 }
+_OPTIONAL = {  # their peers are installed apart
+    "runtimes": ("ONNX Runtime and OpenVINO", runtimes.compilers),
+    "vllm-kernel": ("vLLM's kernel", runtimes.vllm),
+}
 _PLOTTED = ("variants", "lengths")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument(
+        "sections",
+        nargs="*",
+        help=f"of {', '.join(SECTIONS)} (the default), {', '.join(_OPTIONAL)}",
+    )
     parser.add_argument("--rows", type=int, nargs="+", help="only these rows, counted from 0")
     parser.add_argument("--page", type=Path, help="a Markdown file whose sections to replace")
     parser.add_argument("--device", choices=("cpu", "cuda"))
     options = parser.parse_args()
-    if unknown := set(options.sections) - SECTIONS.keys():
+    if unknown := set(options.sections) - SECTIONS.keys() - _OPTIONAL.keys():
         parser.error(f"there is no section {unknown.pop()!r}")
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     warnings.filterwarnings("error", "attnfuse")  # a fallback must not be timed as a kernel
@@ -53,7 +76,7 @@ def main() -> int:
 
 
 def _run(key: str, device: str, options: argparse.Namespace) -> bool:
-    (title, section), limits = SECTIONS[key], machine.measure(device)
+    (title, section), limits = (SECTIONS | _OPTIONAL)[key], machine.measure(device)
     rows: list[Row] = []
     lines, failed = [], False
     timed = inspect.isgeneratorfunction(section)

@@ -109,4 +109,4 @@ def quantised(machine: Machine) -> Table:
 
 def _seconds(name: str, functions: dict[str, Any], args: list[Tensor]) -> list[float]:
     contenders = {who: functools.partial(function, *args) for who, function in functions.items()}
-    return list(race(name, dict(contenders), agree=False).seconds.values())
+    return list(race(name, dict(contenders), unlike=functions).seconds.values())

@@ -56,7 +56,7 @@ def overhead(machine: Machine) -> Table:
 
     kernel = functools.partial(plan().kernel, tensors, None, out, None)
     steps = {"op": lambda: ops.attention(*call), "kernel": kernel, "planning": plan}
-    op, alone, planning = (t * 1e6 for t in race("a call", steps, agree=False).seconds.values())
+    op, alone, planning = (t * 1e6 for t in race("a call", steps, unlike=steps).seconds.values())
     times = [f"{time:.1f}" for time in (op, alone, op - alone, planning)]
     return [["op", "kernel", "the op's own cost", "planning"], times]
 

@@ -12,8 +12,10 @@ def table(rows: list[Row], machine: Machine) -> list[list[str]]:
     lines = [["work (ms)", *names, "speed-up", "of the limit", "attention's"]]
     for row in rows:
         times = [_cell(row, name) if name in row.seconds else "" for name in names]
-        share = (row.flops / machine.flops + row.bytes_read / machine.bandwidth) / row.seconds[OURS]
-        lines.append([row.name, *times, f"**{row.speedup:.2f}**", f"{share:.0%}" if share else ""])
+        least = max(row.flops / machine.flops, row.bytes_read / machine.bandwidth)
+        also = f" ({row.speedup_over_compiled:.2f})" if row.speedup_over_compiled else ""
+        share = f"{least / row.seconds[OURS]:.0%}" if least else ""
+        lines.append([row.name, *times, f"**{row.speedup:.2f}**{also}", share])
         lines[-1].append("" if row.attentions_share is None else f"{row.attentions_share:.0%}")
     columns = [column for column in zip(*lines) if any(column[1:])]
     return [list(line) for line in zip(*columns)]

@@ -22,21 +22,25 @@ def pages(machine: Machine) -> Iterator[Job]:
     """`flash_attn_varlen_func` on shuffled pages of 16, with 8 KV heads and 32 query heads of 128.
     Decode is 8 sequences of 8,192 keys; "contiguous" is attnfuse on the same keys, unpaged and
     head by head, and "v1" is `paged_attention_v1` on its own layout. The mixed batch is 12 decodes
-    at 2,048 keys and a chunk of 256 queries at 1,024. SDPA gathers each sequence's pages. Brackets
-    give the first column's time over that one's."""
+    at 2,048 keys and a chunk of 256 queries at 1,024. The 16 decodes share 8,192 keys and have 64
+    of their own. SDPA gathers each sequence's pages. Brackets give the first column's time over
+    that one's."""
     for dtype in dict.fromkeys((machine.dtype, torch.bfloat16)):
         yield functools.partial(_decode, dtype)
     yield _fp8
+    yield functools.partial(_shared, machine.dtype)
     yield functools.partial(_mixed, machine.dtype)
 
 
-class _Batch:
-    def __init__(self, lengths: list[tuple[int, int]], dtype: torch.dtype) -> None:
+class Batch:
+    def __init__(
+        self, lengths: list[tuple[int, int]], dtype: torch.dtype, page: int = PAGE
+    ) -> None:
         self.queries, self.keys = ([pair[n] for pair in lengths] for n in (0, 1))
-        width = max(self.keys) // PAGE
+        width = max(self.keys) // page
         self.table = torch.randperm(len(lengths) * width).view(-1, width).int()
         self.q = torch.randn(sum(self.queries), KV_HEADS * GROUP, HEAD_SIZE, dtype=dtype)
-        shape = (self.table.numel(), PAGE, KV_HEADS, HEAD_SIZE)
+        shape = (self.table.numel(), page, KV_HEADS, HEAD_SIZE)
         self.k, self.v = (torch.randn(shape, dtype=dtype) for _ in "kv")
         self.starts = torch.tensor([0, *self.queries]).cumsum(0).int()
         self.filled = torch.tensor(self.keys).int()
@@ -79,7 +83,7 @@ class _Batch:
 
 
 def _decode(dtype: torch.dtype) -> Row:
-    batch = _Batch([(1, 8192)] * 8, dtype)
+    batch = Batch([(1, 8192)] * 8, dtype)
     k, v = (x[batch.table].flatten(1, 2).transpose(1, 2).contiguous() for x in (batch.k, batch.v))
     contenders: Any = {
         OURS: functools.partial(batch.paged, batch.k, batch.v),
@@ -92,7 +96,7 @@ def _decode(dtype: torch.dtype) -> Row:
 
 
 def _fp8() -> Row:
-    batch = _Batch([(1, 8192)] * 8, torch.bfloat16)
+    batch = Batch([(1, 8192)] * 8, torch.bfloat16)
     k, v = (x.to(torch.float8_e4m3fn) for x in (batch.k, batch.v))
     batch.k, batch.v = k.bfloat16(), v.bfloat16()
     contenders: Any = {
@@ -104,6 +108,17 @@ def _fp8() -> Row:
     return race(name, contenders, bytes_read=k.nbytes + v.nbytes)
 
 
+def _shared(dtype: torch.dtype) -> Row:
+    batch, prefix = Batch([(1, 8192 + 64)] * 16, dtype), 8192 // PAGE
+    batch.table[:, :prefix] = batch.table[0, :prefix].clone()
+    return race(
+        "16 decodes with one prefix",
+        {OURS: lambda: batch.paged(batch.k, batch.v), "SDPA": batch.sdpa},
+        flops=4 * batch.q.numel() * batch.keys[0],
+        bytes_read=2 * batch.k[0].nbytes * len(batch.table.unique()),
+    )
+
+
 def _mixed(dtype: torch.dtype) -> Row:
-    batch = _Batch([(1, 2048)] * 12 + [(256, 1024)], dtype)
+    batch = Batch([(1, 2048)] * 12 + [(256, 1024)], dtype)
     return race("mixed batch", {OURS: lambda: batch.paged(batch.k, batch.v), "SDPA": batch.sdpa})

@@ -73,9 +73,13 @@ def _row(name: str, shape: tuple[int, ...], dtype: torch.dtype, backward: bool =
             out = function(q, k, v)
         return torch.autograd.grad(out, (q, k, v), out.detach())[1] if backward else out
 
-    label = f"{name}, {' x '.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}"
     contenders: Any = {who: functools.partial(run, f) for who, f in functions.items()}
-    return race(label, contenders, flops=variant.flops(q, k) * (3.5 if backward else 1))
+    flops = variant.flops(q, k) * (3.5 if backward else 1)
+    return race(label(name, shape, dtype), contenders, flops=flops)
+
+
+def label(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> str:
+    return f"{name}, {' x '.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}"
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,11 +26,16 @@ class Row:
 
     @property
     def speedup(self) -> float:
-        """Over the best peer. If that takes under a millisecond, only compiled peers count."""
-        peers = {name: time for name, time in self.seconds.items() if not name.startswith(OURS)}
-        compiled = {n: t for n, t in peers.items() if n.startswith(("Inductor", "Flex"))}
-        brief = min(peers.values()) < 1e-3 and compiled
-        return min((compiled if brief else peers).values()) / self.seconds[OURS]
+        """Over the best peer."""
+        peers = (time for name, time in self.seconds.items() if not name.startswith(OURS))
+        return min(peers) / self.seconds[OURS]
+
+    @property
+    def speedup_over_compiled(self) -> float | None:
+        """In a call so brief that entering compiled code counts, if the best peer does not."""
+        times = [t for name, t in self.seconds.items() if name.startswith(("Inductor", "Flex"))]
+        speedup = min(times, default=0) / self.seconds[OURS]
+        return speedup if self.seconds[OURS] < 1e-3 and speedup > self.speedup else None
 
     @property
     def attentions_share(self) -> float | None:
@@ -47,27 +52,35 @@ def compiled(function: Callable[..., Any], backend: str = "inductor") -> Callabl
 
 
 def race(
-    name: str, contenders: Contenders, budget: float = 3.0, agree: bool = True, **work: float
+    name: str,
+    contenders: Contenders,
+    budget: float = 3.0,
+    unlike: Collection[str] = (),
+    rest: float = 0.0,
+    **work: float,
 ) -> Row:
-    """A peer that cannot run is left out, and said so. Disagreement is an error."""
+    """A peer that cannot run is left out, and said so. Disagreement is an error, except of the
+    contenders in `unlike`, which do other work. Each turn follows a `rest`, in seconds."""
     results, calls = {}, {}
     for who, run in contenders.items():
         try:
-            results[who] = run()
+            result = run()
+            results[who] = result.clone() if isinstance(result, torch.Tensor) else result
         except Exception as error:
             if who == OURS:
                 raise
             print(f"  {who} cannot run {name}: {str(error)[:120]!r}", file=sys.stderr)
             continue
         calls[who] = max(1, round(_SHORTEST_TURN / _timed(run, 1)))
-    if agree:
-        for who, result in results.items():
+    for who, result in results.items():
+        if who not in unlike:
             _require_agreement(results[OURS], result, f"{name}: {who}")
-    del results
+    del results, result
     turns: dict[str, list[float]] = {who: [] for who in calls}
     deadline = time.perf_counter() + budget
     while len(next(iter(turns.values()))) < 3 or time.perf_counter() < deadline:
         for who, count in calls.items():
+            time.sleep(rest)
             turns[who].append(_timed(contenders[who], count))
     row = Row(name, {who: statistics.median(times) for who, times in turns.items()}, **work)
     print(f"{name}: " + ", ".join(f"{n} {t * 1e3:.4g} ms" for n, t in row.seconds.items()))

@@ -93,11 +93,15 @@ def make(name: str, batch: int, heads: int, length: int) -> Variant:
         pair, present = torch.randn(heads, length, length), torch.rand(batch, length) > 0.1
         whole = lambda h, i, j: pair[None] if j.ndim else pair[h, i, j]  # noqa: E731
         return Variant(lambda b, i, j: present[b, j], whole, per_batch=True)
+    decay = F.logsigmoid(torch.randn(heads, length) + 3).cumsum(-1)
     return {
         "plain": Variant(),
         "causal": Variant(_causal, is_causal=True),
         "window": Variant(lambda b, i, j: (j <= i) & (i - j < 256)),
         "ALiBi": Variant(_causal, lambda h, i, j: slopes[h] * (j - i)),
+        "gentle slopes": Variant(_causal, lambda h, i, j: slopes[h] / 100 * (j - i)),
+        "-10,000 added": Variant(bias=lambda h, i, j: (j > i) * -1e4),
+        "forget gates": Variant(_causal, lambda h, i, j: decay[h, i] - decay[h, j]),
         "soft cap": Variant(_causal, cap=30.0),
         "documents": Variant(lambda b, i, j: (j <= i) & (document[i] == document[j])),
         "differential": Variant(_causal, is_causal=True, subtract=0.4),
