@@ -141,14 +141,17 @@ struct Block : Features<P> {
   // Lists the rows that see something of a tile, and locates its keys. False if there are none.
   // `before` is null, or the previous head's block, which has entered the same tile.
   OUTLINE bool enter(i64 tile, const Block* before = nullptr) {
-    start = tile * TILE;
-    if (!(start >= steady.first && start + TILE <= steady.stop) && !pick(tile)) return false;
+    if (!list_rows(tile)) return false;
     if constexpr (P::STEPS_BY_HEAD)
       if (before) return follow(*before), true;
     if (located == tile) __builtin_memcpy(places, places + TILE, TILE * sizeof(Key));
     else locate(tile, places);
     locate(located = tile + 1, places + TILE);
     return true;
+  }
+  INLINE bool list_rows(i64 tile) {
+    start = tile * TILE;
+    return (start >= steady.first && start + TILE <= steady.stop) || pick(tile);
   }
   INLINE bool pick(i64 tile) {
     const i64 base = tile * TILE;

@@ -31,7 +31,7 @@ INLINE vf float_ramp(i64 first, i64 slope) {
 INLINE vf abs(vf x) { return vf(vu(x) & 0x7FFFFFFF); }
 INLINE vf with_sign(vf size, vf sign) { return vf(vu(size) | (vu(sign) & 0x80000000)); }
 INLINE vf max(vf a, vf b) { return a != a ? a : greater(a, b); }
-INLINE vf min(vf a, vf b) { return (a != a) | (a < b) ? a : b; }
+INLINE vf min(vf a, vf b) { return a != a ? a : lesser(a, b); }
 INLINE float max(float a, float b) { return a != a || a > b ? a : b; }
 INLINE float min(float a, float b) { return a != a || a < b ? a : b; }
 
@@ -115,21 +115,25 @@ INLINE vf exp_weight(vf x) {
 INLINE float exp_weight(float x) { return exp_weight(splat(x))[0]; }
 
 INLINE vf exp(vf x) {
-  x = min(greater(splat(-110.0f), x), splat(90.0f));
+  x = lesser(splat(90.0f), greater(splat(-110.0f), x));
   vf rounded = fma(x, splat(LOG2E), splat(ROUNDER));
   vf r = remainder_of(x, rounded - ROUNDER);
 #if X86 || ISA_NEON
   r = fma(x, splat(LOG2E_REST), r);
 #endif
-  // The power of two comes as two factors, to reach both the subnormals and infinity.
+  vf y = fma(exp2_slope(r), r, splat(1.0f));
+#if ISA_AVX512
+  asm("vscalefps %2, %1, %0" : "=v"(y) : "v"(y), "v"(rounded - ROUNDER));
+  return y;
+#else  // the power of two comes as two factors, to reach both the subnormals and infinity
   vi power = vi(rounded) - vi(splat(ROUNDER)), half = power >> 1;
-  return fma(exp2_slope(r), r, splat(1.0f)) * vf(vu(half + 127) << 23) *
-         vf(vu(power - half + 127) << 23);
+  return y * vf(vu(half + 127) << 23) * vf(vu(power - half + 127) << 23);
+#endif
 }
 
 // m / (m + 2) with m = exp(2 |x|) - 1, which is formed without cancellation.
 INLINE vf tanh(vf x) {
-  vf twice = -greater(splat(-20.0f), abs(x) * -2.0f);
+  vf twice = lesser(splat(20.0f), abs(x) * 2.0f);
   vf rounded = fma(twice, splat(LOG2E), splat(ROUNDER)), power = vf(vu(rounded) << 23);
   vf r = remainder_of(twice, rounded - ROUNDER);
   vf m = fma(exp2_slope(r) * r, power, power - 1.0f);

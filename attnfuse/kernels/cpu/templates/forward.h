@@ -167,26 +167,27 @@ struct Forward : Block<P> {
   OUTLINE static void attend_prefix(Forward* blocks, const Sharers& group, i64 split) {
     for (i64 tile = group.tiles * split / group.splits;
          tile < group.tiles * (split + 1) / group.splits; tile++) {
-      bool entered[MOST_SHARERS], together = true;
-      for (int m = 0; m < group.size; m++) {
-        entered[m] = blocks[m].enter(tile);
-        together = together && entered[m] && blocks[m].sees_all_of(blocks[0]);
-      }
+      bool together = blocks[0].enter(tile);
+      for (int m = 0; m < group.size && together; m++)
+        together = blocks[m].list_rows(tile) && blocks[m].sees_all_of(blocks[0]);
       if (together) blocks[0].attend_for_all(group.size);
       for (int m = 0; m < group.size && !together; m++)
-        if (entered[m]) attend_tile({1, {blocks + m}});
+        if (blocks[m].enter(tile)) attend_tile({1, {blocks + m}});
     }
   }
   // Whether every row sees the whole tile, and it is the same memory as the other's.
   bool sees_all_of(const B& other) const {
+    if (!B::whole || active != count) return false;
     uintptr_t difference = 0;
-    each<VALUE + 1>([&](auto i) {
-      UNROLL_BY(4)
-      for (int k = 0; k < TILE; k++)
-        difference |= uintptr_t(p.stored(i, e, B::places[k])) ^
-                      uintptr_t(p.stored(i, other.e, other.places[k]));
-    });
-    return B::whole && active == count && !difference;
+    for (int run = 0; run < TILE; run += P::RUN)
+      for (int k = run; k < run + min(P::RUN, 2); k++) {  // the rest of a run is evenly spaced
+        const auto place = p.place(e, start + k);
+        each<VALUE + 1>([&](auto i) {
+          difference |= uintptr_t(p.stored(i, e, place)) ^
+                        uintptr_t(p.stored(i, other.e, other.places[k]));
+        });
+      }
+    return !difference;
   }
   // The blocks that follow this one have their rows right after its own in the scratch memory, so
   // it multiplies them all. Each then makes its own scores.
@@ -236,11 +237,17 @@ struct Forward : Block<P> {
       const int line = (i - chunk.first) * TILE;
       Partial<P>& partial = partials[picked[i]];
       vf scores[TILE / W];
-      if (spans[i].full && spans[i].stop - spans[i].first == TILE) {
+      const bool spans_all = spans[i].stop - spans[i].first == TILE;
+      if (spans[i].full && spans_all) {
         const auto row = rows[picked[i]].at;
         UNROLL_BY(4)
         for (int k = 0; k < TILE; k += W)
           scores[k / W] = p.unmasked_score(e, row, start + k, W, dots_at(line + k).of);
+      } else if (P::SUMMARIZED && spans_all) {
+        const auto row = rows[picked[i]].at;
+        UNROLL_BY(4)
+        for (int k = 0; k < TILE; k += W)
+          scores[k / W] = p.score(e, row, start + k, W, dots_at(line + k).of);
       } else {
         score_in_part(i, line);
         UNROLL

@@ -14,6 +14,10 @@ INLINE u8 scan_tile(const P& p, const typename P::Entry& e, const typename P::Ro
     masked |= ~p.unmasked(e, r, j, n) & first_lanes(n);
   };
   i64 j = start;
+  if (j + W <= stop) {  // the first vector settles a tile of a bias, or of scattered padding
+    scan(j, W), j += W;
+    if (any(masked) && any(visible)) return SOME_VISIBLE | SOME_MASKED;
+  }
   for (; j + W <= stop; j += W) scan(j, W);
   if (j < stop) scan(j, stop - j);
   return any(visible) * SOME_VISIBLE | any(masked) * SOME_MASKED;

@@ -145,7 +145,7 @@ INLINE vf fma(vf a, vf b, vf c) {
 #endif
 }
 
-// The greater of the two. A NaN in b comes through.
+// The greater and the lesser of the two. A NaN in b comes through.
 INLINE vf greater(vf a, vf b) {
 #if X86
   vf result;
@@ -153,6 +153,16 @@ INLINE vf greater(vf a, vf b) {
   return result;
 #else
   return a > b ? a : b;
+#endif
+}
+
+INLINE vf lesser(vf a, vf b) {
+#if X86
+  vf result;
+  asm("vminps %2, %1, %0" : "=v"(result) : "v"(a), "v"(b));
+  return result;
+#else
+  return a < b ? a : b;
 #endif
 }
 
