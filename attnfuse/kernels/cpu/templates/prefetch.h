@@ -24,31 +24,32 @@ constexpr Window WINDOWS[] = {1, 2, 4, 8, 16, 32, 64};
 template <int I, class P>
 class Prefetcher {
   static constexpr int NEXT = I < P::PRODUCTS ? I + 1 : 0;
-  static constexpr int ONE = 256;
-  const Block<P>& block;
-  size_t stop, restart;  // in keys
-  size_t gap, pace;      // in keys, times ONE
-  const u8* order;
-
-  INLINE uintptr_t ahead(size_t key) const {
-    key = (key * pace + gap) / ONE;
-    return key < stop ? block.template address<I>(order[key])
-                      : block.template address<NEXT>(order[(key - stop) % TILE] + restart);
-  }
+  uintptr_t ahead[TILE];  // for each key, what to send for while it is read
 
  public:
   // In memory, each of the block's keys is followed by those of `members` - 1 other blocks.
   // Several groups of rows each pass over the tile, and share what comes next between them.
-  INLINE Prefetcher(const Block<P>& block, int members, int group, int groups)
-      : block(block),
-        stop(round_up(block.hull.stop, W)),
-        restart(NEXT ? block.hull.first / W * W : TILE),
-        pace(ONE / groups) {
-    int keys_to_a_page = clamp(MEMORY_PAGE / max(members * P::BYTES[I], 1), 1, TILE);
+  OUTLINE Prefetcher(const Block<P>& block, int members, int group, int groups) {
+    if constexpr (P::BYTES[I] == 0) return;
+    const size_t first = block.hull.first / W * W, stop = round_up(block.hull.stop, W);
+    const int keys_to_a_page = clamp(MEMORY_PAGE / max(members * P::BYTES[I], 1), 1, TILE);
     const Window& window = WINDOWS[31 - __builtin_clz(keys_to_a_page)];
-    order = (stop == TILE && block.hull.first < W ? window : WINDOWS[0]).order;  // or in turn
-    int near = min(window.size, int(stop));
-    gap = groups == 1 ? near * ONE : stop * (ONE + group * pace);
+    const u8* order = (stop - first == TILE ? window : WINDOWS[0]).order;  // or in turn
+    auto next = [&](size_t key) INLINED {
+      return block.template address<NEXT>(order[key % TILE] + (NEXT ? first : TILE));
+    };
+    size_t key = first;
+    if (groups > 1) {
+      constexpr size_t ONE = 256;  // a fixed point, to spare a division
+      for (size_t pace = ONE / groups; key < stop; key++)
+        ahead[key] = next((group * stop + key) * pace / ONE);
+      return;
+    }
+    const size_t gap = min(window.size, int(stop));
+    UNROLL_BY(4)
+    for (; key + gap < stop; key++) ahead[key] = block.template address<I>(order[key + gap]);
+    UNROLL_BY(4)
+    for (; key < stop; key++) ahead[key] = next(key + gap - stop);
   }
 
   // With each key cut into pieces of N features, sends for Count pieces from `piece` on, counted
@@ -62,7 +63,7 @@ class Prefetcher {
       UNROLL
       for (int n = 0; n < Count; n += run) {
         size_t offset = member * BYTES + (piece + n) % pieces * size;
-        uintptr_t first = ahead(key + (piece + n) / pieces) + offset;
+        uintptr_t first = ahead[key + (piece + n) / pieces] + offset;
         UNROLL
         for (int i = 0; i < length; i += LINE) prefetch_at(first + i, true);
       }
