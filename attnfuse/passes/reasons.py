@@ -83,7 +83,11 @@ class Reason(enum.Enum):
     SINGLE_WEIGHT = "a single weight is used outside its sum"
     SINGLE_SCORE = "a single score is used outside its softmax"
     THROUGH_MAXIMUM = "its gradient flows through the row maximum", "detach the maximum"
-    MORE_WORK = "a kernel would compute its scores again, for {:.1f} times the work"
+    TIE = (
+        "`{}` turns on which score is exactly the maximum, and a kernel may round it otherwise",
+        "leave a margin, as in `scores >= top - 1e-3`",
+    )
+    MORE_WORK = "a kernel would take {:.1f} times the work, as when it computes scores again"
 
     # Cache writes
     OVERLAPPING_WRITES = "the two writes may touch the same elements"
@@ -109,7 +113,7 @@ class Reason(enum.Enum):
     MIXED_WEIGHTS = "its weights are mixed across heads by a further product"
     POSITIONS = "its scores come from no product of queries and keys, so a kernel only reads it"
     PREDICTED = "a linear layer predicts its scores, so there is no product of queries and keys"
-    ONE_QUERY = "`{}` needs each weight of a single query, which take little memory"
+    ONE_QUERY = "`{}` needs each weight of a single {}, which take little memory"
     OTHER_READER = "`{0}` needs its {1} too", "use the {1} only for this attention"
     UNTRACED = "{} through `{}`, which cannot be traced"
     RESHAPED = "{} through `{}`, and one of the tensors there has its shape changed in place"
@@ -118,6 +122,7 @@ class Reason(enum.Enum):
         "run attention on plain tensors (in tensor parallelism: use_local_output=True)",
     )
     ODD_TERMS = "its scores sum terms that are not plain products"
+    MADE_BY = "its scores come from `{}`, and not from a product of queries and keys"
     NO_VALUES = "its result is not multiplied with values, so it is not attention"
     ROUTER = "it normalises the result of a linear layer, as a router does, so it is not attention"
     NO_SCORES = "it does not normalise a product of queries and keys, so it is not attention"

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import attnfuse
 
@@ -39,6 +40,14 @@ ATTENTION = {
     "a linear layer predicts": lambda q, k, v: PREDICT(q.double()).softmax(-1) @ v.double(),
     "`einsum` needs its weights too": relative_values,
     "each weight of a single query": weight_of_each_key_in_a_step,
+    "each weight of a single key": lambda q, k, v: (
+        (p := (q @ k[:, :, :1].mT).softmax(-1)) @ v[:, :, :1],
+        p.square().sum(-1),
+    ),
+    "come from `cdist`": lambda q, k, v: torch.cdist(q, k, p=1).neg().softmax(-1) @ v,
+    "leave the graph": lambda q, k, v: ((weights := (q @ k.mT).exp()) @ v, weights),
+    "no rule for `cos`": lambda q, k, v: flex_attention(q, k, v, lambda s, *point: s.cos()),
+    "computes in torch.float64": lambda *args: flex_attention(*(x.double() for x in args)),
     "stored in the attribute `last_map`": Storing(),
 }
 

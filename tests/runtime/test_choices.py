@@ -93,6 +93,16 @@ def test_the_rest_runs_on_our_kernels(name, monkeypatch):
     assert kernels_run(agree(BEYOND[name], *inputs_for(BEYOND[name]), options=PYTORCH)) == (1, 0, 0)
 
 
+@pytest.mark.parametrize("fill, ours", [(-2e4, 1), (torch.finfo(torch.float16).min, 0)])
+def test_scores_may_lie_below_a_fill_in_float16(fill, ours, monkeypatch):
+    def function(q, k, v):
+        return attend((q @ k.mT).masked_fill(offsets(q, k) > 0, fill), v)
+
+    monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
+    q, v = torch.full((1, 2, 9, 16), 40.0).half(), torch.randn(1, 2, 9, 16).half()
+    assert kernels_run(agree(function, q, -q, v, options=PYTORCH)) == (ours, 1 - ours, 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("rule", MATCHES)

@@ -37,6 +37,15 @@ def _distances(x: Tensor, y: Tensor) -> Tensor:
     return squares.masked_fill(squares <= 0, 1).sqrt().masked_fill(squares <= 0, 0)
 
 
+def _norm(
+    x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, **given: Any
+) -> Tensor:
+    """As in `F.normalize(weights, p=1)`."""
+    if order != 1 or given or not x.is_floating_point():
+        return NotImplemented
+    return x.abs().sum(dim, keepdim)
+
+
 def _multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -98,6 +107,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **{f"new_{name}": _new(make) for name, make in _FACTORIES.items()},
     "stack": lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),
     "_euclidean_dist": _distances,
+    "linalg_vector_norm": _norm,
     "mv": _matrix_vector,
     "dot": lambda left, right: _matrix_vector(left[None], right)[0],
     "_native_multi_head_attention": _multi_head_attention,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from attnfuse.compat import dispatch
+from attnfuse.compat import dispatch, dynamo
 
 _NO_BLOCKS = 2**30  # the block size of a call with no BlockMask
 
@@ -15,6 +15,14 @@ _NO_BLOCKS = 2**30  # the block size of a call with no BlockMask
 def is_call(node: fx.Node | None) -> bool:
     target: Any = node and node.target
     return dispatch.is_higher_order(target) and target.name() == "flex_attention"
+
+
+def is_beyond_inductor(node: fx.Node | None) -> bool:
+    """Whether it is a call on a CPU that trains or gives a log-sum-exp: Inductor has neither."""
+    if node is None or not is_call(node):
+        return False
+    out, options = dynamo.example(node)[0], node.args[6]
+    return out.is_cpu and (out.requires_grad or bool(options.get("OUTPUT_LOGSUMEXP")))  # type: ignore[union-attr]
 
 
 def spelled(

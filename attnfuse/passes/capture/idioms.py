@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from attnfuse.compat import dispatch
+from attnfuse.compat import dispatch, dynamo
+from attnfuse.compat.symints import guess_of
 from attnfuse.passes.capture.trace import PRODUCTS, SOFTMAXES, AtenOp, Value
 
 _REACH = 8
@@ -32,7 +33,7 @@ def _product(first: AtenOp, second: AtenOp) -> Tensor:
     if dim not in spans[0] & spans[1] or spans[0] == spans[1] or not result.dtype.is_floating_point:
         return NotImplemented
     if any(span == whole and _is_weights(x, _REACH) for x, span in zip(factors, spans)):
-        return NotImplemented  # the sum of masked weights
+        return NotImplemented  # the sum of masked scores or weights
     letters = string.ascii_lowercase[:rank]
     inputs = ",".join(letters[rank - len(x.sizes) :] for x in factors)
     summed = torch.einsum(
@@ -42,6 +43,10 @@ def _product(first: AtenOp, second: AtenOp) -> Tensor:
 
 
 def _is_weights(value: Value, reach: int) -> bool:
+    if value.op is not None and value.op.name == "bmm":  # scores are larger than their factors
+        features, *sides = map(guess_of, (value.op.args[0].sizes[-1], *value.sizes[-2:]))
+        if features < min(sides):
+            return True
     ops = [op for op in (value.op, *value.storage.writes) if op and op.name not in PRODUCTS]
     return reach > 0 and any(
         op.pure_name in (*SOFTMAXES, "exp") or any(_is_weights(x, reach - 1) for x in op.inputs[:2])
@@ -66,4 +71,11 @@ def respell(second: AtenOp) -> Tensor:
         return NotImplemented
     if first.grad_enabled != second.grad_enabled:
         return NotImplemented
+    if first.owner is not second.owner and _has_other_readers(first.owner):  # it is computed anyway
+        return NotImplemented
     return _IDIOMS[first.name, second.name](first, second)
+
+
+def _has_other_readers(node: fx.Node | None) -> bool:
+    readers = [] if node is None else [dynamo.example(user) for user in node.users]
+    return sum(bool(dispatch.tensors_in(example)) for example in readers) > 1

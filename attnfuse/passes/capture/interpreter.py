@@ -131,6 +131,7 @@ class _Interpreter:
         with recorder:
             if flex.is_call(node):
                 out, *stats = flex.spelled(example[0].dtype, *args, **kwargs)
+                stats = [x.to(like.dtype) for x, like in zip(stats, example[1:])]
                 result: Any = self._with_strides(out, example[0], node), *stats
             elif isinstance(node.target, str):
                 result = getattr(args[0], node.target)(*args[1:], **kwargs)

@@ -20,6 +20,7 @@ from attnfuse.passes.recognise.rules.reductions import matrices
 _REACH = 24  # operators between the steps of one attention
 _FEWEST_KEYS = 8  # of attention with no softmax; fewer are a chain of small matrices
 _LINEAR = ("mul", "div", "add", "sub", "neg")
+_OTHER_SCORES = ("_cdist_forward", "convolution")  # they make scores, but by no product
 _RELAYOUTS = (*views.RESHAPES, *views.PERMUTES, "clone", "alias", "_to_copy")
 
 
@@ -32,6 +33,7 @@ class Flow:
     statistics: dict[AtenOp, int] = field(default_factory=dict)
     from_outside: bool = False  # an input, with no product since
     untraced: AtenOp | None = None  # the last opaque op, with no product since
+    maker: AtenOp | None = None  # the last of _OTHER_SCORES, with no product since
     bend: AtenOp | None = None  # the last op since a product that does more than scale, add or copy
 
 
@@ -77,6 +79,7 @@ class Survey:
         for source in map(self.flow, op.inputs):
             flow.from_outside |= source.from_outside
             flow.untraced, flow.bend = flow.untraced or source.untraced, flow.bend or source.bend
+            flow.maker = flow.maker or source.maker
             for name in ("products", "weights", "statistics"):
                 for origin, distance in getattr(source, name).items():
                     if distance < _REACH:
@@ -101,6 +104,7 @@ class Survey:
             return
         elif op.pure_name not in RULES:  # the weights of a top-k router are not attention's
             flow.weights = flow.weights if _keeps_shape(op) else {}
+            flow.maker = op if op.name in _OTHER_SCORES else flow.maker
         is_linear = op.pure_name in (*_LINEAR, *_RELAYOUTS, *PRODUCTS, *STATISTICS)
         is_linear &= op.pure_name != "mul" or len(op.inputs) == 1  # a mask or a decay counts
         flow.bend = op if flow.products and not is_linear else flow.bend

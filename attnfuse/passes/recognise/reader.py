@@ -19,6 +19,7 @@ from attnfuse.ir import expr, limits
 from attnfuse.ir.expr import Expr, kind_of
 from attnfuse.ir.primitives import ROUNDINGS, Op
 from attnfuse.ir.traversal import find, substitute, walk
+from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.trace import OPAQUE, PRODUCTS, AtenOp, Value
 from attnfuse.passes.indexing import views
 from attnfuse.passes.indexing.indices import Point, axes_of
@@ -192,7 +193,7 @@ class Reader:
 
     def _apply(self, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
         if op.pure_name not in RULES or "out" in op.kwargs:
-            raise Decline(Reason.NO_RULE, op.describe())
+            raise Decline(Reason.NO_RULE, op.name if flex.is_call(op.owner) else op.describe())
         if any(value.users for value in op.bypassed):
             raise Decline(Reason.SHARED_INPUT, op.describe())
         if result.dtype.is_complex:

@@ -20,6 +20,7 @@ from attnfuse.ir.expr import ONE, TRUE, ZERO, Expr
 from attnfuse.ir.primitives import ROUNDINGS, Op
 from attnfuse.ir.program import Site
 from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.ir.traversal import find
 from attnfuse.passes.capture.record import derive, derive_whole
 from attnfuse.passes.capture.trace import SOFTMAXES, Value
 from attnfuse.passes.indexing.indices import Index
@@ -61,7 +62,7 @@ def as_sdpa(site: Site, operands: Operands, axes: Sequence[Expr]) -> Value | Non
     ):  # each row sees its own key, so a fill of the minimum is -inf
         positions = [row for row in site.rows if space.linear(seen.stop) == space.along(row) + 1]
         groups = [row for row in site.rows if row not in positions]
-        if not positions or seen.ceiling > torch.finfo(site.dtype).min / 5:
+        if not positions or not _is_filled_with_the_minimum(site, seen.ceiling):
             return None
     feature, query, key = product.args
     batch, heads = site.batch[:-1], site.batch[-1:]
@@ -86,6 +87,14 @@ def as_sdpa(site: Site, operands: Operands, axes: Sequence[Expr]) -> Value | Non
     shape = [space.sizes.symint(space.extents[axis]) for axis in made]
     out = derive_whole(operands.trace, _SDPA, q, k, v, **options)
     return derive(operands.trace, lambda x: x.view(shape).permute([*map(made.index, axes)]), out)
+
+
+def _is_filled_with_the_minimum(site: Site, ceiling: float) -> bool:
+    """An added minimum leaves a ceiling of a quarter of itself. In float16 so does a fill of
+    -20,000, which real scores may lie below."""
+    lowest = torch.finfo(site.dtype).min
+    constants = (node.value for node in find(Op.CONST, site.score))
+    return ceiling <= lowest / 5 and not any(lowest < value <= lowest / 5 for value in constants)
 
 
 def _constant_factor(x: Expr, product: Expr) -> float:

@@ -160,7 +160,11 @@ def _explained(decline: Decline, reader: Reader, survey: Survey, candidate: Cand
     reached |= candidate.weights[0] in survey.unnormalised
     if reached and decline.reason != Reason.NO_PRODUCT:
         return decline
-    for value, obstacle in reader.obstacles.items():
+    # Another axis's statistic can be an operand, so it is the last to blame.
+    obstacles = sorted(
+        reader.obstacles.items(), key=lambda x: x[1].reason == Reason.OTHER_REDUCTION
+    )
+    for value, obstacle in obstacles:
         flow = survey.flow(value)
         on_the_way = flow.products if reached else flow.weights.keys() & set(candidate.weights)
         if on_the_way and obstacle.reason != Reason.COMPUTED_ONCE:
@@ -191,8 +195,7 @@ class _SiteBuilder:
             flat = self.operands.tabulate(launcher.loaded(resolved), self.axes)
             value = derive(self.operands.trace, self._shaped_like_root, flat, False)
         if flex.is_call(candidate.product.owner):
-            self.is_ours, self.why = self.context.choose(self.root.device, self.root.dtype, "flex")
-            value = value if self.is_ours else None
+            value = value if self._takes_flex_attention() else None
         consumed = consumed_by(reader, result)
         products = {v.op for v in consumed if v.op is not None and v.op.name in PRODUCTS}
         replaced = {candidate.product, *candidate.weights, *products}
@@ -209,6 +212,15 @@ class _SiteBuilder:
             self.is_ours,
             self.why,
         )
+
+    def _takes_flex_attention(self) -> bool:
+        """Whether the call is replaced, by our kernel or by SDPA, or stays with Inductor."""
+        is_taken, why = self.context.choose(self.root.device, self.root.dtype, "flex")
+        if not is_taken and flex.is_beyond_inductor(self.candidate.product.owner):
+            is_taken, why = True, "on a CPU, Inductor has no backward or log-sum-exp for it"
+        if self.is_ours or not is_taken:
+            self.is_ours, self.why = is_taken, why
+        return is_taken
 
     def _direct(self, work: KernelWork) -> Value | None:
         """The result, from whichever kernel is chosen."""

@@ -66,7 +66,7 @@ def _with_keys_at(
     shape = context.exposure.sizes.shape(source)
     along = dim if dim in dims else other
     if shape[along] == 1:
-        raise Decline(Reason.ONE_QUERY, op.describe())
+        raise Decline(Reason.ONE_QUERY, op.describe(), "key" if along == dim else "query")
     if 0 in shape:
         raise Decline(Reason.EMPTY)
     grid = Grid(replaced(shape, dim, 1))  # type: ignore[arg-type]
@@ -79,7 +79,7 @@ def _with_keys_at(
         reader.key, reader.rows = space.axis("j", shape[dim]), point[other].axes
         body = reader.read(source, replaced(point, dim, space.along(reader.key)), op.time)
         axes = [[reader.key] if n == len(shape) + dim else own for n, own in enumerate(grid.axes)]
-        for obstacle in reader.obstacles.values():
+        for obstacle in reversed(reader.obstacles.values()):  # the outermost first
             if obstacle.reason == Reason.OTHER_AXIS or Op.DOT not in body.ops:
                 raise obstacle
         set_aside_projections(reader, body)

@@ -9,6 +9,7 @@ from torch import fx
 
 from attnfuse.compat import dispatch
 from attnfuse.compat.dynamo import written_inputs
+from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.interpreter import capture
 from attnfuse.passes.capture.trace import AtenOp, Storage, Trace, Value, collecting
 from attnfuse.passes.indexing.sizes import Sizes
@@ -129,7 +130,7 @@ def _rewritten(trace: Trace, kernels: Kernels, rewrite_caches: bool) -> Rewrite:
 
 def _spliced(plan: Plan) -> Rewrite:
     before = plan.trace.module.graph
-    if not plan.replacements:
+    if not plan.replacements and not any(map(flex.is_beyond_inductor, before.nodes)):
         return Rewrite(plan, before, before)
     splicer = Splicer(plan.trace, plan.replacements, plan.delays)
     return Rewrite(

@@ -34,7 +34,7 @@ def left_alone(
     found = [
         _traced(op, survey, reasons.get(op))
         for op in survey.softmaxes
-        if op in live.ops and (op.name in SOFTMAXES or (op in reasons and _normalised(op, survey)))
+        if op in live.ops and (op.name in SOFTMAXES or (op in reasons and _is_weights(op, survey)))
     ]
     plain = (op for op, is_sure in survey.unnormalised.items() if is_sure and op in live.ops)
     found += [
@@ -77,10 +77,17 @@ def _is_elementwise(op: AtenOp, result: Value) -> bool:
     return op.name != OPAQUE and any(str(v.sizes) == str(result.sizes) for v in op.inputs)
 
 
-def _normalised(exp: AtenOp, survey: Survey) -> bool:
-    """An exp is a softmax only if something normalises it."""
-    readers = (exp.outputs or exp.written)[0].storage.reads
-    return bool(survey.softmaxes[exp].statistics) or any(op.name == "sum" for op in readers)
+def _is_weights(exp: AtenOp, survey: Survey) -> bool:
+    """An exp makes weights if something normalises it, or if it takes scores to their values."""
+    source, readers = survey.softmaxes[exp], (exp.outputs or exp.written)[0].storage.reads
+    if source.statistics or any(op.name == "sum" for op in readers):
+        return True
+    uses = (candidate for candidate in survey.candidates if exp in candidate.weights)
+    is_scores = _looks_like_scores(source, survey) and not any(
+        map(is_a_linear_layer, source.products)
+    )
+    is_scores &= bool(exp.args[0].sizes)
+    return is_scores and any(_weighs_values(exp, use) for use in uses)
 
 
 def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
@@ -113,6 +120,8 @@ def _traced(op: AtenOp, survey: Survey, decline: Decline | None) -> Unfused:
         return Unfused(op, Decline(Reason.ODD_TERMS), True)
     if source.untraced is not None and not survey.is_linear_attention(op):
         return Unfused(op, _through("scores", source.untraced), is_matrix)
+    if source.maker is not None and not survey.is_linear_attention(op):
+        return Unfused(op, Decline(Reason.MADE_BY, source.maker.describe()), is_matrix)
     if source.from_outside and not survey.is_linear_attention(op):
         return Unfused(op, Decline(Reason.STARTS_OUTSIDE), is_matrix)
     return Unfused(op, Decline(Reason.NO_SCORES), is_attention=False)

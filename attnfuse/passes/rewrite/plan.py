@@ -17,7 +17,14 @@ from attnfuse.passes.rewrite.overlaps import protect
 from attnfuse.passes.rewrite.writes import Write, is_cache_write, rewrite_writes
 
 # Why a statistic was declined, where that says more than that it needs the scores.
-_TELLING = (Reason.ONE_QUERY, Reason.MORE_WORK, Reason.NO_RULE, Reason.INTERNAL_ERROR)
+_TELLING = (
+    Reason.ONE_QUERY,
+    Reason.MORE_WORK,
+    Reason.NO_RULE,
+    Reason.TIE,
+    Reason.THROUGH_MAXIMUM,
+    Reason.INTERNAL_ERROR,
+)
 
 
 @dataclass

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from attnfuse.compat import dispatch, dynamo, symints
+from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.interpreter import reads_only_metadata
 from attnfuse.passes.capture.trace import OPAQUE, AtenOp, Trace, Value, map_tree, values_in
 from attnfuse.passes.rewrite.liveness import Liveness
@@ -87,6 +88,8 @@ class Splicer:
         if ops and not live:
             return False
         if any(op in self.replacements or op in self.delays for op in live):
+            return False
+        if live and flex.is_beyond_inductor(live[0].owner):  # it can run the call's spelling
             return False
         needs = self.live.needed_by
         named = values_in(result)

@@ -26,6 +26,11 @@ def normalised_first(q, k, v):
     return (weights / (weights.sum(-1, keepdim=True) + 1e-6)) @ v
 
 
+def retained(x, k, v):
+    weights = x @ k.mT * (0.9 ** offsets(x, k).abs()).tril()
+    return weights / weights.sum(-1, keepdim=True).abs().clamp(min=1) @ v
+
+
 def normalised_over_queries(x, k, v):
     weights = (x @ k.mT).exp()
     return (weights / weights.sum(-2, keepdim=True)) @ v
@@ -56,6 +61,9 @@ WEIGHTS = {
     "exp, never normalised": (lambda q, k, v: (q @ k.mT).exp() @ v, 1),
     "feature maps": (lambda x, k, v: normalised(((F.elu(x) + 1) @ k.exp().mT).tril(), v), 1),
     "normalised before the product": (normalised_first, 1),
+    "by F.normalize": (lambda q, k, v: F.normalize((q @ k.mT).sigmoid(), p=1, dim=-1) @ v, 2),
+    "a decay, normalised": (retained, 1),
+    "log-sigmoid and hardswish": (lambda q, k, v: F.hardswish(F.logsigmoid(q @ k.mT)) @ v, 1),
     "a learnt decay": (decayed, 1),
     "distances": (lambda x, k, v: attend(-torch.cdist(x, k), v), 1),
     "no batch": (lambda q, k, v: (q[0, 0] @ k[0, 0].T).tanh() @ v[0, 0], 1),
@@ -117,6 +125,7 @@ STATISTICS = {
     "from the last queries": (beside(lambda s, p: p[:, :, -8:].sum(2)), 3),
     "a count": (beside(lambda s, p: (p > 0.05).sum(-1)), 2),
     "mean square": (beside(lambda s, p: s.square().mean(), unmasked), 2),
+    "of masked scores": (beside(lambda s, p: (s * torch.ones(70, 70).tril()).sum(-1), unmasked), 2),
     "two at once": (beside(lambda s, p: (s.logsumexp(-1), p.sum(-2))), 2),
     "a row of minima": (beside(lambda s, p: p.sum(-2), with_a_hidden_row(MINIMUM)), 2),
 }

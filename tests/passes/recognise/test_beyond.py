@@ -7,6 +7,9 @@ from torch import nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import attnfuse
+from attnfuse.backend import transform
+from attnfuse.options import Options
+from attnfuse.passes.capture.flex import is_call
 from tests.compare import Ran, agree, assert_same, assert_same_gradients, compare, tensors
 from tests.passes.recognise import beyond
 from tests.passes.recognise.spellings import attend, inputs_for, offsets, repeated
@@ -104,6 +107,34 @@ def test_keys_that_a_mask_does_not_zero_still_count(weigh):
         return weigh(beyond.causal(x, k, -math.inf if weigh is F.silu else -1e4)) @ v
 
     assert compare(function, *inputs_for(function)).sites == 1
+
+
+AT_A_TIE = {
+    "of a column": lambda s: s == s.amax(-2, keepdim=True),
+    "of all": lambda s: s >= s.max(),
+    "by a difference": lambda s: s - s.amax(-2, keepdim=True) == 0,
+    "by a ratio": lambda s: (s.exp() / s.exp().amax(-2, keepdim=True)).floor(),
+    "under a root": lambda s: (s.max(-1, keepdim=True).values - s).sqrt(),
+}
+
+
+@pytest.mark.parametrize("name", AT_A_TIE)
+def test_the_largest_score_equals_the_maximum(reference, name):
+    def function(q, k, v):
+        return AT_A_TIE[name](q @ k.mT).to(v.dtype) @ v
+
+    args = [x.bfloat16() for x in inputs_for(function)]
+    report = attnfuse.explain(function)(*args)
+    assert torch.equal(report.output, function(*args))
+    assert "exactly the maximum" in report.left_alone[0].reason
+
+
+def test_a_margin_below_the_maximum_still_fuses(reference):
+    def function(q, k, v):
+        top = (scores := q @ k.mT).amax(-1, keepdim=True)
+        return (top.masked_fill(top == -math.inf, 0) - scores + 1).sqrt() @ v
+
+    assert compare(function, *inputs_for(function)).sites
 
 
 @pytest.mark.parametrize("experts", [False, True])
@@ -240,6 +271,26 @@ def test_other_backends_still_refuse_to_train_flex_attention_on_a_cpu():
     q = torch.randn(1, 1, 16, 16, requires_grad=True)
     with pytest.raises(Exception, match="does not support backward on CPU"):
         torch.compile(flex_attention, backend="eager")(q, q, q)
+
+
+@pytest.mark.parametrize("modify, prefer", [(torch.sin, "attnfuse"), (torch.neg, "pytorch")])
+def test_flex_attention_that_inductor_cannot_train_never_reaches_it(reference, modify, prefer):
+    def flex(q, k, v):
+        return flex_attention(q, k, v, lambda score, *point: modify(score))
+
+    args = [torch.randn(1, 2, 20, 16, requires_grad=True) for _ in "qkv"]
+    graphs = []
+
+    def attnfuse_passes(module, inputs):
+        transform(module, Options(prefer=prefer))
+        graphs.append(module.graph)
+        return module.forward
+
+    found = torch.compile(flex, backend=attnfuse_passes, fullgraph=True)(*args)
+    expected = attend(modify(args[0] @ args[1].mT / 4), args[2])
+    assert_same(found, expected)
+    assert_same_gradients(*(torch.autograd.grad(x.sin().sum(), args) for x in (found, expected)))
+    assert not any(map(is_call, graphs[0].nodes))
 
 
 def test_flex_attention_stays_with_inductor_when_pytorch_is_preferred():

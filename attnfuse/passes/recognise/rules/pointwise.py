@@ -14,7 +14,9 @@ from attnfuse.passes.indexing.indices import Point, axes_of
 from attnfuse.passes.indexing.views import broadcast
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
+from attnfuse.passes.recognise.rows import per_key
 from attnfuse.passes.recognise.rules.formulas import COMPARISONS, CONDITIONS, FORMULAS, ORDERINGS
+from attnfuse.passes.recognise.ties import turns_on_a_tie
 
 _SCALINGS = ("mul", "div")
 _CHEAP = (*_SCALINGS, "add", "sub", "where", "masked_fill", "clamp", "nan_to_num")
@@ -114,6 +116,8 @@ def _pointwise(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
             precise = name in _SCALINGS and x.kind == "float" and not axes_of(point) & x.axes
             x = x if precise else cast(reader, x, source, dtype)
         args.append(x)
+    if turns_on_a_tie(op) and any(isinstance(x, Expr) and per_key(x) for x in args):
+        raise Decline(Reason.TIE, op.describe())
     if dtype == torch.bool and name in ORDERINGS:
         args = [None if x is None else build.convert(x, "int") for x in args]
     found = FORMULAS[name](*args, **({"dtype": dtype} if name == "nan_to_num" else {}))
