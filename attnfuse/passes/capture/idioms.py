@@ -2,8 +2,10 @@
 
 exp(log_softmax(x))             ->  softmax(x)
 sum(a[..., None] * b, dim)      ->  a matrix product
+sum(mean(weights, heads), keys) ->  mean(sum(weights, keys), heads)
 """
 
+import itertools
 import string
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +44,26 @@ def _product(first: AtenOp, second: AtenOp) -> Tensor:
     return summed.unsqueeze(dim) if second.named["keepdim"] else summed
 
 
+def _within_maps_first(first: AtenOp, second: AtenOp) -> Tensor:
+    """A kernel reduces along the keys or the queries, so that comes before other axes."""
+    source, rank = first.args[0], len(first.args[0].sizes)
+    if rank < 3 or not (source.dtype.is_floating_point and _is_weights(source, _REACH)):
+        return NotImplemented
+    if not first.named.get("dim") or any(op.named.get("dtype") for op in (first, second)):
+        return NotImplemented
+    across = {dim % rank for dim in first.named["dim"]}
+    left = [dim for dim in range(rank) if first.named["keepdim"] or dim not in across]
+    if max(across) >= rank - 2:
+        return NotImplemented
+    within = {left[dim] for dim in second.named.get("dim") or range(len(left))}
+    if max(within) < rank - 2 or within & across:
+        return NotImplemented
+    keeps = second.named.get("keepdim", False)
+    left = [dim for dim in range(rank) if keeps or dim not in within]
+    reduced = getattr(torch, second.name)(source.fake, sorted(within), keeps)
+    return getattr(torch, first.name)(reduced, [*map(left.index, across)], first.named["keepdim"])
+
+
 def _is_weights(value: Value, reach: int) -> bool:
     if value.op is not None and value.op.name == "bmm":  # scores are larger than their factors
         features, *sides = map(guess_of, (value.op.args[0].sizes[-1], *value.sizes[-2:]))
@@ -57,6 +79,8 @@ def _is_weights(value: Value, reach: int) -> bool:
 _IDIOMS: dict[tuple[str, str], Callable[[AtenOp, AtenOp], Any]] = {
     ("_log_softmax", "exp"): _softmax,
     ("mul", "sum"): _product,
+    **dict.fromkeys(itertools.product(("sum", "mean"), repeat=2), _within_maps_first),
+    ("amax", "amax"): _within_maps_first,
 }
 
 

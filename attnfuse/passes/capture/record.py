@@ -66,8 +66,9 @@ class Recorder(dispatch.DispatchMode):
         start = len(self.ops)
         with self:
             result = idioms.respell(op)
-        for part in self.ops[start:]:
-            if part.name in (*PRODUCTS, *SOFTMAXES):
+        for place, part in enumerate(self.ops[start:]):
+            is_moved = place == 0 and part.name == op.name  # a reduction that now comes first
+            if part.name in (*PRODUCTS, *SOFTMAXES) or is_moved:
                 part.bypassed = op.inputs
         return result
 

@@ -22,6 +22,7 @@ _TELLING = (
     Reason.MORE_WORK,
     Reason.NO_RULE,
     Reason.TIE,
+    Reason.INPUT_OVERWRITTEN,
     Reason.THROUGH_MAXIMUM,
     Reason.INTERNAL_ERROR,
 )

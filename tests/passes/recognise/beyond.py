@@ -122,6 +122,7 @@ STATISTICS = {
     "mean distance": (beside(lambda s, p: (p * torch.arange(70.0)).sum(-1).mean(-1)), 2),
     "weight of each key": (beside(lambda s, p: p.sum(-2)), 2),
     "over heads and queries": (beside(lambda s, p: p.mean((1, 2), keepdim=True)), 2),
+    "over heads, and then queries": (beside(lambda s, p: p.mean(1).sum(0).sum(-2)), 2),
     "from the last queries": (beside(lambda s, p: p[:, :, -8:].sum(2)), 3),
     "a count": (beside(lambda s, p: (p > 0.05).sum(-1)), 2),
     "mean square": (beside(lambda s, p: s.square().mean(), unmasked), 2),
