@@ -79,7 +79,7 @@ def _is_weights(value: Value, reach: int) -> bool:
 _IDIOMS: dict[tuple[str, str], Callable[[AtenOp, AtenOp], Any]] = {
     ("_log_softmax", "exp"): _softmax,
     ("mul", "sum"): _product,
-    **dict.fromkeys(itertools.product(("sum", "mean"), repeat=2), _within_maps_first),
+    **dict.fromkeys(itertools.product(("sum", "mean"), ("sum", "mean")), _within_maps_first),
     ("amax", "amax"): _within_maps_first,
 }
 

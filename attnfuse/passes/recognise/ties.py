@@ -28,9 +28,9 @@ _STEPS: dict[str, Callable[..., float]] = {
     "div": lambda x, y: x / y if y else math.nan,
 }
 _HAS_AN_EDGE_AT: dict[str, Callable[..., bool]] = {
-    **dict.fromkeys(_COMPARISONS, lambda x, y: x == y),
-    **dict.fromkeys(("floor", "ceil", "trunc"), lambda x: x % 1 == 0),
-    **dict.fromkeys(("sign", "sqrt"), lambda x: x == 0),
+    **dict.fromkeys(_COMPARISONS, lambda x, *others: x in others),
+    **dict.fromkeys(("floor", "ceil", "trunc"), lambda x, *_: x % 1 == 0),
+    **dict.fromkeys(("sign", "sqrt"), lambda x, *_: x == 0),
     "pow": lambda x, y: x == 0 and y % 1 != 0,
 }
 
