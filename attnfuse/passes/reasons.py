@@ -83,6 +83,10 @@ class Reason(enum.Enum):
     SINGLE_WEIGHT = "a single weight is used outside its sum"
     SINGLE_SCORE = "a single score is used outside its softmax"
     THROUGH_MAXIMUM = "its gradient flows through the row maximum", "detach the maximum"
+    TINY_EXTREME = (
+        "the gradient of `{}` needs the order of weights that may be too small to tell apart",
+        "detach them, or take it of their logarithms",
+    )
     TIE = (
         "`{}` turns on which score is exactly the maximum, and a kernel may round it otherwise",
         "leave a margin, as in `scores >= top - 1e-3`",

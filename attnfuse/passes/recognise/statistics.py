@@ -16,6 +16,7 @@ from attnfuse.ir import build
 from attnfuse.ir.expr import Expr, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.ir.traversal import walk
 from attnfuse.passes.capture.record import derive
 from attnfuse.passes.capture.trace import PRODUCTS, AtenOp
 from attnfuse.passes.indexing.indices import Grid
@@ -121,9 +122,19 @@ def _reduced(op: AtenOp, axis: Expr, body: Expr, reader: Reader) -> Expr:
         return reduced(kind, body)
     top = apply(Op.DETACH, reduced(kind, body * sign))
     if reader.operands.is_learnt(body):
+        # A row's largest weight is at least one over the number of keys.
+        is_large = sign > 0 and body.op == Op.SOFTMAX and axis is reader.key
+        if not is_large and any(Op.DOT in x.ops for x in _exponentials(body)):
+            raise Decline(Reason.TINY_EXTREME, op.describe())
         sharp = reduced(Reduction.LOGSUMEXP, body * (sign * _SHARPNESS))
         top += (
             where(apply(Op.ABS, sharp) < torch.inf, sharp - apply(Op.DETACH, sharp), 0.0)
             / _SHARPNESS
         )
     return top * sign
+
+
+def _exponentials(x: Expr) -> list[Expr]:
+    """Those that no logarithm undoes."""
+    nodes = walk(x, stop=lambda node: node.op in (Op.LOG, Op.REDUCE))
+    return [node for node in nodes if node.op in (Op.EXP, Op.SOFTMAX)]

@@ -129,6 +129,15 @@ def test_the_largest_score_equals_the_maximum(reference, name):
     assert "exactly the maximum" in report.left_alone[0].reason
 
 
+@pytest.mark.parametrize("extreme", [lambda p: p.amin(-1), lambda p: p.amax(-2)])
+def test_the_gradient_of_an_extreme_of_tiny_weights(reference, extreme):
+    def function(q, k, v):
+        weights = (q @ k.mT - 2 * torch.arange(k.shape[-2]).clamp(max=20)).softmax(-1)
+        return weights @ v + extreme(weights).log().mean()
+
+    agree(function, *inputs_for(function), grad=True)
+
+
 def test_a_margin_below_the_maximum_still_fuses(reference):
     def function(q, k, v):
         top = (scores := q @ k.mT).amax(-1, keepdim=True)
