@@ -53,7 +53,7 @@ from attnfuse.serving.ops.flash import (
     get_scheduler_metadata,
 )
 from attnfuse.serving.ops.merge import merge_attn_states
-from attnfuse.serving.ops.padding import pad_input, unpad_input
+from attnfuse.serving.ops.padding import index_first_axis, pad_input, unpad_input
 from attnfuse.serving.ops.paged import paged_attention_v1, paged_attention_v2, varlen_attention
 from attnfuse.serving.ops.training import (
     flash_attn_func,
@@ -94,6 +94,7 @@ __all__ = [
     "gelu_tanh_and_mul",
     "get_forward_context",
     "get_scheduler_metadata",
+    "index_first_axis",
     "is_batch_invariant",
     "maybe_calc_kv_scales",
     "merge_attn_states",

@@ -50,6 +50,8 @@ def as_scale(scale: Tensor | float | None, device: torch.device, default: float 
 
 
 def check_output_scale(scale: Tensor, device: torch.device) -> None:
+    if not isinstance(scale, Tensor):
+        raise invalid("output_scale", f"must be a tensor, not {type(scale).__name__}")
     expect("output_scale", scale, [1] * scale.ndim, FLOATS, device)
 
 
@@ -104,7 +106,7 @@ def _spread(scale: Tensor, shape: Sequence[int], group: Sequence[int] | None) ->
     if group is not None and (len(group) != 2 or min(group) < -1 or 0 in group):
         raise invalid("group_shape", f"must be two sizes, each positive or -1, not {group}")
     if scale.numel() == 1:
-        return scale
+        return scale.reshape(1)
     counts = list(scale.shape)
     if group is not None:
         if any([n % size for n, size in zip(shape, group)]):  # noqa: C419

@@ -97,6 +97,8 @@ def longest(stated: int | Tensor | None, otherwise: int) -> int:
 
 def window(window_size: Window, causal: bool) -> tuple[int, int]:
     """How far a query sees to its left and right. Causal is a right side of zero."""
+    if isinstance(window_size, int):
+        raise invalid("window_size", f"must be two sizes, left and right, not {window_size}")
     sides = [-1 if n is None else n for n in ((-1, -1) if window_size is None else window_size)]
     if len(sides) != 2 or sides[0] < -1 or sides[1] < -1:
         raise invalid("window_size", f"must be two sizes of -1 or more, not {window_size}")

@@ -28,6 +28,12 @@ def unpad_input(
     return tokens, places, starts, longest, used.sum(1, dtype=torch.int32)
 
 
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows at `indices`: packs a flattened batch by the places that `unpad_input` gave."""
+    expect("indices", indices, (None,), INDICES, input.device)
+    return input.index_select(0, checked_index(indices, input.shape[0], "indices"))
+
+
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """[batch, seqlen, ...], with the packed tokens at `indices` and zeros elsewhere."""
     expect("indices", indices, hidden_states.shape[:1], INDICES, hidden_states.device)

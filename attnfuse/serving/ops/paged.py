@@ -41,7 +41,7 @@ def paged_attention_v1(
         raise invalid("block_size", f"is {block_size}, but key_cache has {key_cache.shape[3]}")
     fp8.check_cache("key_cache", key_cache, kv_cache_dtype, query.dtype)
     fp8.check_cache("value_cache", value_cache, kv_cache_dtype, query.dtype)
-    quantised = kv_cache_dtype != "auto"
+    quantised = fp8.stored_dtype(kv_cache_dtype) is not None
     tensors = given(
         q=query,
         k=key_cache,

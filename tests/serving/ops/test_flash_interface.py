@@ -106,6 +106,7 @@ def test_unpadding_and_padding():
     tokens, places, starts, longest, used = serving.unpad_input(x, mask, unused)
     assert torch.equal(tokens, x[(mask + unused).bool()]) and longest == 3
     torch.testing.assert_close([starts, used], [ints([0, 3, 6]), ints([2, 3])])
+    assert torch.equal(serving.index_first_axis(x.flatten(0, 1), places), tokens)
     again = serving.pad_input(*serving.unpad_input(x, mask.bool())[:2], 2, 4)
     assert torch.equal(again, x * mask[..., None])
     assert torch.equal(torch.autograd.grad(again.sum(), x)[0], mask[..., None].expand_as(x))

@@ -9,6 +9,7 @@ from attnfuse import serving
 from attnfuse.serving import flash_attn_varlen_func as varlen
 from tests.serving.layers import test_attention as layers
 from tests.serving.layers.test_mla import Latent
+from tests.serving.ops.test_decode import paged_v1, split_caches
 from tests.serving.oracle import BF16, E4M3, E5M2, Batch, bits, ints, quantized, rotated, to
 
 UNSUPPORTED = {
@@ -141,6 +142,22 @@ def test_a_cache_dtype_by_its_name(reference):
     assert torch.equal(caches[:, 0, 2], new[:, 0])
     layer = layers.make(Batch(dtype=BF16), cache_config=serving.CacheConfig(cache_dtype="bfloat16"))
     assert layer.get_kv_cache_spec().dtype == BF16
+
+
+def test_decoding_scales_no_cache_that_was_stored_unscaled(reference):
+    batch, scale = Batch(((1, 5), (1, 20)), dtype=BF16), torch.tensor(2.0)
+    caches = split_caches(batch, batch.ks, batch.vs)
+    batch.check(paged_v1(batch, "cpu", caches, None, "bfloat16", scale, scale))
+
+
+def test_one_scale_of_any_rank_keeps_the_shape():
+    assert serving.scaled_fp8_quant(torch.ones(4, 6), torch.ones(1, 1, 1))[0].shape == (4, 6)
+
+
+@pytest.mark.parametrize(("name", "number"), [("output_scale", 0.5), ("window_size", 3)])
+def test_a_bare_number_is_refused_by_name(reference, name, number):
+    with pytest.raises(ValueError, match=name):
+        varlen(**Batch().paged(), **{name: number})
 
 
 @pytest.mark.parametrize(
