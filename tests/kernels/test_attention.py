@@ -255,3 +255,11 @@ def test_opcheck(device):
     program, tensors, ints, summary = case.arguments(device)
     tensors[0].requires_grad_()
     torch.library.opcheck(ops.attention_with_stats, (program, tensors, ints, summary))
+
+
+@pytest.mark.parametrize("keys", [20, 600])
+def test_one_nan_score_is_its_rows_largest(device, keys):
+    case = programs.causal(Shape(2, keys))
+    case.tensors["k"][:, :, -1] = math.nan
+    top = ops.attention_with_stats(*case.arguments(device))[1][0]
+    assert top[:, 0].isfinite().all() and top[:, 1].isnan().all()

@@ -5,9 +5,13 @@ from functools import partial
 import torch
 
 from attnfuse.ir import text
+from attnfuse.ir.build import axis, convert
+from attnfuse.ir.expr import apply, const, where
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.program import Layout
 from attnfuse.ir.transforms.visibility import visibility
 from tests.kernels import programs, test_update
-from tests.kernels.programs import BF16, E4M3, F16, F32, Shape
+from tests.kernels.programs import BF16, E4M3, F16, F32, Shape, b, h, j, position
 
 # The widest head of each column of the tuning table, as (key size, value size, dtype).
 HEADS = {
@@ -41,6 +45,45 @@ VARIANTS = {
 }
 
 
+def _no_softmax(n):
+    def sigmoid(s, at):
+        return where(j <= position, 1.0 / (1.0 + apply(Op.EXP, -s)), 0.0)
+
+    return programs.attention(n, sigmoid).changed(softmax=False)
+
+
+def _no_values(n, make=programs.causal):
+    """The stats alone."""
+    case, e = make(n), axis("e", 0)
+    rows = case.site.stats
+    out = Layout((*rows.shape, e.size), (*rows.index, e))
+    return case.changed(feature=e, value=const(0.0), out=out)
+
+
+def _integers(n, packed=False):
+    """An int8 cache, or one of two 4-bit numbers to a byte, with a scale for each key."""
+    shape, dtype = (n.batch, n.heads, n.keys), torch.uint8 if packed else torch.int8
+    stored = {name: torch.zeros(*shape, n.size // (1 + packed), dtype=dtype) for name in "kv"}
+
+    def address(at, name, x):
+        number = at(name, b, h, j, x // 2 if packed else x)
+        if packed:
+            number = where(x % 2 < 1, number % 16, number // 16) - 8
+        return convert(number, "float") * at("scale", b, h, j)
+
+    return programs.causal(n, cache=(stored | {"scale": n.randn(*shape)}, address, None))
+
+
+# These are only compiled, so they have no dense version.
+_BEYOND = {
+    "no_softmax": _no_softmax,
+    "no_values": _no_values,
+    "sums": partial(_no_values, make=_no_softmax),
+    "int8": _integers,
+    "int4": partial(_integers, packed=True),
+}
+
+
 def _site(work, variant, head, group=4):
     size, value_size, dtype = HEADS[head]
     keys = 2048 if work == "decode" else 256
@@ -70,11 +113,19 @@ POINTWISE = {
     "update": partial(_update, BF16),
     "update-fp8": partial(_update, E4M3),
 }
-_VARIANTS = {f"{v}-{w}": partial(_site, w, VARIANTS[v], "128") for v in VARIANTS for w in QUERIES}
+_VARIANTS = {
+    f"{name}-{work}": partial(_site, work, variant, "128")
+    for name, variant in (VARIANTS | _BEYOND).items()
+    for work in QUERIES
+}
 JOBS = TABLE | POINTWISE | _VARIANTS
 # Every variant, and between them each branch of the decode and backward kernels.
 VARIED = [
     *(f"{variant}-prefill" for variant in VARIANTS),
     *(f"{variant}-decode" for variant in ("minimum", "fp8")),
     *(f"{variant}-backward" for variant in ("minimum", "table", "sinks", "dropout")),
+]
+BEYOND = [
+    *(f"{variant}-{work}" for variant in _BEYOND for work in ("prefill", "decode")),
+    *(f"{variant}-backward" for variant in ("no_softmax", "no_values", "sums")),
 ]

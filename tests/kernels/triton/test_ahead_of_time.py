@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.triton.jobs import POINTWISE, TABLE, VARIED
+from tests.kernels.triton.jobs import BEYOND, POINTWISE, TABLE, VARIED
 
 # The most that one program may use. The sm_80 table also serves sm_86, sm_89 and sm_120.
 SHARED_KIB = {"sm_80": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
@@ -91,3 +91,8 @@ def test_other_head_sizes_use_wgmma_and_pipelined_loads(size):
 def test_variants_compile_for_sm_90():
     """A score program takes registers of its own, which no table can allow for."""
     assert not list(faults("sm_90", compiled("sm_90", tuple(VARIED)), may_spill=True))
+
+
+@slow
+def test_no_softmax_no_values_and_integer_caches_compile_for_sm_90():
+    assert not list(faults("sm_90", compiled("sm_90", tuple(BEYOND)), may_spill=True))

@@ -100,6 +100,14 @@ def test_opcheck(device):
         torch.library.opcheck(op, args)
 
 
+@pytest.mark.gpu
+def test_a_nan_query_is_not_taken_for_an_empty_row(device):
+    q, k, v = torch.randn(3, 1, 4, 1, 16, device=device)
+    q[0, 1] = torch.nan
+    lse = serving.flash_attn_func(q, k, v, return_attn_probs=True)[1]
+    assert lse.isnan().flatten().tolist() == [False, True, False, False]
+
+
 def test_unpadding_and_padding():
     x = torch.randn(2, 4, 3, requires_grad=True)
     mask, unused = ints([[0, 1, 1, 0], [1, 1, 0, 1]]), ints([[0, 0, 0, 1], [0, 0, 0, 0]])

@@ -203,6 +203,7 @@ def _normalised(own: Resident, rows: Positions, state: SoftmaxState, P: constexp
 
     result = output * tl.div_rn(scale, total)[:, None] * P.row_weight(entry, own.lanes)
     nan = rows.exists & (total != total)
+    top = tl.where(nan & (top < float("inf")), total, top)  # tl.max passes over a NaN score
     if not P.EMPTY_IS_ZERO:
         nan = nan | (rows.exists & (total == 0))
     fill = tl.where(nan & _keeps_nan(own, nan, P), float("nan"), 0.0)
