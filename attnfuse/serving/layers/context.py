@@ -21,6 +21,7 @@ _UNSUPPORTED = {
     "rswa_prefix_lens": "the layers have no reference sliding window",
     "rswa_window": "the layers have no reference sliding window",
     "rswa_window_tensor": "the layers have no reference sliding window",
+    "tree_attn_bias": "give a tree to the varlen op, as tree_mask",
     "dynamic_causal": "a layer's batch is causal or not as a whole",
     "dcp_context_kv_lens": "the layers have no context parallelism",
     "dcp_local_seq_lens": "the layers have no context parallelism",

@@ -39,4 +39,4 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
     expect("indices", indices, hidden_states.shape[:1], INDICES, hidden_states.device)
     places = checked_index(indices, batch * seqlen, "indices").long()
     padded = hidden_states.new_zeros((batch * seqlen, *hidden_states.shape[1:]))
-    return padded.index_copy_(0, places, hidden_states).unflatten(0, (batch, seqlen))
+    return padded.index_put_((places,), hidden_states).unflatten(0, (batch, seqlen))

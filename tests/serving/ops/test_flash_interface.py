@@ -118,6 +118,8 @@ def test_unpadding_and_padding():
     again = serving.pad_input(*serving.unpad_input(x, mask.bool())[:2], 2, 4)
     assert torch.equal(again, x * mask[..., None])
     assert torch.equal(torch.autograd.grad(again.sum(), x)[0], mask[..., None].expand_as(x))
+    narrow = serving.pad_input(torch.ones(1, dtype=torch.float8_e4m3fn), ints([1]), 1, 2)
+    assert narrow.float().tolist() == [[0, 1]]
     with pytest.raises(IndexError, match="indices"):
         serving.pad_input(tokens, places, 2, 3)
     with pytest.raises(ValueError, match="hidden_states"):

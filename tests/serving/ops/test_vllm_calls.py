@@ -161,7 +161,8 @@ def test_a_bare_number_is_refused_by_name(reference, name, number):
 
 
 @pytest.mark.parametrize(
-    "name", ["mm_prefix_query_range_tensor", "rswa_prefix_lens", "rswa_window", "causal"]
+    "name",
+    ["mm_prefix_query_range_tensor", "rswa_prefix_lens", "rswa_window", "causal", "tree_attn_bias"],
 )
 def test_layers_refuse_metadata_that_they_do_not_follow(reference, name):
     batch, latent = Batch(), Latent(((2, 5),))
