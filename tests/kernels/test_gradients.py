@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from attnfuse.ir.build import rounded
 from attnfuse.runtime import ops
 from tests.kernels import programs
 from tests.kernels.programs import BF16, F16, F32, MINIMUM, Shape, assert_accurate
@@ -150,3 +151,20 @@ def test_opcheck(device):
     arguments = programs.causal(Shape(5, 70)).arguments(device)
     out, stats = ops.attention_with_stats(*arguments)
     torch.library.opcheck(ops.site_gradients, (*arguments, out, stats, out + 1, None, [0, 1, 2]))
+
+
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+def test_a_huge_score_is_found_again_under_a_rounded_mask(kernel, device):
+    n = Shape(3, 130, dtype=torch.float16)
+    case = programs.attention(
+        n,
+        lambda s, at: rounded(s + at("mask", programs.j), n.dtype) * 2.0**40,
+        extra={"mask": torch.zeros(n.keys, dtype=n.dtype)},
+    )
+    for name in "qk":  # whole numbers, whose products are exact in any order
+        case.tensors[name] = (case.tensors[name] * 30).round()
+    program, tensors, *rest = case.arguments(device)
+    v = tensors[2].requires_grad_()
+    out = ops.attention_with_stats(program, tensors, *rest)[0]
+    (d_v,) = torch.autograd.grad(out.sum(), v)
+    assert d_v.sum() == out.numel()  # each row's weights add up to one

@@ -231,7 +231,7 @@ class BackwardCode(SiteCode):
         for place, number in zip(thirds, found):
             function.store(place, number)
         self.define_tile("result", r, Product(site.feature, out, site.value, single), out)
-        self.define_scores(site.score, self.seen.unmasked_score)
+        self.define_scores(self.score, self.seen.unmasked_score)
         self.products.append(Product(site.feature, d_out, site.value, value_dtype(site)))
         self.define_products("by_row", "by_key")
 

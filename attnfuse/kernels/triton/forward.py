@@ -60,7 +60,7 @@ class ForwardCode(SiteCode):
     def __init__(self, geometry: Geometry, site: Site, target: Target, summarised: bool) -> None:
         super().__init__(geometry, site, target, summarised)
         site, module = self.site, self.module
-        score, unmasked_score, factor = site.score, self.seen.unmasked_score, 1.0
+        score, unmasked_score, factor = self.score, self.seen.unmasked_score, 1.0
         if site.softmax:
             score, unmasked_score, factor = split_temperature(score, unmasked_score)
         self.define_scores(score, unmasked_score)

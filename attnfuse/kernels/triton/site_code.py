@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 
 from attnfuse.ir.build import exact_in, load
-from attnfuse.ir.expr import ONE, ZERO, Expr, Operand, apply, const
-from attnfuse.ir.primitives import Op
+from attnfuse.ir.expr import ONE, TRUE, ZERO, Expr, Operand, apply, const, where
+from attnfuse.ir.primitives import ROUNDINGS, Op
 from attnfuse.ir.program import KEY_TILE, SUMMARY_ROWS, Layout, Site, flat_index
 from attnfuse.ir.transforms.packing import Packing, packing
 from attnfuse.ir.transforms.temperature import merge_factors
@@ -69,6 +69,7 @@ class SiteCode:
     def __init__(self, geometry: Geometry, site: Site, target: Target, summarised: bool) -> None:
         self.site = site = merge_factors(site)
         self.summarised, self.seen = summarised, visibility(site)
+        self.score = _repeatable_score(site)
         self.module = module = Module(site.operands, geometry, target, _lengths(site))
         self.products = [Product.of(product, site.dtype) for product in site.products]
         # For a kernel that keeps this side: how it is packed, and what TMA can fetch of the other.
@@ -223,6 +224,21 @@ class SiteCode:
             block = flat_index(summary.rows) // share
             entry = load(buffer, flat_index(summary.batch), block, summary.key // KEY_TILE)
             self.module.define("summary", [self.b, self.r, self.k], entry)
+
+
+def _repeatable_score(site: Site) -> Expr:
+    """The score of a partial tile. A full tile leaves out the rounding after an added mask, and
+    backward may take it as partial, so an unmasked key must get the same number in both."""
+
+    def roundings(x: Expr) -> int:
+        return sum(node.op in ROUNDINGS and Op.DOT in node.ops for node in walk(x))
+
+    seen = visibility(site)
+    if site.stats is None or roundings(site.score) == roundings(seen.unmasked_score):
+        return site.score
+    unmasked = TRUE if seen.summary is None else seen.summary.unmasked
+    in_range = (site.key >= seen.first) & (site.key < seen.stop)
+    return where(in_range & unmasked, seen.unmasked_score, site.score)
 
 
 def _lengths(site: Site) -> set[Expr]:
