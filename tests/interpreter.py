@@ -79,9 +79,14 @@ def install():
             return _encoded(result.data, left.dtype.scalar)
         return result
 
-    @_wrap(InterpreterBuilder, "create_dot")
-    def _(original, self, left, right, *rest):
-        return original(self, _decoded(left), _decoded(right), *rest)
+    def dot(self, left, right, total, *options):
+        # Backward must find forward's scores again, bit for bit. A GPU sums in a fixed order, but
+        # numpy's float32 product rounds by the shape and strides of its tiles.
+        left, right = (_decoded(side).data.astype(np.float64) for side in (left, right))
+        product = (left @ right).astype(total.data.dtype)
+        return TensorHandle(product + total.data, total.dtype.scalar)
+
+    InterpreterBuilder.create_dot = dot
 
     @_wrap(InterpreterBuilder, "create_masked_load")
     def _(original, self, pointers, mask, other, *rest, **options):
