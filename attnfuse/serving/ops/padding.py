@@ -28,9 +28,15 @@ def unpad_input(
     return tokens, places, starts, longest, used.sum(1, dtype=torch.int32)
 
 
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows at `indices`: packs a flattened batch by the places that `unpad_input` gave."""
+    expect("indices", indices, (None,), INDICES, input.device)
+    return input.index_select(0, checked_index(indices, input.shape[0], "indices"))
+
+
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     """[batch, seqlen, ...], with the packed tokens at `indices` and zeros elsewhere."""
     expect("indices", indices, hidden_states.shape[:1], INDICES, hidden_states.device)
     places = checked_index(indices, batch * seqlen, "indices").long()
     padded = hidden_states.new_zeros((batch * seqlen, *hidden_states.shape[1:]))
-    return padded.index_copy_(0, places, hidden_states).unflatten(0, (batch, seqlen))
+    return padded.index_put_((places,), hidden_states).unflatten(0, (batch, seqlen))

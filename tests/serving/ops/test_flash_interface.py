@@ -100,15 +100,26 @@ def test_opcheck(device):
         torch.library.opcheck(op, args)
 
 
+@pytest.mark.gpu
+def test_a_nan_query_is_not_taken_for_an_empty_row(device):
+    q, k, v = torch.randn(3, 1, 4, 1, 16, device=device)
+    q[0, 1] = torch.nan
+    lse = serving.flash_attn_func(q, k, v, return_attn_probs=True)[1]
+    assert lse.isnan().flatten().tolist() == [False, True, False, False]
+
+
 def test_unpadding_and_padding():
     x = torch.randn(2, 4, 3, requires_grad=True)
     mask, unused = ints([[0, 1, 1, 0], [1, 1, 0, 1]]), ints([[0, 0, 0, 1], [0, 0, 0, 0]])
     tokens, places, starts, longest, used = serving.unpad_input(x, mask, unused)
     assert torch.equal(tokens, x[(mask + unused).bool()]) and longest == 3
     torch.testing.assert_close([starts, used], [ints([0, 3, 6]), ints([2, 3])])
+    assert torch.equal(serving.index_first_axis(x.flatten(0, 1), places), tokens)
     again = serving.pad_input(*serving.unpad_input(x, mask.bool())[:2], 2, 4)
     assert torch.equal(again, x * mask[..., None])
     assert torch.equal(torch.autograd.grad(again.sum(), x)[0], mask[..., None].expand_as(x))
+    narrow = serving.pad_input(torch.ones(1, dtype=torch.float8_e4m3fn), ints([1]), 1, 2)
+    assert narrow.float().tolist() == [[0, 1]]
     with pytest.raises(IndexError, match="indices"):
         serving.pad_input(tokens, places, 2, 3)
     with pytest.raises(ValueError, match="hidden_states"):
