@@ -80,8 +80,7 @@ def install():
         return result
 
     def dot(self, left, right, total, *options):
-        # Backward must find forward's scores again, bit for bit. A GPU sums in a fixed order, but
-        # numpy's float32 product rounds by the shape and strides of its tiles.
+        # Rounded once, as `compat/faults/triton_interpreter.py` does for numpy's own floats.
         left, right = (_decoded(side).data.astype(np.float64) for side in (left, right))
         product = (left @ right).astype(total.data.dtype)
         return TensorHandle(product + total.data, total.dtype.scalar)

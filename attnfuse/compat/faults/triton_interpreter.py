@@ -1,10 +1,11 @@
-"""Triton's interpreter (TRITON_INTERPRET=1) has four faults. Three are mended for each launch.
+"""Triton's interpreter (TRITON_INTERPRET=1) has five faults. Four are mended for each launch.
 
 | what it does wrong                                                       | seen in      |
 |--------------------------------------------------------------------------|--------------|
 | It types a comparison of scalars as a number, so `&` with a tile fails.  | 3.6 and 3.9  |
 | A loop's bound goes through int(array), which numpy 2.4 refuses.         | 3.6          |
 | It patches the language again at each call of a jit function: slow.      | 3.6 and 3.9  |
+| Its products round by their shape, so backward finds other scores.       | 3.6 and 3.9  |
 | It computes in bfloat16 on the raw bits. `computes_bf16` detects that.   | 3.6 and 3.9  |
 
 `tests/kernels/triton/test_interpreter_faults.py` shows each.
@@ -47,6 +48,7 @@ def mended() -> Iterator[None]:
     """For one launch."""
     mends: list[tuple[Any, str, Callable[..., Any]]] = [
         (interpreter.interpreter_builder, "create_splat", _splat),
+        (interpreter.interpreter_builder, "create_dot", _dot),
         (interpreter, "_patch_lang_tensor", _patch_tensor),
         (interpreter, "_patch_lang", partial(_patch_language, {})),
     ]
@@ -63,6 +65,14 @@ def _splat(original: Callable[..., Any], shape: Any, scalar: Any) -> Any:
     if scalar.data.dtype == bool:
         scalar = interpreter.TensorHandle(scalar.data, tl.int1)
     return original(shape, scalar)
+
+
+def _dot(original: Callable[..., Any], left: Any, right: Any, total: Any, *options: Any) -> Any:
+    """Summed in float64, the order leaves no trace in a float32."""
+    if left.data.dtype.kind != "f":
+        return original(left, right, total, *options)
+    product = numpy.matmul(left.data, right.data, dtype=numpy.float64).astype(total.data.dtype)
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
 
 def _patch_tensor(original: Callable[..., Any], tensor: Any, scope: Any) -> None:

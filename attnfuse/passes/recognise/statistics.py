@@ -122,6 +122,8 @@ def _reduced(op: AtenOp, axis: Expr, body: Expr, reader: Reader) -> Expr:
         return reduced(kind, body)
     top = apply(Op.DETACH, reduced(kind, body * sign))
     if reader.operands.is_learnt(body):
+        if op.outputs[0].device.type != "cpu":
+            raise Decline(Reason.EXTREME_ON_GPU, op.describe())
         # A row's largest weight is at least one over the number of keys.
         is_large = sign > 0 and body.op == Op.SOFTMAX and axis is reader.key
         if not is_large and any(Op.DOT in x.ops for x in _exponentials(body)):

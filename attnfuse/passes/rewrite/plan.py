@@ -22,6 +22,8 @@ _TELLING = (
     Reason.MORE_WORK,
     Reason.NO_RULE,
     Reason.TIE,
+    Reason.TINY_EXTREME,
+    Reason.EXTREME_ON_GPU,
     Reason.INPUT_OVERWRITTEN,
     Reason.THROUGH_MAXIMUM,
     Reason.INTERNAL_ERROR,
@@ -135,6 +137,7 @@ def _find_statistics(
     sites = {fusion.candidate.product: [fusion] for fusion in plan.fusions}
     for fusion in plan.fusions:
         context.stats |= fusion.launcher.stats
+    told: dict[AtenOp, Decline] = {}  # the first reason stands: later ones may only follow from it
     for op, product in statistics.items():
         if product in sites and op in Liveness(plan.trace, plan.replacements).ops:
             problems: list[Exception] = []
@@ -148,7 +151,8 @@ def _find_statistics(
                 plan.fusions.append(found)
             for decline in (_as_reason(problem, plan) for problem in problems):
                 if decline.reason in _TELLING:
-                    reasons |= dict.fromkeys(group[0].candidate.weights, decline)
+                    told = dict.fromkeys(group[0].candidate.weights, decline) | told
+    reasons |= told
 
 
 def _as_reason(problem: Exception, plan: Plan) -> Decline:

@@ -58,3 +58,18 @@ def test_bfloat16_is_refused_unless_the_tests_mend_it(pytestconfig):
     script = "from attnfuse.compat.faults import triton_interpreter as t; print(t.computes_bf16())"
     shown = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath)
     assert shown.split() == [b"False"]
+
+
+@triton.jit
+def _product(out, left, right):
+    rows, depth = tl.arange(0, 16), tl.arange(0, 64)
+    x = tl.load(left + rows[:, None] * 64 + depth)
+    y = tl.load(right + depth[:, None] * 16 + rows)
+    tl.store(out + rows[:, None] * 16 + rows, tl.dot(x, y))
+
+
+def test_a_product_is_rounded_once():
+    out, left, right = torch.empty(16, 16), torch.randn(16, 64), torch.randn(64, 16)
+    with triton_interpreter.mended():
+        _product[(1,)](out, left, right)
+    assert torch.equal(out, (left.double() @ right.double()).float())

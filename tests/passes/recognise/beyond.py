@@ -124,6 +124,7 @@ STATISTICS = {
     "over heads and queries": (beside(lambda s, p: p.mean((1, 2), keepdim=True)), 2),
     "over heads, and then queries": (beside(lambda s, p: p.mean(1).sum(0).sum(-2)), 2),
     "from the last queries": (beside(lambda s, p: p[:, :, -8:].sum(2)), 3),
+    "a key's largest weight": (beside(lambda s, p: p.detach().amax(-2)), 2),
     "a count": (beside(lambda s, p: (p > 0.05).sum(-1)), 2),
     "mean square": (beside(lambda s, p: s.square().mean(), unmasked), 2),
     "of masked scores": (beside(lambda s, p: (s * torch.ones(70, 70).tril()).sum(-1), unmasked), 2),
@@ -133,6 +134,7 @@ STATISTICS = {
 # With a gradient, each takes one more call.
 MAXIMA = {
     "of a row": (beside(lambda s, p: s.max(-1).values), 1),
-    "of a key's weights": (beside(lambda s, p: p.amax(-2)), 2),
+    "of a key's scores": (beside(lambda s, p: s.amax(-2)), 2),
+    "of a row's weights": (beside(lambda s, p: p.amax(-1)), 2),
     "least magnitude": (beside(lambda s, p: s.abs().min(), unmasked), 2),
 }
