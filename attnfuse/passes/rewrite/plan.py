@@ -137,7 +137,6 @@ def _find_statistics(
     sites = {fusion.candidate.product: [fusion] for fusion in plan.fusions}
     for fusion in plan.fusions:
         context.stats |= fusion.launcher.stats
-    told: dict[AtenOp, Decline] = {}  # the first reason stands: later ones may only follow from it
     for op, product in statistics.items():
         if product in sites and op in Liveness(plan.trace, plan.replacements).ops:
             problems: list[Exception] = []
@@ -151,8 +150,7 @@ def _find_statistics(
                 plan.fusions.append(found)
             for decline in (_as_reason(problem, plan) for problem in problems):
                 if decline.reason in _TELLING:
-                    told = dict.fromkeys(group[0].candidate.weights, decline) | told
-    reasons |= told
+                    reasons |= dict.fromkeys(group[0].candidate.weights, decline)
 
 
 def _as_reason(problem: Exception, plan: Plan) -> Decline:
