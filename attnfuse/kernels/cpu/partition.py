@@ -59,7 +59,8 @@ def partition(
                 weights = tuple(steps.get(a, 0) for a in site.batch)
                 yield cost, Partition(parts, weights, splits_rows, copied)
 
-    return min(options(), key=lambda option: option[0])[1]
+    # Of equal ways, the one that cuts the inner axes least gives each thread the longest stretches.
+    return min(options(), key=lambda option: (option[0], option[1].weights[::-1]))[1]
 
 
 def _separates(loads: Sequence[Expr], axis: Expr, geometry: Geometry) -> bool:

@@ -92,7 +92,7 @@ struct Backward : Block<P> {
         this->template stage_transposed<I>(transposed + F::start(I) * TILE);
       if constexpr (P::WANTS_QUERY[I])
         this->template stage_upright<I, false>(part(upright, TILE, I));
-      if constexpr (P::WANTS_KEY[I]) clear(part(d_keys, TILE, I), TILE);
+      if constexpr (P::WANTS_KEY[I]) clear(part(d_keys, TILE, I), B::hull.stop);
     });
     for (int first = 0; first < active; first += CHUNK)
       visit_chunk({first, min(first + CHUNK, active)});
