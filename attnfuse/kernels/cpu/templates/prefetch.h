@@ -20,6 +20,14 @@ struct Window {
 };
 constexpr Window WINDOWS[] = {1, 2, 4, 8, 16, 32, 64};
 
+// Which cache to send to. Zen 4 keeps a third more bytes in flight to the second level, and Zen 5
+// does not care. Ice Lake and Zen 3, which lack bf16, were tuned with the first.
+#ifdef ISA_BF16
+constexpr bool TO_NEAREST = false;
+#else
+constexpr bool TO_NEAREST = true;
+#endif
+
 // After a tile's keys of product I come the next product's, and after the values the next tile.
 template <int I, class P>
 class Prefetcher {
@@ -65,7 +73,7 @@ class Prefetcher {
         size_t offset = member * BYTES + (piece + n) % pieces * size;
         uintptr_t first = ahead[key + (piece + n) / pieces] + offset;
         UNROLL
-        for (int i = 0; i < length; i += LINE) prefetch_at(first + i, true);
+        for (int i = 0; i < length; i += LINE) prefetch_at(first + i, TO_NEAREST);
       }
     }
   }
