@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import attnfuse
 from benchmarks.machine import Machine
 from benchmarks.prefill import Job
 from benchmarks.race import OURS, Row, compiled, race
@@ -48,4 +49,7 @@ def _row(name: str, dtype: torch.dtype) -> Row:
     functions = {OURS: compiled(_sdpa, OURS), "Inductor": compiled(_sdpa)}
     contenders = {who: functools.partial(run, function) for who, function in functions.items()}
     flops = 4 * args[0].numel() * keys * (3.5 if trains else 1)
-    return race(f"{name}, {' x '.join(map(str, _SHAPES[name]))}", dict(contenders), flops=flops)
+    (site,) = attnfuse.explain(_sdpa)(*args).sites
+    label = f"{name}, {' x '.join(map(str, _SHAPES[name]))}"
+    label += ", left to PyTorch's kernel" * (site.kernel == "pytorch")
+    return race(label, dict(contenders), flops=flops)

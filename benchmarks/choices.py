@@ -12,7 +12,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 def main() -> None:
     device, measured = torch.device("cpu"), dict[str, dict[str, float]]()
     for dtype in _DTYPES:
-        for work in ("prefill", "decode", "training"):
+        for work in ("prefill", "decode", "training", "wide prefill", "wide training"):
             kind, column = choices.row_and_column(device, dtype, work)
             ratio, row = (
                 round(timing.worst_ratio(device, dtype, work), 2),

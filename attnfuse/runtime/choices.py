@@ -20,7 +20,7 @@ from attnfuse.runtime import library, lowerings, timing
 PREFERENCES = ("measured", "timed", "attnfuse", "pytorch")
 TABLE = Path(__file__).with_name("choices.json")
 
-Work = Literal["prefill", "decode", "training", "flex"]
+Work = Literal["prefill", "decode", "training", "wide prefill", "wide training", "flex"]
 
 
 class Choice(NamedTuple):
@@ -55,6 +55,8 @@ def _by_figures(is_timed: bool, device: torch.device, dtype: torch.dtype, work: 
     if kind == "avx512" and column not in table.get(kind, {}):  # the same code on narrower vectors
         kind = "avx2"
     ratio = _timed(device, dtype, work) if is_timed else table.get(kind, {}).get(column)
+    if ratio is None and work.startswith("wide "):
+        return _by_figures(is_timed, device, dtype, work.removeprefix("wide "))
     if ratio is None:
         return Choice(False, f"ours has not been measured for {column} on {kind}")
     where = "here" if is_timed else f"on {kind}"

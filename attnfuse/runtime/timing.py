@@ -1,4 +1,4 @@
-"""Timing our kernel beside PyTorch's, on causal attention of a few usual shapes."""
+"""Timing our kernel beside PyTorch's, on causal attention of usual shapes and a wide head."""
 
 import math
 import time
@@ -16,17 +16,18 @@ from attnfuse.programs.attention import KEY, QUERY, SEQUENCE, Batch, Heads
 from attnfuse.runtime import launch, ops
 
 # Sequences, queries, keys and heads. A GPU is given more sequences, to fill it.
-_SHAPES = {
+_SHAPES: dict[str, tuple[tuple[int, int, int, Heads], ...]] = {
     "prefill": ((1, 1024, 1024, Heads(8, 2, 128, 128)), (4, 256, 256, Heads(8, 8, 64, 64))),
     "decode": ((4, 1, 4096, Heads(16, 4, 128, 128)), (4, 1, 1024, Heads(12, 12, 64, 64))),
 }
 _SHAPES["training"] = _SHAPES["prefill"]
+_SHAPES["wide prefill"] = _SHAPES["wide training"] = ((1, 2048, 2048, Heads(1, 1, 512, 512)),)
 _GPU_BATCH, _TURNS = 16, 7
 
 
 def worst_ratio(device: torch.device, dtype: torch.dtype, work: str) -> float:
     """Our time over PyTorch's. Infinite if our kernel cannot run."""
-    trains = work == "training"
+    trains, is_causal = work.endswith("training"), work in ("prefill", "training")
     with (
         real_tensors(),
         torch.inference_mode(False),
@@ -34,7 +35,7 @@ def worst_ratio(device: torch.device, dtype: torch.dtype, work: str) -> float:
         torch.autocast(device.type, enabled=False),
     ):
         try:
-            return max(_ratio(device, dtype, trains, *shape) for shape in _SHAPES[work])
+            return max(_ratio(device, dtype, trains, is_causal, *shape) for shape in _SHAPES[work])
         except Unavailable:
             return math.inf
 
@@ -43,6 +44,7 @@ def _ratio(
     device: torch.device,
     dtype: torch.dtype,
     trains: bool,
+    is_causal: bool,
     sequences: int,
     queries: int,
     keys: int,
@@ -60,7 +62,7 @@ def _ratio(
     site = batch.site(
         lambda which, feature: batch.at("kv"[which], SEQUENCE, batch.kv_head, KEY, feature),
         lambda product: product * heads.key_size**-0.5,
-        [KEY <= QUERY] * (queries > 1),
+        [KEY <= QUERY] * is_causal,
         dtype,
         with_stats=trains,
     )
@@ -79,7 +81,7 @@ def _ratio(
 
     def theirs() -> torch.Tensor:
         is_grouped = heads.query != heads.kv
-        return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=is_grouped)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=is_grouped)
 
     our_time, their_time = map(min, zip(*[(seconds(ours), seconds(theirs)) for _ in range(_TURNS)]))
     return our_time / their_time

@@ -140,6 +140,28 @@ def test_ours_runs_only_where_it_was_measured_to_win(table, ratio, kernel):
     assert ("not been measured" if ratio is None else f"{ratio:.2f}") in site.why
 
 
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    "size, is_causal, ratio, kernel",
+    [
+        (512, False, 1.2, "pytorch"),
+        (512, False, 0.8, "cpu"),
+        (512, False, None, "cpu"),
+        (512, True, 1.2, "cpu"),
+        (256, False, 1.2, "cpu"),
+    ],
+)
+def test_a_wide_head_with_no_mask_has_its_own_column(table, size, is_causal, ratio, kernel, grad):
+    def function(q, k, v):
+        return sdpa(q, k, v, is_causal=is_causal)
+
+    column = "training float32" if grad else "prefill float32"
+    table(**{column: 0.5, f"wide {column}": ratio})
+    args = torch.randn(3, 1, 1, 9, size, requires_grad=grad).unbind()
+    (site,) = attnfuse.explain(function)(*args).sites
+    assert site.kernel == kernel
+
+
 def test_amx_keeps_half_precision_with_pytorch(table, monkeypatch):
     table(**{"prefill float32": 0.5, "prefill": 0.5})
     monkeypatch.setattr(isa, "has_amx", lambda: True)

@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from attnfuse.compat import dispatch, dynamo
 from attnfuse.ir.expr import Expr
 from attnfuse.ir.primitives import Op
-from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.ir.program import FLOAT_DTYPES, Site
 from attnfuse.ir.traversal import find, walk
 from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.record import derive
@@ -37,6 +37,9 @@ from attnfuse.passes.recognise.rules.reductions import matrices
 from attnfuse.passes.recognise.saved import Exposure, Saved
 from attnfuse.passes.recognise.weights import KernelWork, resolve
 from attnfuse.passes.recognise.work import require_no_more_work
+
+# Past this, a tile and its rows may outgrow a core's cache. With a mask, skipping makes up for it.
+_WIDEST_USUAL_HEAD = 256
 
 _MOST_ATTEMPTS = 32
 
@@ -227,11 +230,7 @@ class _SiteBuilder:
         trace, launcher, node = self.operands.trace, self.launcher, self.candidate.product.owner
         site = launcher.site(work, self.axes, self.root.dtype, stats=False)
         call = launcher.call(work, site)
-        rows = math.prod(self.space.extents[axis] for axis in site.rows)
-        kind = "decode" if tidy(rows - launcher.group) == 0 else "prefill"
-        is_ours, why = self.context.choose(
-            self.root.device, site.dtype, "training" if self.reader.needs_grad else kind
-        )
+        is_ours, why = self.context.choose(self.root.device, site.dtype, self._kind_of_work(site))
         is_usual = (
             site.softmax and len(site.products) == len(launcher.calls) == 1 and not self.is_observed
         )
@@ -246,6 +245,16 @@ class _SiteBuilder:
                 self.is_ours, self.why = False, why
                 return flat and derive(trace, self._shaped_like_root, flat, False)
         return derive(trace, self._shaped_like_root, launcher.launch(work, site, call)[0], True)
+
+    def _kind_of_work(self, site: Site) -> str:
+        """Its column in the table of choices."""
+        extents = self.space.extents
+        is_step = tidy(math.prod(extents[axis] for axis in site.rows) - self.launcher.group) == 0
+        if is_step and not self.reader.needs_grad:
+            return "decode"
+        kind = "training" if self.reader.needs_grad else "prefill"
+        is_wide = self.space.sizes.is_negative(_WIDEST_USUAL_HEAD - extents[site.feature])
+        return f"wide {kind}" if is_wide and Op.WHERE not in site.score.ops else kind
 
     def _crosses_autocast(self, node: fx.Node) -> bool:
         """SDPA would run where the root does, and autocast might change its dtype there."""
