@@ -117,9 +117,9 @@ def _t5(who: str) -> int:
 def _compile(who: str) -> tuple[float, float]:
     spent, rewrite = [], backend.rewrite
 
-    def timed(module: Any) -> Any:
+    def timed(*args: Any) -> Any:
         start = time.perf_counter()
-        outcome = rewrite(module)
+        outcome = rewrite(*args)
         spent.append(time.perf_counter() - start)
         return outcome
 
