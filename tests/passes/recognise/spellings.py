@@ -305,7 +305,10 @@ MISSES = {
     "sink column": (real_column_dropped, "more or other keys"),
     "mask after softmax": (lambda q, k, v: (q @ k.mT).softmax(-1).cumsum(-1) @ v, "cumsum"),
     "a view in place": (unsqueezed_in_place, "shape changed in place"),
-    "detach in place": (detached_in_place, "passes through `detach_`"),
+    "detach in place": (
+        detached_in_place,  # the reason is less exact on torch 2.11
+        "passes through `detach_`" if torch.__version__ >= "2.12" else "do not come from a product",
+    ),
     "one map for many values": (
         lambda q, k, v: attend(q[:1, :1] @ k[:1, :1].mT, v[..., :2].repeat(9, 1, 1, 1)),
         "times the work",

@@ -307,6 +307,8 @@ def in_a_checkpoint(layer, *inputs):
 
 @pytest.mark.parametrize("call", [by_name, in_a_region, in_a_checkpoint])
 def test_an_advanced_batch_reaches_a_layer_however_it_is_called(call):
+    if call is in_a_region and torch.__version__ < "2.12":
+        pytest.skip("PyTorch cannot compile a custom op that writes in a region")
     layer, (q, k, v) = attention(), tokens(3)
     lengths, slots = ints([0]), torch.tensor([-1])
 
