@@ -14,11 +14,11 @@ from torch import Tensor, fx
 from attnfuse.compat import dispatch, dynamo, inductor
 from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.compat.faults import (
+    attention_patterns,
     dropped_tangents,
     eager_graphs,
     flex_on_cpu,
     inference_mode,
-    masked_patterns,
     moving_attributes,
     redrawn_dropout,
     shared_inputs,
@@ -177,7 +177,7 @@ def _with_inductor(
 
 def _compiled(module: fx.GraphModule, examples: Sequence[Any], config: dict[str, Any]) -> Run:
     is_inference = inference_mode.replace_inference_mode(module)
-    with redrawn_dropout.never_recomputing(ops.snapshot), masked_patterns.switched_off():
+    with redrawn_dropout.never_recomputing(ops.snapshot), attention_patterns.switched_off():
         run = inductor.compile_graph(module, examples, config)
     return torch.inference_mode()(lambda *args: run(*args)) if is_inference else run
 

@@ -64,3 +64,23 @@ def test_only_inductors_masked_attention_patterns_are_off(is_masked, monkeypatch
     with ops_run() as names:
         run()
     assert names["aten::_scaled_dot_product_flash_attention_for_cpu"] == (not is_masked)
+
+
+WRONG_AXES = {
+    "softmax over queries": lambda q, k, v: (q @ k.mT / 4.0).softmax(-2) @ v,
+    "softmax over heads": lambda q, k, v: (q @ k.mT * 0.25).softmax(1) @ v,
+    "keys' heads transposed": lambda q, k, v: (q @ k.transpose(1, 3) / 4.0).softmax(-1) @ v,
+    "another order of axes": lambda q, k, v: (
+        (q.transpose(1, 3) @ k.transpose(1, 2).mT / 4.0).softmax(-1) @ v.transpose(1, 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", WRONG_AXES)
+def test_inductors_attention_patterns_mind_the_axes(name, grad, monkeypatch):
+    monkeypatch.setattr(lowerings, "_BY_DEVICE", {})
+    monkeypatch.setattr("attnfuse.passes.recognise.sdpa.as_sdpa", lambda *args: None)
+    args = [torch.randn(2, 8, 8, 8) for _ in "qkv"]
+    with torch._inductor.config.patch(force_disable_caches=True):
+        agree(WRONG_AXES[name], *args, backend="attnfuse", grad=grad)

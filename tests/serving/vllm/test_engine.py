@@ -73,6 +73,9 @@ def test_compiled_by_vllm(gemma):
     check(serve(ROUNDS, True, **options, enforce_eager=False), expected, layers=2)
 
 
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="vLLM's fp8 cache needs AVX-512"
+)
 def test_an_fp8_cache(gemma):
     found, expected = (serve(ROUNDS, on, **gemma[0], kv_cache_dtype="fp8") for on in (True, False))
     assert found["workers"][0]["dtypes"] == ["torch.float8_e4m3fn"]
