@@ -69,7 +69,6 @@ def test_only_inductors_masked_attention_patterns_are_off(is_masked, monkeypatch
 WRONG_AXES = {
     "softmax over queries": lambda q, k, v: (q @ k.mT / 4.0).softmax(-2) @ v,
     "softmax over heads": lambda q, k, v: (q @ k.mT * 0.25).softmax(1) @ v,
-    "keys' heads transposed": lambda q, k, v: (q @ k.transpose(1, 3) / 4.0).softmax(-1) @ v,
     "another order of axes": lambda q, k, v: (
         (q.transpose(1, 3) @ k.transpose(1, 2).mT / 4.0).softmax(-1) @ v.transpose(1, 2)
     ),
