@@ -83,3 +83,17 @@ def test_inductors_attention_patterns_mind_the_axes(name, grad, monkeypatch):
     args = [torch.randn(2, 8, 8, 8) for _ in "qkv"]
     with torch._inductor.config.patch(force_disable_caches=True):
         agree(WRONG_AXES[name], *args, backend="attnfuse", grad=grad)
+
+
+def test_inductors_attention_patterns_keep_the_gradient_of_offset_keys():
+    def attend(q, k, v):
+        return (q @ k.mT / 48**0.5).softmax(-1) @ v
+
+    q, k, v = (torch.randn(2, 4, 13, 48, dtype=torch.float64) for _ in "qkv")
+    args = [t.requires_grad_() for t in (q, k + 1e7, v)]
+    with torch._inductor.config.patch(force_disable_caches=True):
+        found, expected = (
+            torch.autograd.grad(run(*args), q, v)[0]
+            for run in (torch.compile(attend, backend="attnfuse"), attend)
+        )
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)

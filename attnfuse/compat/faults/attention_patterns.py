@@ -1,8 +1,9 @@
 """Some matches of Inductor's attention patterns give wrong results (torch 2.11 to 2.14).
 
 Those with a mask hand it to SDPA, where a row that is hidden whole gives zeros, and not NaN or an
-average. Some also read `mask != 0` as `mask == 1`, or an added boolean as a condition. And every
-stored pattern ignores its integers, so it takes a softmax or a transpose over the wrong axes.
+average. Some also read `mask != 0` as `mask == 1`, or an added boolean as a condition. Those
+for training lose the queries' gradient when the keys share a large offset. And every stored pattern
+ignores its integers, so it takes a softmax or a transpose over the wrong axes.
 """
 
 from contextlib import AbstractContextManager
@@ -17,8 +18,8 @@ def switched_off() -> AbstractContextManager[Any]:
     replace = ReplacementPatternEntry.apply
 
     def unless_wrong(entry: Any, match: Any, *args: Any) -> None:
-        is_masked = any("mask" in name for name in match.kwargs)
-        if "query" not in match.kwargs or (not is_masked and _is_exact(entry.extra_check, match)):
+        is_off = any("mask" in name or name.startswith("tangents") for name in match.kwargs)
+        if "query" not in match.kwargs or (not is_off and _is_exact(entry.extra_check, match)):
             replace(entry, match, *args)
 
     return mock.patch.object(ReplacementPatternEntry, "apply", unless_wrong)
