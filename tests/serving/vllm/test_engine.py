@@ -74,7 +74,8 @@ def test_compiled_by_vllm(gemma):
 
 
 @pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="vLLM's fp8 cache needs AVX-512"
+    torch.backends.cpu.get_cpu_capability() != "AVX512",
+    reason="vLLM's own back end, the reference here, needs AVX-512 for fp8",
 )
 def test_an_fp8_cache(gemma):
     found, expected = (serve(ROUNDS, on, **gemma[0], kv_cache_dtype="fp8") for on in (True, False))
