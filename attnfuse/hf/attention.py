@@ -18,6 +18,7 @@ from attnfuse.hf import eager, masks, pages, programs
 from attnfuse.ir.limits import LIMITS
 from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.runtime import ops
+from attnfuse.runtime.choices import WIDE_ABOVE
 
 NAME = "attnfuse"
 _DTYPES = frozenset(FLOAT_DTYPES)
@@ -131,6 +132,16 @@ def _in_pages(
     )
 
 
+def _kind_of_work(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> str:
+    """Its column in the table of choices."""
+    trains = query.requires_grad or key.requires_grad or value.requires_grad
+    if not trains and query.shape[2] == 1:
+        return "decode"
+    kind = "training" if trains else "prefill"
+    is_wide = not is_causal and value.shape[3] > WIDE_ABOVE and key.shape[2] > WIDE_ABOVE
+    return f"wide {kind}" if is_wide else kind
+
+
 def _on_pytorchs_kernel(
     query: Tensor, key: Tensor, value: Tensor, is_causal: bool, kwargs: dict[str, Any]
 ) -> Tensor:
@@ -155,11 +166,11 @@ def _in_tensors(
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     tensors = {"q": query, "k": key, "v": value} | _terms(module, kwargs)
-    if len(tensors) == 3 and mask is None and not kwargs.get("softcap"):
-        needs_grad = query.requires_grad or key.requires_grad or value.requires_grad
-        work = "training" if needs_grad else "prefill" if queries > 1 else "decode"
+    is_causal = mask is None and _is_causal(module, query, kwargs)
+    if len(tensors) == 3 and masks.hides_nothing(mask) and not kwargs.get("softcap"):
+        work = _kind_of_work(query, key, value, is_causal)
         if masks.prefers_sdpa(query.device, query.dtype, work):
-            return _on_pytorchs_kernel(query, key, value, _is_causal(module, query, kwargs), kwargs)
+            return _on_pytorchs_kernel(query, key, value, is_causal, kwargs)
     ints, visible = [batch, queries, keys], None
     if isinstance(mask, masks.LazyMask):
         fits = not torch.compiler.is_dynamo_compiling() and mask.shape == (batch, 1, queries, keys)
@@ -183,7 +194,7 @@ def _in_tensors(
         kwargs.get("softcap"),
         dropout,
         visible,
-        mask is None and _is_causal(module, query, kwargs),
+        is_causal,
         "mask" in tensors and tensors["mask"].stride(1) == 0,
         trains,
     )

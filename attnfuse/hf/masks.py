@@ -33,6 +33,7 @@ class LazyMask(Tensor):
 
     recipe: Recipe
     condition: conditions.Condition
+    is_open: bool  # every query sees every key
     built: Tensor | None  # once it exists the model may write to it, so it is what counts
 
     def tensor(self) -> Tensor:
@@ -108,7 +109,12 @@ def make(**arguments: Any) -> Tensor | None:
     nothing = torch.full((), math.nan, dtype=dtype, device=device)
     lazy = nothing.expand(kept["batch_size"], 1, queries, keys).as_subclass(LazyMask)
     lazy.recipe, lazy.condition, lazy.built = recipe, condition, None
+    lazy.is_open = function is getattr(masking_utils, "bidirectional_mask_function", None)
     return lazy
+
+
+def hides_nothing(mask: Tensor | None) -> bool:
+    return mask is None or (isinstance(mask, LazyMask) and mask.built is None and mask.is_open)
 
 
 def deferred(value: Any) -> Any:

@@ -55,6 +55,34 @@ def test_an_encoder_decoder_and_a_vision_language_model():
         assert torch.equal(generate(make("attnfuse"), inputs), generate(make(), inputs))
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="BERT makes its own mask")
+@pytest.mark.parametrize("length, ours", [(9, 0), (6, 1)])
+@torch.no_grad()
+def test_an_encoder_with_no_padding_follows_the_choice_of_kernel(length, ours, monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_PREFER", "pytorch")
+    config = transformers.BertConfig(
+        vocab_size=50, hidden_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = transformers.BertModel._from_config(config, attn_implementation="eager").eval()
+    ids, padding = torch.randint(50, (2, 9)), torch.arange(9) < torch.tensor([[9], [length]])
+    expected = model(ids, padding).last_hidden_state
+    model.set_attn_implementation("attnfuse")
+    with ops_run() as names:
+        torch.testing.assert_close(model(ids, padding).last_hidden_state, expected)
+    assert fused(names) == ours
+
+
+@pytest.mark.parametrize("is_causal, ours", [(False, 0), (True, 1)])
+def test_a_wide_head_follows_its_own_column(is_causal, ours, monkeypatch):
+    monkeypatch.setattr(masks, "prefers_sdpa", lambda device, dtype, work: work == "wide prefill")
+    q, k, v = torch.randn(3, 1, 1, 260, 272)
+    with ops_run() as names:
+        found, _ = attention.attend(torch.nn.Module(), q, k, v, is_causal=is_causal)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+    torch.testing.assert_close(found, expected.transpose(1, 2))
+    assert fused(names) == ours
+
+
 def test_loading_and_switching(tmp_path):
     model, rows = causal_lm("llama", "sdpa"), prompts(5, 3)
     expected = generate(model, rows)

@@ -142,22 +142,26 @@ def test_ours_runs_only_where_it_was_measured_to_win(table, ratio, kernel):
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(
-    "size, is_causal, ratio, kernel",
+    "keys, size, mask, ratio, kernel",
     [
-        (512, False, 1.2, "pytorch"),
-        (512, False, 0.8, "cpu"),
-        (512, False, None, "cpu"),
-        (512, True, 1.2, "cpu"),
-        (256, False, 1.2, "cpu"),
+        (260, 512, None, 1.2, "pytorch"),
+        (260, 512, "padding", 1.2, "pytorch"),
+        (260, 512, None, 0.8, "cpu"),
+        (260, 512, None, None, "cpu"),
+        (260, 512, "causal", 1.2, "cpu"),
+        (260, 256, None, 1.2, "cpu"),
+        (7, 512, None, 1.2, "cpu"),
     ],
 )
-def test_a_wide_head_with_no_mask_has_its_own_column(table, size, is_causal, ratio, kernel, grad):
+def test_a_wide_head_has_its_own_column(table, keys, size, mask, ratio, kernel, grad):
+    padding = torch.arange(keys)[None] > 3 if mask == "padding" else None
+
     def function(q, k, v):
-        return sdpa(q, k, v, is_causal=is_causal)
+        return sdpa(q, k, v, padding, is_causal=mask == "causal")
 
     column = "training float32" if grad else "prefill float32"
     table(**{column: 0.5, f"wide {column}": ratio})
-    args = torch.randn(3, 1, 1, 9, size, requires_grad=grad).unbind()
+    args = torch.randn(3, 1, 1, keys, size, requires_grad=grad).unbind()
     (site,) = attnfuse.explain(function)(*args).sites
     assert site.kernel == kernel
 

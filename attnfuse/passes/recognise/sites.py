@@ -37,9 +37,7 @@ from attnfuse.passes.recognise.rules.reductions import matrices
 from attnfuse.passes.recognise.saved import Exposure, Saved
 from attnfuse.passes.recognise.weights import KernelWork, resolve
 from attnfuse.passes.recognise.work import require_no_more_work
-
-# Past this, a tile and its rows may outgrow a core's cache. With a mask, skipping makes up for it.
-_WIDEST_USUAL_HEAD = 256
+from attnfuse.runtime.choices import WIDE_ABOVE
 
 _MOST_ATTEMPTS = 32
 
@@ -248,13 +246,17 @@ class _SiteBuilder:
 
     def _kind_of_work(self, site: Site) -> str:
         """Its column in the table of choices."""
-        extents = self.space.extents
+        extents, sizes = self.space.extents, self.space.sizes
         is_step = tidy(math.prod(extents[axis] for axis in site.rows) - self.launcher.group) == 0
         if is_step and not self.reader.needs_grad:
             return "decode"
         kind = "training" if self.reader.needs_grad else "prefill"
-        is_wide = self.space.sizes.is_negative(_WIDEST_USUAL_HEAD - extents[site.feature])
-        return f"wide {kind}" if is_wide and Op.WHERE not in site.score.ops else kind
+        conditions = (node.args[0] for node in find(Op.WHERE, site.score))
+        is_wide = set(site.rows).isdisjoint(walk(*conditions)) and all(
+            sizes.example(size) is not None and sizes.is_negative(WIDE_ABOVE - size)
+            for size in (extents[site.feature], extents[site.key])
+        )
+        return f"wide {kind}" if is_wide else kind
 
     def _crosses_autocast(self, node: fx.Node) -> bool:
         """SDPA would run where the root does, and autocast might change its dtype there."""
