@@ -97,3 +97,54 @@ def test_inductors_attention_patterns_keep_the_gradient_of_offset_keys():
             for run in (torch.compile(attend, backend="attnfuse"), attend)
         )
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+def test_inductors_attention_patterns_keep_the_results_dtype():
+    def attend(q, k, v):
+        q, k, v = (x.permute(0, 2, 1, 3) for x in (q, k, v))
+        return (q @ k.mT / 30.0).softmax(-1).half() @ v.half()
+
+    args = [torch.randn(2, 8, 2, 1040) for _ in "qkv"]  # too wide for the kernels
+    with torch._inductor.config.patch(force_disable_caches=True):
+        agree(attend, *args, backend="attnfuse")
+
+
+ENDINGS = {  # and whether the pattern may be applied
+    "none": (lambda x: x, False),
+    "a view and a sum": (lambda x: x.transpose(1, 2) + 1, False),
+    "merged heads": (lambda x: x.transpose(1, 2).flatten(2), True),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("results", [1, 3])
+def test_inductors_attention_patterns_keep_the_results_strides(results, ending):
+    finish, is_applied = ENDINGS[ending]
+
+    def attend(q, k, v):
+        q, k, v = (x.permute(0, 2, 1, 3) for x in (q, k, v))
+        scores = q @ k.mT / 3.0 if results == 1 else q @ k.mT
+        return (finish(scores.softmax(-1) @ v), k, v)[:results]
+
+    args = [torch.randn(2, 8, 2, 1040) / 8 for _ in "qkv"]
+    with torch._inductor.config.patch(force_disable_caches=True):
+        run = agree(attend, *args, backend="attnfuse")
+    with ops_run() as names:
+        run()
+    assert names["aten::_scaled_dot_product_flash_attention_for_cpu"] == is_applied
+
+
+def test_a_users_pattern_is_applied_whatever_its_arguments_are_called():
+    from torch._inductor import pattern_matcher
+
+    def search(query, mask):
+        return query.sin() * mask
+
+    def replace(query, mask):
+        return query.cos() * mask
+
+    patterns, args = pattern_matcher.PatternMatcherPass(), [torch.randn(4), torch.randn(4)]
+    pattern_matcher.register_replacement(search, replace, args, pattern_matcher.fwd_only, patterns)
+    options = {"force_disable_caches": True, "post_grad_custom_post_pass": patterns.apply}
+    with torch._inductor.config.patch(options):
+        torch.testing.assert_close(torch.compile(search, backend="attnfuse")(*args), replace(*args))

@@ -2,14 +2,21 @@
 
 Those with a mask hand it to SDPA, where a row that is hidden whole gives zeros, and not NaN or an
 average. Some also read `mask != 0` as `mask == 1`, or an added boolean as a condition. Those
-for training lose the queries' gradient when the keys share a large offset. And every stored pattern
-ignores its integers, so it takes a softmax or a transpose over the wrong axes.
+for training lose the queries' gradient when the keys share a large offset. Some drop a cast of the
+result, or change its strides. And every stored pattern ignores its integers, so it takes a softmax
+over the wrong axis.
 """
 
+import inspect
 from contextlib import AbstractContextManager
 from types import CellType, FunctionType
 from typing import Any
 from unittest import mock
+
+import torch
+from torch import fx
+
+_PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
 
 
 def switched_off() -> AbstractContextManager[Any]:
@@ -18,11 +25,40 @@ def switched_off() -> AbstractContextManager[Any]:
     replace = ReplacementPatternEntry.apply
 
     def unless_wrong(entry: Any, match: Any, *args: Any) -> None:
-        is_off = any("mask" in name or name.startswith("tangents") for name in match.kwargs)
-        if "query" not in match.kwargs or (not is_off and _is_exact(entry.extra_check, match)):
+        if not _is_attention(entry.extra_check) or _is_right(entry, match):
             replace(entry, match, *args)
 
     return mock.patch.object(ReplacementPatternEntry, "apply", unless_wrong)
+
+
+def _is_attention(check: object) -> bool:
+    """In torch 2.11 an entry has no name, but its check holds the function that it looks for."""
+    held = inspect.getclosurevars(check).nonlocals if isinstance(check, FunctionType) else {}
+    return getattr(held.get("search_fn"), "__name__", "").startswith("_sfdp_")
+
+
+def _is_right(entry: Any, match: Any) -> bool:
+    if any("mask" in name or name.startswith("tangents") for name in match.kwargs):
+        return False
+    written = match.output_node()
+    # Some return the keys and values too, after the result.
+    result = match.replacement_graph.graph.output_node().all_input_nodes[0].meta["val"]
+    if result.dtype != written.meta["val"].dtype:
+        return False
+    # A product is contiguous, whereas SDPA's result is laid out like its queries.
+    if _layout_may_show(written) and not result.is_contiguous():
+        return False
+    return _is_exact(entry.extra_check, match)
+
+
+def _layout_may_show(result: fx.Node) -> bool:
+    """Whether it reaches an output by way of no product or contiguous copy."""
+    reached = {result}
+    for node in result.graph.nodes:
+        is_fixed = node.kwargs.get("memory_format") == torch.contiguous_format
+        if not (is_fixed or node.target in _PRODUCTS or reached.isdisjoint(node.all_input_nodes)):
+            reached.add(node)
+    return result.graph.output_node() in reached
 
 
 def _is_exact(check: FunctionType, match: Any) -> bool:
