@@ -15,10 +15,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnfuse.compat import dispatch, hf_recording
 from attnfuse.hf import eager, masks, pages, programs
-from attnfuse.ir.limits import LIMITS
+from attnfuse.ir.limits import LIMITS, WIDE_ABOVE
 from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.runtime import ops
-from attnfuse.runtime.choices import WIDE_ABOVE
 
 NAME = "attnfuse"
 _DTYPES = frozenset(FLOAT_DTYPES)

@@ -22,10 +22,6 @@ TABLE = Path(__file__).with_name("choices.json")
 
 Work = Literal["prefill", "decode", "training", "wide prefill", "wide training", "flex"]
 
-# With a larger head and more keys than this, a tile and its rows may outgrow a core's cache. A mask
-# that differs by row makes up for that, as tiles are skipped.
-WIDE_ABOVE = 256
-
 
 class Choice(NamedTuple):
     is_ours: bool

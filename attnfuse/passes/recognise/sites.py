@@ -18,6 +18,7 @@ from torch import Tensor, fx
 
 from attnfuse.compat import dispatch, dynamo
 from attnfuse.ir.expr import Expr
+from attnfuse.ir.limits import WIDE_ABOVE
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import FLOAT_DTYPES, Site
 from attnfuse.ir.traversal import find, walk
@@ -37,7 +38,6 @@ from attnfuse.passes.recognise.rules.reductions import matrices
 from attnfuse.passes.recognise.saved import Exposure, Saved
 from attnfuse.passes.recognise.weights import KernelWork, resolve
 from attnfuse.passes.recognise.work import require_no_more_work
-from attnfuse.runtime.choices import WIDE_ABOVE
 
 _MOST_ATTEMPTS = 32
 
