@@ -253,8 +253,7 @@ class _SiteBuilder:
         kind = "training" if self.reader.needs_grad else "prefill"
         conditions = (node.args[0] for node in find(Op.WHERE, site.score))
         is_wide = set(site.rows).isdisjoint(walk(*conditions)) and all(
-            sizes.example(size) is not None and sizes.is_negative(WIDE_ABOVE - size)
-            for size in (extents[site.feature], extents[site.key])
+            sizes.is_positive(extents[axis] - WIDE_ABOVE) for axis in (site.feature, site.key)
         )
         return f"wide {kind}" if is_wide else kind
 
