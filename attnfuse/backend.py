@@ -25,6 +25,7 @@ from attnfuse.compat.faults import (
 )
 from attnfuse.compat.faults.shared_inputs import Run
 from attnfuse.errors import UnfusedAttention
+from attnfuse.ir.work import Work
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Unavailable
 from attnfuse.options import Options, parse
@@ -76,15 +77,8 @@ flex_on_cpu.allow_training()
 class _Kernels:
     settings: Options
 
-    def choose(self, device: torch.device, dtype: torch.dtype, work: Any) -> tuple[bool, str]:
-        prefer = self.settings.prefer
-        if work == "flex" and device.type == "cpu" and prefer != "pytorch":
-            return True, "on a CPU, Inductor's FlexAttention is slower, and cannot train"
-        if work == "flex" and prefer == "timed":  # the timing is beside SDPA
-            prefer = "measured"
-        if prefer == "attnfuse" and not lowerings.serves(device):
-            prefer = "measured"
-        return choices.choose(prefer, device, dtype, work)
+    def choose(self, device: torch.device, dtype: torch.dtype, work: Work) -> tuple[bool, str]:
+        return choices.choose(self.settings.prefer, device, dtype, work)
 
     def obstacle(self, call: Call, sizes: Sizes) -> str | None:
         geometry = Geometry(*call.example(sizes))

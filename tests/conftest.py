@@ -1,7 +1,9 @@
 """Fixtures that isolate each test, and run it on each lowering, on the device that suits it."""
 
 import importlib.util
+import itertools
 import os
+import typing
 import warnings
 
 import pytest
@@ -10,9 +12,6 @@ import torch
 # Triton reads this when it is imported, and one process cannot both interpret and compile.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-
-# The tests are of attnfuse's own kernels, whichever the table of choices would take here.
-os.environ["ATTNFUSE_PREFER"] = "attnfuse"
 
 importlib.import_module("attnfuse")  # registers the backends where the package is not installed
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -43,6 +42,29 @@ def no_unasked_fallback(monkeypatch):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "attnfuse: (running unfused|an internal error)")
         yield
+
+
+@pytest.fixture(scope="session")
+def ours_run_by_default():
+    from attnfuse.ir.work import Work
+    from attnfuse.runtime import choices
+
+    calls = itertools.product((torch.float32, torch.bfloat16), typing.get_args(Work))
+    return all(choices.choose("measured", torch.device("cpu"), *call).is_ours for call in calls)
+
+
+@pytest.fixture(autouse=True)
+def default_preference(ours_run_by_default, monkeypatch):
+    """Tests get users' settings, except on a CPU where those would pass our kernels by."""
+    if not ours_run_by_default:
+        monkeypatch.setenv("ATTNFUSE_PREFER", "attnfuse")
+
+
+@pytest.fixture(params=["attnfuse", "pytorch"])
+def preference(request, default_preference, monkeypatch):
+    """Both routes. "pytorch" is what every GPU and every Arm CPU takes by default."""
+    monkeypatch.setenv("ATTNFUSE_PREFER", request.param)
+    return request.param
 
 
 @pytest.fixture(params=["reference", "cpu", pytest.param("triton", marks=_TRITON)])

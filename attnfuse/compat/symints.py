@@ -8,6 +8,9 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+is_known = statically_known_true  # it adds no guard, and Dynamo can trace it
 
 
 def symbolic(number: Any) -> Any:

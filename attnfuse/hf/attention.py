@@ -15,8 +15,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnfuse.compat import dispatch, hf_recording
 from attnfuse.hf import eager, masks, pages, programs
-from attnfuse.ir.limits import LIMITS, WIDE_ABOVE
+from attnfuse.ir.limits import LIMITS
 from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.ir.work import kind_of_work
 from attnfuse.runtime import ops
 
 NAME = "attnfuse"
@@ -131,16 +132,6 @@ def _in_pages(
     )
 
 
-def _kind_of_work(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> str:
-    """Its column in the table of choices."""
-    trains = query.requires_grad or key.requires_grad or value.requires_grad
-    if not trains and query.shape[2] == 1:
-        return "decode"
-    kind = "training" if trains else "prefill"
-    is_wide = not is_causal and value.shape[3] > WIDE_ABOVE and key.shape[2] > WIDE_ABOVE
-    return f"wide {kind}" if is_wide else kind
-
-
 def _on_pytorchs_kernel(
     query: Tensor, key: Tensor, value: Tensor, is_causal: bool, kwargs: dict[str, Any]
 ) -> Tensor:
@@ -167,7 +158,13 @@ def _in_tensors(
     tensors = {"q": query, "k": key, "v": value} | _terms(module, kwargs)
     is_causal = mask is None and _is_causal(module, query, kwargs)
     if len(tensors) == 3 and masks.hides_nothing(mask) and not kwargs.get("softcap"):
-        work = _kind_of_work(query, key, value, is_causal)
+        work = kind_of_work(
+            trains=query.requires_grad or key.requires_grad or value.requires_grad,
+            queries=queries,
+            keys=keys,
+            value_size=operator.index(value.shape[3]),
+            masks_rows=is_causal,
+        )
         if masks.prefers_sdpa(query.device, query.dtype, work):
             return _on_pytorchs_kernel(query, key, value, is_causal, kwargs)
     ints, visible = [batch, queries, keys], None

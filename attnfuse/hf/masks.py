@@ -11,6 +11,7 @@ from transformers import masking_utils
 from attnfuse.compat import dispatch
 from attnfuse.hf import conditions
 from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.ir.work import kind_of_work
 from attnfuse.runtime import choices
 
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point} | {
@@ -72,7 +73,8 @@ def make(**arguments: Any) -> Tensor | None:
     queries = arguments["q_length"] if "q_length" in arguments else positions.shape[0]
     is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
     device = torch.device(arguments.get("device", "cpu") if positions is None else positions.device)
-    dtype, work = arguments.get("dtype", torch.float32), "prefill" if queries > 1 else "decode"
+    dtype, keys = arguments.get("dtype", torch.float32), arguments["kv_length"]
+    work = kind_of_work(trains=False, queries=queries, keys=keys, value_size=0, masks_rows=True)
     # On a GPU, looking at a mask makes the host wait. That pays if SDPA can then go without it.
     may_look = not is_traced and (device.type == "cpu" or prefers_sdpa(device, dtype, work))
     if is_traced or queries == 1:  # one row is no larger than the padding that it is made from
@@ -85,7 +87,7 @@ def make(**arguments: Any) -> Tensor | None:
         name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()
     }
     recipe = Recipe(kept | {"allow_is_bidirectional_skip": False})
-    keys, first_key = kept["kv_length"], kept.get("kv_offset", 0)
+    first_key = kept.get("kv_offset", 0)
     function = kept.get("mask_function", masking_utils.causal_mask_function)
     if (padding := kept.get("attention_mask")) is not None:
         padding = torch.nn.functional.pad(

@@ -12,10 +12,6 @@ LIMITS = {
     "program characters": 65536,
 }
 
-# With a larger head and more keys than this, a tile and its rows may outgrow a core's cache. A mask
-# that differs by row makes up for that, as tiles are skipped. This only guides a kernel's choice.
-WIDE_ABOVE = 256
-
 
 def check(what: str, amount: int) -> None:
     if amount > LIMITS[what]:

@@ -9,18 +9,17 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from attnfuse.ir.work import Work
 from attnfuse.kernels import cache
 from attnfuse.kernels.cpu import isa
 from attnfuse.runtime import library, lowerings, timing
 
 PREFERENCES = ("measured", "timed", "attnfuse", "pytorch")
 TABLE = Path(__file__).with_name("choices.json")
-
-Work = Literal["prefill", "decode", "training", "wide prefill", "wide training", "flex"]
 
 
 class Choice(NamedTuple):
@@ -37,11 +36,19 @@ def preference(given: object = None) -> str:
 
 
 def choose(prefer: str, device: torch.device, dtype: torch.dtype, work: Work) -> Choice:
-    if prefer in ("attnfuse", "pytorch"):
-        return Choice(prefer == "attnfuse", f"prefer={prefer!r} asks for it")
+    """Every caller asks here, with the `work` that `kind_of_work` names."""
+    if prefer == "pytorch":
+        return Choice(False, "prefer='pytorch' asks for it")
+    if not lowerings.serves(device):
+        return Choice(False, f"there are no kernels for {device.type} tensors")
+    if work == "flex" and device.type == "cpu":
+        return Choice(True, "on a CPU, Inductor's FlexAttention is slower, and cannot train")
+    if prefer == "attnfuse":
+        return Choice(True, "prefer='attnfuse' asks for it")
     if lowerings.forced():
         return Choice(True, "ATTNFUSE_KERNEL asks for it")
-    return _by_figures(prefer == "timed" and lowerings.serves(device), device, dtype, work)
+    is_timed = prefer == "timed" and work != "flex"  # the timing is beside SDPA
+    return _by_figures(is_timed, device, dtype, work)
 
 
 def row_and_column(device: torch.device, dtype: torch.dtype, work: Work) -> tuple[str, str]:

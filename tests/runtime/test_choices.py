@@ -125,7 +125,7 @@ def test_pytorchs_kernel_is_named_and_not_counted_as_ours(name):
 
 @pytest.fixture
 def table(tmp_path, monkeypatch):
-    monkeypatch.delenv("ATTNFUSE_PREFER")
+    monkeypatch.delenv("ATTNFUSE_PREFER", raising=False)
     monkeypatch.setattr(choices, "TABLE", tmp_path / "choices.json")
     choices._by_figures.cache_clear()
     yield lambda **row: choices.TABLE.write_text(json.dumps({isa.chosen().name: row}))

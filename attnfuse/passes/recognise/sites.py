@@ -11,17 +11,16 @@ it and its operands. Which axes are batch, row and feature then follows from wha
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from attnfuse.compat import dispatch, dynamo
 from attnfuse.ir.expr import Expr
-from attnfuse.ir.limits import WIDE_ABOVE
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import FLOAT_DTYPES, Site
 from attnfuse.ir.traversal import find, walk
+from attnfuse.ir.work import Work, kind_of_work
 from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.record import derive
 from attnfuse.passes.capture.trace import PRODUCTS, AtenOp, Value
@@ -60,7 +59,7 @@ class Fusion:
 
 
 # (device, dtype, the kind of work) -> whether our kernel is preferred, and why
-Choose = Callable[[torch.device, torch.dtype, Any], tuple[bool, str]]
+Choose = Callable[[torch.device, torch.dtype, Work], tuple[bool, str]]
 
 
 @dataclass
@@ -228,7 +227,7 @@ class _SiteBuilder:
         trace, launcher, node = self.operands.trace, self.launcher, self.candidate.product.owner
         site = launcher.site(work, self.axes, self.root.dtype, stats=False)
         call = launcher.call(work, site)
-        is_ours, why = self.context.choose(self.root.device, site.dtype, self._kind_of_work(site))
+        is_ours, why = self.context.choose(self.root.device, site.dtype, self._work(site))
         is_usual = (
             site.softmax and len(site.products) == len(launcher.calls) == 1 and not self.is_observed
         )
@@ -244,18 +243,17 @@ class _SiteBuilder:
                 return flat and derive(trace, self._shaped_like_root, flat, False)
         return derive(trace, self._shaped_like_root, launcher.launch(work, site, call)[0], True)
 
-    def _kind_of_work(self, site: Site) -> str:
-        """Its column in the table of choices."""
+    def _work(self, site: Site) -> Work:
         extents, sizes = self.space.extents, self.space.sizes
-        is_step = tidy(math.prod(extents[axis] for axis in site.rows) - self.launcher.group) == 0
-        if is_step and not self.reader.needs_grad:
-            return "decode"
-        kind = "training" if self.reader.needs_grad else "prefill"
+        rows = tidy(math.prod(extents[axis] for axis in site.rows))
         conditions = (node.args[0] for node in find(Op.WHERE, site.score))
-        is_wide = set(site.rows).isdisjoint(walk(*conditions)) and all(
-            sizes.is_positive(extents[axis] - WIDE_ABOVE) for axis in (site.feature, site.key)
+        return kind_of_work(
+            trains=self.reader.needs_grad,
+            queries=sizes.symint(sizes.quotient(rows, self.launcher.group) or rows),
+            keys=sizes.symint(extents[site.key]),
+            value_size=sizes.symint(extents[site.feature]),
+            masks_rows=not set(site.rows).isdisjoint(walk(*conditions)),
         )
-        return f"wide {kind}" if is_wide else kind
 
     def _crosses_autocast(self, node: fx.Node) -> bool:
         """SDPA would run where the root does, and autocast might change its dtype there."""

@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import fx
 
 from attnfuse.compat import dispatch
 from attnfuse.compat.dynamo import written_inputs
+from attnfuse.ir.work import Work
 from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.interpreter import capture
 from attnfuse.passes.capture.trace import AtenOp, Storage, Trace, Value, collecting
@@ -59,7 +60,7 @@ class Outcome:
 class Kernels(Protocol):
     """What the pass asks of the run time, which it does not import."""
 
-    def choose(self, device: torch.device, dtype: torch.dtype, work: Any) -> tuple[bool, str]: ...
+    def choose(self, device: torch.device, dtype: torch.dtype, work: Work) -> tuple[bool, str]: ...
 
     def obstacle(self, call: Call, sizes: Sizes) -> str | None:
         """Why our kernel cannot run the call."""
