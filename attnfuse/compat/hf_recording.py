@@ -11,17 +11,29 @@ from typing import Any
 import torch
 import transformers.modeling_utils  # noqa: F401  (it imports the module below, where there is one)
 
-_capturing = sys.modules.get("transformers.utils.output_capturing")
-_collector: Any = getattr(_capturing, "_active_collector", None)
+_CAPTURING = "transformers.utils.output_capturing"
+_collector: Any = getattr(sys.modules.get(_CAPTURING), "_active_collector", None)
 
 
-def begin(owner: Any) -> dict[str, Any] | None:
+def begin(block: Any) -> dict[str, Any] | None:
     """What one block's hooks are to record into, or None if there are no such hooks."""
-    if _collector is None or not vars(owner).get("_output_capturing_hooks_installed"):
+    if _collector is None or not _has_recording_hooks(block):
         return None
     # Empty lists, since Dynamo guards on their lengths. The hook for hidden states counts them.
     shared = _collector.get() or {}
     return {key: [] if _is_per_block(key, found) else found for key, found in shared.items()}
+
+
+def _has_recording_hooks(block: Any) -> bool:
+    """It runs for each block at each step, where `modules()` would be too slow."""
+    modules = [block]
+    for module in modules:
+        if module is not None:
+            for hook in module._forward_hooks.values():
+                if getattr(hook, "__module__", None) == _CAPTURING:
+                    return True
+            modules += module._modules.values()
+    return False
 
 
 def wants_weights(module: Any, kwargs: dict[str, Any]) -> bool:
@@ -44,8 +56,8 @@ def end(recorded: dict[str, Any]) -> None:
     if _collector.compiling:  # the block raised an error after a graph break
         _collector.reset(None)
     for key, found in (_collector.get() or {}).items():
-        if _is_per_block(key, found) and found is not recorded[key]:
-            found.extend(recorded[key])
+        if _is_per_block(key, found) and found is not recorded.get(key):
+            found.extend(recorded.pop(key, ()))  # a repeat adds nothing
 
 
 def _is_per_block(key: str, found: Any) -> bool:

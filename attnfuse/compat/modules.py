@@ -27,9 +27,14 @@ def home_of(tensor: Tensor) -> Home | None:
 
 
 def has_global_hooks() -> bool:
-    """Dynamo has no guard on the forward hooks that are registered for all modules."""
+    """Dynamo has no guard on the hooks that are registered for all modules."""
     hooks = torch.nn.modules.module
-    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
 
 
 def has_hooks_or_children(module: nn.Module) -> bool:

@@ -2,48 +2,25 @@
 
 import operator
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnfuse.compat import dispatch, hf_recording
-from attnfuse.hf import eager, masks, pages, programs
+from attnfuse.compat import dispatch, hf_recording, hf_transforms
+from attnfuse.hf import eager, fallbacks, masks, pages, programs, routes, sdpa
 from attnfuse.ir.limits import LIMITS
 from attnfuse.ir.program import FLOAT_DTYPES
-from attnfuse.ir.work import kind_of_work
 from attnfuse.runtime import ops
 
 NAME = "attnfuse"
 _DTYPES = frozenset(FLOAT_DTYPES)
 
-_is_for_the_pass = ContextVar("is_for_the_pass", default=False)
-
 
 def register() -> None:
     AttentionInterface.register(NAME, attend)
     AttentionMaskInterface.register(NAME, masks.make)
-
-
-@contextmanager
-def left_to_the_pass() -> Iterator[None]:
-    """While `enable` traces a block, attention is spelled out, so that its mask is fused too."""
-    token = _is_for_the_pass.set(True)
-    try:
-        yield
-    finally:
-        _is_for_the_pass.reset(token)
-
-
-@torch.compiler.assume_constant_result
-def _pass_will_fuse() -> bool:
-    return _is_for_the_pass.get()
 
 
 def attend(
@@ -70,22 +47,128 @@ def attend(
         if obstacle is not None:
             raise NotImplementedError(f"attnfuse: cannot batch this model continuously: {obstacle}")
         return _in_pages(module, query, key, value, kwargs), None
-    place = eager.place(type(module))
-    if obstacle is None and not (place and _pass_will_fuse()):
-        return _in_tensors(module, query, key, value, attention_mask, kwargs), None
-    if not place:
-        raise NotImplementedError(f"attnfuse: cannot run {type(module).__name__}: {obstacle}")
-    if not torch.compiler.is_dynamo_compiling():
-        message = f"attnfuse: {type(module).__name__} runs its own eager attention, as {obstacle}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    if attention_mask is None and _is_causal(module, query, kwargs):
-        shape = 1, 1, query.shape[2], key.shape[2]
-        attention_mask = query.new_ones(shape, dtype=torch.bool).tril()
-    if attention_mask is not None and attention_mask.dtype == torch.bool:  # eager only adds masks
-        lowest = torch.finfo(query.dtype).min
-        attention_mask = query.new_zeros(()).where(attention_mask, lowest)
-    own = getattr(sys.modules[place[0]], place[1])
-    return own(module, query, key, value, attention_mask, **kwargs)
+    call = _DenseCall(module, query, key, value, attention_mask, kwargs)
+    return call.run() if obstacle is None else call.on_eager(obstacle)
+
+
+class _DenseCall:
+    """One call on dense tensors, and the three ways to run it."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.module, self.given, self.kwargs = module, (query, key, value), kwargs
+        self.mask = masks.opened(mask, query, key)
+        self.is_causal = mask is None and _is_causal(module, query, kwargs)
+        if isinstance(self.mask, masks.Recipe) and self.mask.pattern is not None:
+            self.is_causal, self.mask = self.mask.pattern == "causal", None
+        self.terms = _terms(module, kwargs)
+        self.dropout = float(kwargs.get("dropout") or 0.0)
+
+    def run(self) -> tuple[Tensor, Tensor | None]:
+        query, key, value = self.operands()
+        has_own = bool(eager.place(type(self.module)))
+        suits_sdpa = "s_aux" not in self.terms and not self.kwargs.get("softcap")
+        if transform := hf_transforms.active():
+            return self.without_kernels(f"it is under {transform}", suits_sdpa and not has_own)
+        if (
+            suits_sdpa
+            and routes.prefers_sdpa(query, key, value, self.is_causal or self.mask is not None)
+            and sdpa.runs_fused(query, value, self.terms.get("bias"), self.dropout)
+        ):
+            return self.on_sdpa(), None
+        if missing := routes.why_no_kernels(query.device):
+            return self.without_kernels(missing, suits_sdpa)
+        if has_own and routes.pass_will_fuse():
+            return self.on_eager(None)
+        found = self.on_kernels()
+        return self.without_kernels(found, suits_sdpa) if isinstance(found, str) else (found, None)
+
+    def operands(self) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = self.given
+        if not torch.is_autocast_enabled(query.device.type):
+            return query, key, value
+        dtype = torch.get_autocast_dtype(query.device.type)
+        return query.to(dtype), key.to(dtype), value.to(dtype)
+
+    def without_kernels(self, reason: str, takes_sdpa: bool) -> tuple[Tensor, Tensor | None]:
+        if not takes_sdpa:
+            return self.on_eager(reason)
+        fallbacks.warn_of(self.module, f"runs on PyTorch's SDPA, as {reason}")
+        return self.on_sdpa(), None
+
+    def on_sdpa(self) -> Tensor:
+        query, key, value = self.operands()
+        mask = self.mask.for_sdpa() if isinstance(self.mask, masks.Recipe) else self.mask
+        if mask is not None:  # before release 5, it may be longer than the keys
+            mask = mask[..., : key.shape[2]].to(query.device)
+        bias, scale = self.terms.get("bias"), _scale(query, self.kwargs)
+        return sdpa.attend(query, key, value, mask, bias, self.is_causal, scale, self.dropout)
+
+    def on_eager(self, reason: str | None) -> tuple[Tensor, Tensor | None]:
+        """The model's own function. With no reason it is no fallback: the backend will fuse it."""
+        module, (query, key, value) = self.module, self.given
+        place = eager.place(type(module))
+        if not place:
+            raise NotImplementedError(f"attnfuse: cannot run {type(module).__name__}: {reason}")
+        if reason is not None:
+            fallbacks.warn_of(module, f"runs its own eager attention, as {reason}")
+        mask = self.mask.for_the_model() if isinstance(self.mask, masks.Recipe) else self.mask
+        if self.is_causal:
+            mask = query.new_ones((1, 1, query.shape[2], key.shape[2]), dtype=torch.bool).tril()
+        if mask is not None and mask.dtype == torch.bool:  # eager only adds masks
+            mask = query.new_zeros(()).where(mask, torch.finfo(query.dtype).min)
+        own = getattr(sys.modules[place[0]], place[1])
+        return own(module, query, key, value, mask, **self.kwargs)
+
+    def on_kernels(self) -> Tensor | str:
+        """The result, or why its kernel cannot be built."""
+        (query, key, value), mask = self.operands(), self.mask
+        batch, heads, queries, keys = *query.shape[:3], key.shape[2]
+        tensors = {"q": query, "k": key, "v": value} | self.terms
+        ints, visible = [batch, queries, keys], None
+        if isinstance(mask, masks.Recipe) and torch.compiler.is_dynamo_compiling():
+            tensors["mask"] = mask.for_sdpa()
+        elif isinstance(mask, masks.Recipe):
+            assert mask.condition is not None
+            tensors |= {name: x.to(query.device) for name, x in mask.condition.tensors.items()}
+            ints, visible = ints + mask.condition.ints, mask.condition.visible
+        elif mask is not None:
+            tensors["mask"] = mask[..., :keys]  # before release 5, it may be longer than the keys
+        for name in ("mask", "bias"):
+            if name in tensors:
+                tensors[name] = tensors[name].expand(batch, heads, queries, keys)
+        if self.dropout:
+            tensors["seed"] = torch.randint(2**62, (), device=query.device)
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())
+        program, summary_program = programs.batched(
+            tuple((name, tensor.dtype) for name, tensor in tensors.items()),
+            programs.heads_of(query, key, value),
+            _scale(query, self.kwargs),
+            self.kwargs.get("softcap"),
+            self.dropout,
+            visible,
+            self.is_causal,
+            "mask" in tensors and tensors["mask"].stride(1) == 0,
+            trains,
+        )
+        operands, summary = list(tensors.values()), None
+        is_direct = not torch.compiler.is_compiling() and dispatch.are_plain(operands)
+        if is_direct and (missing := routes.why_no_kernel(program, operands, ints)):
+            return missing
+        if summary_program is not None:
+            summary = ops.mask_summary(summary_program, [x.detach() for x in operands], ints, True)
+        if trains:  # backward reads the op's own result, and the model may write to what it gets
+            return ops.snapshot(ops.attention_with_stats(program, operands, ints, summary)[0])
+        if is_direct:  # the dispatcher would take a fifth of a short step's call
+            return ops.attention.direct(program, operands, ints, summary)
+        return ops.attention(program, operands, ints, summary)
 
 
 def _is_causal(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> bool:
@@ -130,75 +213,3 @@ def _in_pages(
     return step.attend(
         layer, query, key, value, _scale(query, kwargs), kwargs.get("softcap"), sinks
     )
-
-
-def _on_pytorchs_kernel(
-    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, kwargs: dict[str, Any]
-) -> Tensor:
-    options: dict[str, Any] = {"is_causal": is_causal, "scale": _scale(query, kwargs)}
-    options["enable_gqa"] = True if query.shape[1] != key.shape[1] else False  # noqa: SIM210
-    out = F.scaled_dot_product_attention(
-        query, key, value, None, kwargs.get("dropout") or 0.0, **options
-    )
-    return out.transpose(1, 2).contiguous()
-
-
-def _in_tensors(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    kwargs: dict[str, Any],
-) -> Tensor:
-    batch, heads, queries, keys = *query.shape[:3], key.shape[2]
-    if torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    tensors = {"q": query, "k": key, "v": value} | _terms(module, kwargs)
-    is_causal = mask is None and _is_causal(module, query, kwargs)
-    if len(tensors) == 3 and masks.hides_nothing(mask) and not kwargs.get("softcap"):
-        work = kind_of_work(
-            trains=query.requires_grad or key.requires_grad or value.requires_grad,
-            queries=queries,
-            keys=keys,
-            value_size=operator.index(value.shape[3]),
-            masks_rows=is_causal,
-        )
-        if masks.prefers_sdpa(query.device, query.dtype, work):
-            return _on_pytorchs_kernel(query, key, value, is_causal, kwargs)
-    ints, visible = [batch, queries, keys], None
-    if isinstance(mask, masks.LazyMask):
-        fits = not torch.compiler.is_dynamo_compiling() and mask.shape == (batch, 1, queries, keys)
-        if fits and mask.built is None and mask.device == query.device:
-            tensors |= mask.condition.tensors
-            ints, visible = ints + mask.condition.ints, mask.condition.visible
-        else:
-            mask = mask.tensor()
-    if visible is None and mask is not None:
-        tensors["mask"] = mask[..., :keys]  # before release 5, it may be longer than the keys
-    for name in ("mask", "bias"):
-        if name in tensors:
-            tensors[name] = tensors[name].expand(batch, heads, queries, keys)
-    if dropout := float(kwargs.get("dropout") or 0.0):
-        tensors["seed"] = torch.randint(2**62, (), device=query.device)
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors.values())
-    program, summary_program = programs.batched(
-        tuple((name, tensor.dtype) for name, tensor in tensors.items()),
-        programs.heads_of(query, key, value),
-        _scale(query, kwargs),
-        kwargs.get("softcap"),
-        dropout,
-        visible,
-        is_causal,
-        "mask" in tensors and tensors["mask"].stride(1) == 0,
-        trains,
-    )
-    operands, summary = list(tensors.values()), None
-    if summary_program is not None:
-        summary = ops.mask_summary(summary_program, [x.detach() for x in operands], ints, True)
-    if trains:  # backward reads the op's own result, and the model may write to what it is given
-        return ops.snapshot(ops.attention_with_stats(program, operands, ints, summary)[0])
-    if torch.compiler.is_compiling() or not dispatch.are_plain(operands):
-        return ops.attention(program, operands, ints, summary)
-    return ops.attention.direct(program, operands, ints, summary)  # a fifth of a short step's call

@@ -16,7 +16,7 @@ from transformers import PretrainedConfig
 from transformers.generation import continuous_batching as stock
 
 from attnfuse.compat.hf_models import attention_of, set_attention
-from attnfuse.hf import attention, hooks, releases
+from attnfuse.hf import attention, releases, subclasses
 from attnfuse.hf.pages import Step
 
 # What the step stands in for, or what would only make Dynamo guard on it.
@@ -48,7 +48,7 @@ def register() -> None:
 
 
 def _uses_attnfuse(model: Any) -> bool:
-    return hooks.is_installed(model) or attention_of(model.config) == attention.NAME
+    return subclasses.ROLE in vars(model) or attention_of(model.config) == attention.NAME
 
 
 def _serving(initialise: Callable[..., None]) -> Callable[..., None]:
@@ -177,11 +177,8 @@ def _with_attnfuse(config: Any, copies: dict[int, Any]) -> Any:
 
 
 def _rebound(forward: Any, module: nn.Module, twin: nn.Module) -> Any:
-    if isinstance(forward, hooks.Hook):
-        hook = object.__new__(type(forward))
-        vars(hook).update(vars(forward), module=twin)
-        hook.shadowed = _rebound(forward.shadowed, module, twin)
-        return hook
+    if isinstance(forward, subclasses.Wrapper):
+        return subclasses.Wrapper(twin, forward.name, _rebound(forward.wrapped, module, twin))
     if isinstance(forward, types.MethodType) and forward.__self__ is module:
         return types.MethodType(forward.__func__, twin)
     return forward

@@ -15,7 +15,8 @@ from attnfuse import backend, options
 from attnfuse.compat import blocks as private
 from attnfuse.compat import hf_recording, inductor
 from attnfuse.errors import UnfusedAttention
-from attnfuse.hf import attention, linears, masks, progress, returned_weights
+from attnfuse.hf import linears, masks, progress, returned_weights, routes
+from attnfuse.runtime import choices
 
 _BACKENDS = {"attnfuse": backend.inductor_backend, "attnfuse_eager": backend.eager_backend}
 
@@ -78,7 +79,8 @@ class Compiler:
             around = functools.partial(self._compiling, entry)
             compiled = self._compiled[kind] = private.compile_with(entry, self.backend, around)
         compiles, start = progress.thread.compiles, time.perf_counter()
-        result = compiled(forward, *masks.replaced(args, kwargs, masks.deferred), recorded)
+        deferred = functools.partial(masks.deferred, prefer=self.backend.options.get("prefer"))
+        result = compiled(forward, *masks.replaced(args, kwargs, deferred), recorded)
         returned_weights.a_block_has_run()
         if progress.thread.compiles != compiles:  # the kernels are built in the first run
             self.progress.waited(time.perf_counter() - start)
@@ -95,7 +97,11 @@ class Compiler:
                 raise UnfusedAttention(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         self.progress.starting()
-        with private.settings_for_sharing(self.symbolic_attributes), attention.left_to_the_pass():
+        prefer = choices.preference(self.backend.options.get("prefer"))
+        with (
+            private.settings_for_sharing(self.symbolic_attributes),
+            routes.left_to_the_pass(prefer),
+        ):
             yield
 
 

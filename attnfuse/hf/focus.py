@@ -6,13 +6,15 @@ Both numbers are symbolic, so the guard says only that they are equal. A block t
 layer gets that layer, and a graph of its own.
 """
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 
-from attnfuse.hf import growth
+from attnfuse.hf import growth, pages
+from attnfuse.hf.interrupts import with_cleanup
 
 
 class _Entries:
@@ -54,70 +56,89 @@ class _Flags(_Entries):
         return self.own if index == self.own_index else self.entries.get(index, default)
 
 
-class Focus:
-    """`with Focus(cache, index, tokens):` around the call of a block on that many new tokens."""
+class _Focus:
+    """One cache. `leave` undoes as much of `enter` as has run, and a repeat does no harm."""
 
-    def __init__(self, cache: Any, index: int, tokens: int, may_grow: bool = True) -> None:
-        self.cache, self.index, self.tokens, self.may_grow = cache, index, tokens, may_grow
+    def __init__(self, cache: Any, index: int, may_grow: bool) -> None:
+        self.cache, self.index, self.layers = cache, index, cache.layers
+        self.may_grow = may_grow and not getattr(cache, "offloading", False)
+        self.added: Any = None
+        self.shown: Any = None
+        self.view: _Layers | None = None
 
-    def __enter__(self) -> None:
-        cache, index = self.cache, self.index
-        self.layers = layers = cache.layers
+    def enter(self, generation: growth.Generation | None, tokens: int) -> None:
+        cache, index, layers = self.cache, self.index, self.layers
         # A subclass may count its layers for ends of its own.
         make = cache.layer_class_to_replicate if type(cache) is DynamicCache else None
-        self.is_added = make is not None and index == len(layers)
-        if make is not None and self.is_added:  # `update` would, but only after asking how many
-            layers.append(make())
-        self.shown = None
+        if make is not None and index == len(layers):  # as `update` would, after asking how many
+            self.added = make()
+            layers.append(self.added)
         if 0 <= index < len(layers):
-            grows = self.may_grow and not getattr(cache, "offloading", False)
-            self.shown = growth.stand_in(layers[index], self.tokens) if grows else layers[index]
-            cache.layers = self.view = _Layers(layers, index, self.shown)
+            self.shown = layers[index]
+            if generation is not None and self.may_grow and tokens > 0:
+                generation.before_block(self.shown, tokens)
+            self.view = _Layers(layers, index, self.shown)
+            cache.layers = self.view
 
-    def __exit__(self, *error: object) -> None:
-        if self.shown is None:
-            return
-        layers = self.layers
-        if self.cache.layers is self.view:
-            self.cache.layers = layers
-        if self.view.own is not self.shown:
-            layers[self.index] = self.view.own
-        elif self.may_grow:
-            growth.settle(layers[self.index], self.shown)
-        if self.is_added and not layers[-1].is_initialized:
+    def leave(self, generation: growth.Generation | None) -> None:
+        layers, view = self.layers, self.view
+        if view is not None:
+            if self.cache.layers is view:
+                self.cache.layers = layers
+            if view.own is not self.shown:
+                layers[self.index] = view.own
+            if generation is not None:
+                generation.after_block(self.shown)
+        if layers and layers[-1] is self.added and not self.added.is_initialized:
             layers.pop()
 
 
-class PairFocus:
-    """The same for the two caches of an encoder-decoder, and its flags."""
+class _FlagFocus:
+    """The same for the flags of an encoder-decoder's cache."""
 
-    def __init__(self, cache: Any, index: int, tokens: int) -> None:
-        self.cache, self.index = cache, index
-        self.parts = (
-            Focus(cache.self_attention_cache, index, tokens),
-            Focus(cache.cross_attention_cache, index, tokens, may_grow=False),
-        )
+    def __init__(self, cache: Any, index: int) -> None:
+        self.cache, flags = cache, cache.is_updated
+        self.view = _Flags(flags, index, flags.get(index, False))
 
-    def __enter__(self) -> None:
-        for part in self.parts:
-            part.__enter__()
-        flags = self.cache.is_updated
-        self.view = self.cache.is_updated = _Flags(flags, self.index, flags.get(self.index, False))
+    def enter(self, generation: growth.Generation | None, tokens: int) -> None:
+        self.cache.is_updated = self.view
 
-    def __exit__(self, *error: object) -> None:
-        flags = self.cache.is_updated = self.view.entries
-        if self.view.own or self.index in flags:
-            flags[self.index] = self.view.own
-        for part in self.parts:
-            part.__exit__()
+    def leave(self, generation: growth.Generation | None) -> None:
+        view = self.view
+        self.cache.is_updated = view.entries
+        if view.own or view.own_index in view.entries:
+            view.entries[view.own_index] = view.own
 
 
-def on(cache: Cache, index: int, tokens: int) -> AbstractContextManager[None]:
-    """It does nothing to a cache that keeps no list of layers."""
+def call(block: Callable[[], Any], arguments: Sequence[Any], index: int) -> Any:
+    """Run `block` with each cache among its arguments focused on the layer `index`."""
+    first = next((value for value in arguments if isinstance(value, Tensor)), None)
+    tokens = first.shape[-2] if first is not None and first.ndim > 1 else 0
+    caches = {id(value): value for value in arguments if isinstance(value, Cache | pages.Step)}
+    focuses = [focus for cache in caches.values() for focus in _focuses(cache, index)]
+    generation = growth.current.generation
+
+    def run() -> Any:
+        for focus in focuses:
+            focus.enter(generation, tokens)
+        return block()
+
+    def leave() -> None:
+        for focus in focuses:
+            focus.leave(generation)
+
+    with nullcontext() if generation is None else generation.lock:
+        return with_cleanup(run, leave)
+
+
+def _focuses(cache: Any, index: int) -> list[_Focus | _FlagFocus]:
+    """None for a cache that keeps no list of layers."""
     if isinstance(cache, EncoderDecoderCache):
-        parts = (cache.self_attention_cache, cache.cross_attention_cache)
-        return PairFocus(cache, index, tokens) if all(map(_has_layers, parts)) else nullcontext()
-    return Focus(cache, index, tokens) if _has_layers(cache) else nullcontext()
+        own, cross = cache.self_attention_cache, cache.cross_attention_cache
+        if not (_has_layers(own) and _has_layers(cross)):
+            return []
+        return [_Focus(own, index, True), _Focus(cross, index, False), _FlagFocus(cache, index)]
+    return [_Focus(cache, index, not isinstance(cache, pages.Step))] if _has_layers(cache) else []
 
 
 def _has_layers(cache: Any) -> bool:

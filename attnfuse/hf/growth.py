@@ -1,160 +1,227 @@
-"""Appending to a `DynamicCache` in place.
+"""Appending to a `DynamicCache` in place, while `generate` runs.
 
-Between calls a layer is transformers' own, and its `keys` and `values` are views of buffers with
-room to spare. A step writes past the end of those views, so no tensor that a caller holds changes.
-That is done only if the layer still holds the newest views. After `crop`, a reordering of beams or
-a copy it holds other tensors, and the next step moves them to new buffers.
+A growing layer keeps its tokens in buffers with spare capacity, and no caller ever sees those.
+Whoever reads its `keys` or `values` gets tensors as stock would have made them, and the layer then
+concatenates as stock does. When `generate` ends, every layer is transformers' own again.
 """
 
+import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from attnfuse.compat import hf_caches
+from attnfuse.hf.interrupts import with_cleanup
 
-class _Appending(DynamicLayer):
-    """Stands in for a layer while its block runs. The tokens lie in [start, stop) of the rooms."""
+
+class _Buffers:
+    """The last step saw the tokens in [start, stop)."""
 
     def __init__(self, keys: Tensor, values: Tensor, tokens: int) -> None:
         self.start, self.stop = 0, keys.shape[2]
         # Under twice what is filled, and never quite full, which would need a graph of its own.
         capacity = (self.stop + tokens) * 3 // 2
-        self.key_room, self.value_room = _with_room(keys, capacity), _with_room(values, capacity)
-        self.assigned_keys: Tensor | None = None
-        self.assigned_values: Tensor | None = None
-        self.handed_out: tuple[Any, ...] = ()  # where the layer's newest views lie
+        self.keys, self.values = _with_capacity(keys, capacity), _with_capacity(values, capacity)
+        self.copies: list[Tensor] | None = None  # once they exist, they are the layer's contents
 
-    @property
-    def keys(self) -> Tensor:
-        if self.assigned_keys is not None:
-            return self.assigned_keys
-        return self.key_room[:, :, self.start : self.stop]
+    def filled(self, start: int) -> tuple[Tensor, Tensor]:
+        return self.keys[:, :, start : self.stop], self.values[:, :, start : self.stop]
 
-    @keys.setter
-    def keys(self, tensor: Tensor) -> None:
-        self.assigned_keys = tensor
+    def has_space(self, tokens: int) -> bool:
+        return self.stop + tokens < self.keys.shape[2]
 
-    @property
-    def values(self) -> Tensor:
-        if self.assigned_values is not None:
-            return self.assigned_values
-        return self.value_room[:, :, self.start : self.stop]
-
-    @values.setter
-    def values(self, tensor: Tensor) -> None:
-        self.assigned_values = tensor
-
-    def adopt(self, layer: Any) -> None:
-        """Take the layer's other attributes. Its views are left out, so that they can be freed."""
-        self.__dict__.update(vars(layer), keys=None, values=None)
-
-    def is_in_rooms(self) -> bool:
-        return self.assigned_keys is None and self.assigned_values is None
-
-    def has_room(self, tokens: int) -> bool:
-        return self.stop + tokens < self.key_room.shape[2]
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        tokens = key_states.shape[-2]
-        fits = _fits(key_states, self.key_room, tokens) and _fits(
-            value_states, self.value_room, tokens
-        )
-        if not (fits and self.is_in_rooms() and self.has_room(tokens)):
-            return super().update(key_states, value_states, *args, **kwargs)
-        self.key_room[:, :, self.stop : self.stop + tokens] = key_states
-        self.value_room[:, :, self.stop : self.stop + tokens] = value_states
-        self.stop += tokens
-        visible = self.keys, self.values
-        self.advance(tokens)
-        return visible
-
-    def advance(self, tokens: int) -> None:
-        pass
+    def are_held_elsewhere(self) -> bool:
+        return hf_caches.is_shared(self.keys) or hf_caches.is_shared(self.values)
 
 
-class _Sliding(_Appending, DynamicSlidingWindowLayer):
-    def advance(self, tokens: int) -> None:
-        self.cumulative_length += tokens
-        self.start = torch.sym_max(self.start, self.stop - self.sliding_window + 1)
-
-
-_STAND_INS = {DynamicLayer: _Appending, DynamicSlidingWindowLayer: _Sliding}
-_OWN_ATTRIBUTES = {"start", "stop", "key_room", "value_room", "assigned_keys", "assigned_values"}
-_OWN_ATTRIBUTES |= {"handed_out"}
-# By a layer's `keys`: its stand-in. An entry dies with the view, and is taken out by the
-# step that appends, so that of two caches that share tensors only one writes past them.
-_newest = WeakIdKeyDictionary()
-
-
-def stand_in(layer: Any, tokens: int) -> Any:
-    """A layer with the same contents and room for more, or the same layer if that is not safe."""
-    kind = _STAND_INS.get(type(layer))
-    if kind is None or torch.is_grad_enabled() or tokens < 1 or not _is_ordinary(layer):
-        return layer
-    if _is_patched(layer):
-        return layer
-    found: Any = _newest.pop(layer.keys, None)
-    if not (
-        type(found) is kind
-        and found.handed_out == (_place(layer.keys), _place(layer.values))
-        and found.has_room(tokens)
-        and found.key_room.is_inference() == torch.is_inference_mode_enabled()
-    ):
-        found = kind(layer.keys, layer.values, tokens)
-    found.adopt(layer)
-    return found
-
-
-def settle(layer: Any, shown: Any) -> None:
-    """Leave the layer as the block would have, had it been given the layer itself."""
-    if shown is not layer:
-        vars(layer).update({n: x for n, x in vars(shown).items() if n not in _OWN_ATTRIBUTES})
-        layer.keys, layer.values = shown.keys, shown.values
-        if shown.is_in_rooms():
-            # With versions of their own, or the next step would look to autograd like an edit.
-            layer.keys, layer.values = layer.keys.data, layer.values.data
-            shown.handed_out = _place(layer.keys), _place(layer.values)
-            _newest[layer.keys] = shown
-    if type(layer) is DynamicSlidingWindowLayer and _is_ordinary(layer):
-        keys = layer.keys
-        window_bytes = keys.nbytes // keys.shape[2] * layer.sliding_window
-        if keys.untyped_storage().nbytes() >= 2 * window_bytes:  # the tail of a long prompt
-            layer.keys, layer.values = keys.clone(), layer.values.clone()
-
-
-def _is_patched(layer: Any) -> bool:
-    """Whether someone has put in an `update` of their own, which a stand-in would pass by."""
-    code = getattr(type(layer).update, "__code__", None)
-    return "update" in vars(layer) or code is None or code.co_filename != cache_utils.__file__
-
-
-def _place(view: Tensor) -> tuple[Any, ...]:
-    return view.data_ptr(), view.dtype, view.shape, view.stride()
-
-
-def _is_ordinary(layer: Any) -> bool:
-    keys, values = layer.keys, layer.values
-    return (
-        type(keys) is type(values) is Tensor
-        and keys.ndim == values.ndim == 4
-        and keys.shape[2] == values.shape[2] > 0
-        and not getattr(layer, "record_past", False)  # it then keeps more than its window
-        and getattr(layer, "sliding_window", 2) > 1
+def _contents(which: int) -> Any:
+    """The property `keys` or `values`."""
+    return property(
+        lambda layer: layer.copies()[which],
+        lambda layer, tensor: layer.copies().__setitem__(which, tensor),
     )
 
 
-def _with_room(filled: Tensor, capacity: int) -> Tensor:
+class _Growing(DynamicLayer):
+    """The class of a layer while it grows in place."""
+
+    buffers: _Buffers
+    lock: Any  # held while a block runs, so that another thread copies only whole steps
+    keys, values = _contents(0), _contents(1)
+
+    def copies(self) -> list[Tensor]:
+        if torch.compiler.is_dynamo_compiling():
+            return self.copy_once()
+        with self.lock, torch.inference_mode(self.buffers.keys.is_inference()):
+            return self.copy_once()
+
+    def copy_once(self) -> list[Tensor]:
+        buffers = self.buffers
+        if buffers.copies is None:
+            seen, kept = buffers.filled(buffers.start), self.first_kept() - buffers.start
+            copies = [x.clone(memory_format=torch.contiguous_format) for x in seen]
+            buffers.copies = [x[:, :, kept:] for x in copies] if self.is_sliding else copies
+        return buffers.copies
+
+    def first_kept(self) -> int:
+        return 0
+
+    def count(self, tokens: int) -> None:
+        pass
+
+    def get_seq_length(self) -> int:
+        if self.is_sliding or self.buffers.copies is not None:
+            return super().get_seq_length()
+        return self.buffers.stop
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        buffers, tokens = self.buffers, key_states.shape[-2]
+        if not (
+            buffers.copies is None
+            and _may_append(self)
+            and _fits(key_states, buffers.keys, tokens)
+            and _fits(value_states, buffers.values, tokens)
+            and buffers.has_space(tokens)
+        ):
+            return super().update(key_states, value_states, *args, **kwargs)
+        stop = buffers.stop
+        buffers.keys[:, :, stop : stop + tokens] = key_states
+        buffers.values[:, :, stop : stop + tokens] = value_states
+        self.count(tokens)
+        buffers.start, buffers.stop = self.first_kept(), stop + tokens
+        return buffers.filled(buffers.start)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        _restore(self)
+        return self.__reduce_ex__(protocol)
+
+
+class _GrowingWindow(_Growing, DynamicSlidingWindowLayer):
+    def first_kept(self) -> int:
+        return torch.sym_max(self.buffers.start, self.buffers.stop - self.sliding_window + 1)
+
+    def count(self, tokens: int) -> None:
+        self.cumulative_length += tokens
+
+
+_GROWING: dict[type, type] = {DynamicLayer: _Growing, DynamicSlidingWindowLayer: _GrowingWindow}
+_STOCK = {growing: stock for stock, growing in _GROWING.items()}
+
+
+class Generation:
+    """The layers that one call of `generate` has met."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        # Weak, so that a cache which nobody gets back is freed and not copied.
+        self.may_grow: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    def before_block(self, layer: Any, tokens: int) -> None:
+        if type(layer) in _GROWING:
+            # Its first call runs as in stock, which shows whether anyone keeps its tensors.
+            if self.may_grow.get(layer) and _suits(layer):
+                self.may_grow[layer] = self._begin(layer, tokens)
+            self.may_grow.setdefault(layer, True)
+        elif type(layer) in _STOCK and layer.lock is self.lock:
+            buffers = layer.buffers
+            if buffers.copies is not None or not _is_writable(buffers.keys):
+                self._give_up(layer)
+            elif not buffers.has_space(tokens):
+                layer.buffers = _Buffers(*buffers.filled(buffers.start), tokens)
+
+    def after_block(self, layer: Any) -> None:
+        """A hook or an attention function may have kept what `update` returned."""
+        if type(layer) in _STOCK and layer.buffers.are_held_elsewhere():
+            self._give_up(layer)
+
+    def end(self) -> None:
+        for layer in list(self.may_grow):
+            _restore(layer)
+
+    def _begin(self, layer: Any, tokens: int) -> bool:
+        old = [weakref.ref(x.untyped_storage()) for x in (layer.keys, layer.values)]
+        vars(layer).update(buffers=_Buffers(layer.keys, layer.values, tokens), lock=self.lock)
+        layer.__class__ = _GROWING[type(layer)]
+        vars(layer).update(keys=None, values=None)
+        if any(storage() is not None for storage in old):
+            _restore(layer)
+        return type(layer) in _STOCK
+
+    def _give_up(self, layer: Any) -> None:
+        """For good, or each step might copy twice where stock copies once."""
+        self.may_grow[layer] = False
+        _restore(layer)
+
+
+class _Current(threading.local):
+    generation: Generation | None = None
+
+
+current = _Current()
+
+
+def while_generating(generate: Callable[[], Any]) -> Any:
+    outer, generation = current.generation, Generation()
+
+    def run() -> Any:
+        current.generation = generation
+        return generate()
+
+    def end() -> None:
+        current.generation = outer
+        generation.end()
+
+    return with_cleanup(run, end)
+
+
+def _restore(layer: Any) -> None:
+    """Make it transformers' own. The layer is usable after each line, and a repeat does no harm."""
+    if type(layer) in _STOCK:
+        vars(layer).update(keys=layer.keys, values=layer.values)
+        layer.__class__ = _STOCK[type(layer)]
+    if type(vars(layer).get("buffers")) is _Buffers:
+        vars(layer).pop("lock", None)
+        del layer.buffers
+
+
+def _suits(layer: Any) -> bool:
+    keys, values = layer.keys, layer.values
+    # Someone may have put in an `update` of their own, which a growing layer would pass by.
+    code = getattr(type(layer).update, "__code__", None)
+    return (
+        "update" not in vars(layer)
+        and getattr(code, "co_filename", None) == cache_utils.__file__
+        and type(keys) is type(values) is Tensor
+        and keys.ndim == values.ndim == 4
+        and keys.shape[2] == values.shape[2] > 0
+        and getattr(layer, "sliding_window", 2) > 1
+        and _may_append(layer)
+    )
+
+
+def _may_append(layer: Any) -> bool:
+    """A sliding layer that records its past keeps more than its window."""
+    return not torch.is_grad_enabled() and not getattr(layer, "record_past", False)
+
+
+def _is_writable(buffer: Tensor) -> bool:
+    return buffer.is_inference() == torch.is_inference_mode_enabled()
+
+
+def _with_capacity(filled: Tensor, capacity: int) -> Tensor:
     batch, heads, length, size = filled.shape
-    # Zeros, because saving or copying a view takes its whole storage along.
-    room = filled.new_zeros(batch, heads, capacity, size)
-    room[:, :, :length] = filled
-    return room
+    # Zeros, so that a view which a hook keeps never holds what the memory held before.
+    buffer = filled.new_zeros(batch, heads, capacity, size)
+    buffer[:, :, :length] = filled
+    return buffer
 
 
-def _fits(new: Tensor, room: Tensor, tokens: int) -> bool:
+def _fits(new: Tensor, buffer: Tensor, tokens: int) -> bool:
     """Assignment would broadcast and cast where `cat` refuses and promotes."""
-    shape = (room.shape[0], room.shape[1], tokens, room.shape[3])
-    return new.shape == shape and new.dtype == room.dtype and new.device == room.device
+    shape = (buffer.shape[0], buffer.shape[1], tokens, buffer.shape[3])
+    return new.shape == shape and new.dtype == buffer.dtype and new.device == buffer.device

@@ -1,40 +1,51 @@
 """Sending float32 linear layers on a CPU to the best that PyTorch has. No weight is copied.
 
 One row is bound by memory, and is spelled as a product and a sum for Inductor to generate. More
-rows go to oneDNN where that is clearly faster than `F.linear`, which on some CPUs it is by half.
+rows go to oneDNN on the CPUs where it is known to be faster than `F.linear`.
 """
 
 import functools
-import time
+import math
+import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from attnfuse.compat import dispatch, dynamo, inductor, onednn
+from attnfuse.compat import dispatch, dynamo, hf_transforms, inductor, onednn
+from attnfuse.hf.interrupts import with_cleanup
+from attnfuse.kernels.cpu import isa
 from attnfuse.runtime import library
 
-Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-
 _SMALL = 2**16  # in a weight with fewer elements, the call costs more than the product
-_MOST_TIMED_ROWS, _MOST_TIMED_PRODUCTS = 128, 2**28  # more would rank them the same
-_CLEARLY_FASTER = 0.85  # so that noise seldom decides
-
-_winners: dict[tuple[Any, ...], Linear] = {}
+# By vendor and instruction set: (rows, multiplications), from which on oneDNN was measured to take
+# under 0.85 of MKL's time. The two round differently, so a table chooses and never a timing.
+_ONEDNN_WINS = {("AuthenticAMD", "avx512_bf16"): ((3, 2**21), (1, 2**23))}
 
 
 def fastest(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if torch.are_deterministic_algorithms_enabled() or not torch.backends.mkldnn.enabled:
-        return F.linear(x, weight, bias)
-    rows = min(x.numel() // weight.shape[1], _MOST_TIMED_ROWS)
-    if rows == 0:
-        return F.linear(x, weight, bias)
-    rounded = 1 << (rows - 1).bit_length()
-    key = (rounded, weight.shape, torch.get_num_threads())
-    best = _winners.get(key) or _winners.setdefault(key, _race(rounded, weight))
-    return best(x.contiguous(), weight, bias)
+    if torch.backends.mkldnn.enabled and not torch.are_deterministic_algorithms_enabled():
+        rows = math.prod(x.shape[:-1])
+        for least_rows, least_work in thresholds():
+            if rows >= least_rows and rows * weight.numel() >= least_work:
+                return onednn.onednn_linear(x.contiguous(), weight, bias)
+    return F.linear(x, weight, bias)
+
+
+@functools.cache
+def thresholds() -> tuple[tuple[int, int], ...]:
+    """This CPU's row of the table."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()):
+        return ()
+    try:
+        words = Path("/proc/cpuinfo").read_text().split()
+        vendor = words[words.index("vendor_id") + 2]  # after the colon
+    except (OSError, ValueError):
+        return ()
+    return _ONEDNN_WINS.get((vendor, isa.supported()[0]), ())
 
 
 linear = library.define(
@@ -44,17 +55,52 @@ linear = library.define(
 )
 
 
-def call(layer: nn.Linear, x: Tensor) -> Tensor:
-    """A layer that lies outside the compiled blocks."""
-    weight, bias = layer.weight, layer.bias
-    tensors = [x, weight] if bias is None else [x, weight, bias]
-    is_special = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
-    if not is_special and dispatch.are_plain(tensors) and _suits(*tensors):
-        return fastest(x, weight, bias)
-    return F.linear(x, weight, bias)
+class _OutputForward:
+    """The `forward` of an output layer, for as long as any call of its model runs."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self.layer = layer
+        self.calls: set[int] = set()
+
+    def __call__(self, input: Tensor) -> Tensor:
+        weight, bias = self.layer.weight, self.layer.bias
+        tensors = [input, weight] if bias is None else [input, weight, bias]
+        is_special = torch.compiler.is_compiling() or torch.is_grad_enabled()
+        is_special = is_special or torch.is_autocast_enabled("cpu")
+        if not is_special and dispatch.are_plain(tensors) and _suits(*tensors):
+            return fastest(input, weight, bias)
+        return F.linear(input, weight, bias)
+
+
+_lock = threading.RLock()
+
+
+def with_output_layer(layer: Any, model: Callable[[], Any]) -> Any:
+    """Run `model` with this layer on `fastest`. Between calls it is a plain `nn.Linear`, since
+    quantisers look for exactly that type, and a lasting `forward` would keep its weight alive."""
+    if type(layer) is not nn.Linear or torch.is_grad_enabled() or not thresholds():
+        return model()
+
+    def run() -> Any:
+        with _lock:
+            forward = vars(layer).setdefault("forward", _OutputForward(layer))
+            if isinstance(forward, _OutputForward):
+                forward.calls.add(id(model))
+        return model()
+
+    def end() -> None:
+        with _lock:
+            if isinstance(forward := vars(layer).get("forward"), _OutputForward):
+                forward.calls.discard(id(model))
+                if not forward.calls:
+                    del layer.forward
+
+    return with_cleanup(run, end)
 
 
 def rewrite(module: fx.GraphModule, for_inductor: bool) -> None:
+    if _is_transformed(module):
+        return
     for node in module.graph.find_nodes(op="call_function", target=F.linear):
         x, weight, bias = (*node.args, None, None)[:3]
         tensors = [dynamo.example(arg) for arg in node.args if arg is not None]
@@ -70,6 +116,12 @@ def rewrite(module: fx.GraphModule, for_inductor: bool) -> None:
         else:
             dynamo.replace_by(node, linear, x, weight, bias)
     module.recompile()
+
+
+def _is_transformed(module: fx.GraphModule) -> bool:
+    """oneDNN's product has no rule for forward mode or `torch.func`, which a block may use."""
+    nodes = module.graph.nodes
+    return hf_transforms.active() is not None or any(map(hf_transforms.is_entered_by, nodes))
 
 
 def _suits(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
@@ -89,19 +141,3 @@ def _one_row(shape: torch.Size, inputs: int, x: Any, weight: Any, bias: Any) -> 
     row = inductor.computed_once(x.reshape(inputs), [1])
     result = (weight * row).sum(-1).view(*shape)
     return result if bias is None else result + bias
-
-
-def _race(rows: int, weight: Tensor) -> Linear:
-    if not torch.backends.mkldnn.is_available():
-        return F.linear
-    x = weight.new_ones(rows, weight.shape[1])
-    weight = weight[: max(_MOST_TIMED_PRODUCTS // x.numel(), 64)]
-
-    def seconds(contender: Linear) -> float:
-        start = time.perf_counter()
-        contender(x, weight, None)
-        return time.perf_counter() - start
-
-    turns = [(seconds(F.linear), seconds(onednn.onednn_linear)) for _ in range(5)]
-    stock, other = map(min, zip(*turns))
-    return onednn.onednn_linear if other < _CLEARLY_FASTER * stock else F.linear

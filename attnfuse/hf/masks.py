@@ -1,18 +1,22 @@
-"""The masks of `attn_implementation="attnfuse"`, built only if a model computes on them."""
+"""The masks of `attn_implementation="attnfuse"`, built only if something computes on them.
+
+A mask is never left out, because nothing says which code will read it. To a model's own code it is
+eager attention's tensor. Only attnfuse's attention function looks behind that.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from attnfuse.compat import dispatch
-from attnfuse.hf import conditions
-from attnfuse.ir.program import FLOAT_DTYPES
-from attnfuse.ir.work import kind_of_work
-from attnfuse.runtime import choices
+from attnfuse.compat import dispatch, hf_transforms
+from attnfuse.hf import conditions, routes
+
+# "open": every query sees every key. "causal": query i sees the keys 0 to i.
+Pattern = Literal["open", "causal"]
 
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
@@ -20,38 +24,51 @@ _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point} | 
 
 
 class Recipe:
-    """The arguments from which transformers builds its eager attention's mask."""
+    """The arguments from which transformers builds a mask, and what is known of it unbuilt."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self.arguments = arguments
+    def __init__(self, arguments: dict[str, Any], shape: tuple[int, ...]) -> None:
+        self.arguments, self.shape = arguments, shape
+        self.pattern: Pattern | None = None
+        self.condition: conditions.Condition | None = None  # where there is no pattern
+        self.built: Tensor | None = None  # the model may write to it, so it is then what counts
+        self.built_for_sdpa: Tensor | None = None
 
     def build(self) -> Tensor:
         return masking_utils.eager_mask(**self.arguments)
 
+    def for_the_model(self) -> Tensor:
+        if self.built is None:
+            self.built = self.build()
+        return self.built
+
+    def for_sdpa(self) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():  # to keep it would cost a graph of its own
+            return masking_utils.sdpa_mask(**self.arguments)
+        if self.built_for_sdpa is None:
+            self.built_for_sdpa = masking_utils.sdpa_mask(**self.arguments)
+        return self.built_for_sdpa
+
 
 class LazyMask(Tensor):
-    """To a model it is eager attention's additive mask. To the kernels it is a condition."""
+    """Any operation on it runs on eager attention's additive mask."""
 
     recipe: Recipe
-    condition: conditions.Condition
-    is_open: bool  # every query sees every key
-    built: Tensor | None  # once it exists the model may write to it, so it is what counts
-
-    def tensor(self) -> Tensor:
-        if self.built is None:
-            self.built = self.recipe.build()
-        return self.built
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _METADATA:
-            return super().__torch_function__(function, types, args, kwargs)
-        if not kwargs and _changes_nothing(function, *args):
-            return args[0]
-        args, kwargs = dispatch.tree_map_only(cls, cls.tensor, (args, kwargs or {}))
+        if not torch.compiler.is_dynamo_compiling():
+            if function in _METADATA or hf_transforms.is_inspected_by_dynamo():
+                return super().__torch_function__(function, types, args, kwargs)
+            if not kwargs and _changes_nothing(function, *args):
+                return args[0]
+        args, kwargs = dispatch.tree_map(_for_the_model, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def _for_the_model(value: Any) -> Any:
+    return value.recipe.for_the_model() if isinstance(value, LazyMask) else value
 
 
 def _changes_nothing(function: Any, mask: Any = None, *rest: Any) -> bool:
@@ -60,70 +77,107 @@ def _changes_nothing(function: Any, mask: Any = None, *rest: Any) -> bool:
     return function in (Tensor.contiguous, Tensor.detach) and not rest
 
 
-@torch.compiler.assume_constant_result
-def prefers_sdpa(device: torch.device, dtype: torch.dtype, work: Any) -> bool:
-    """Whether plain or causal attention goes to PyTorch's own kernel."""
-    is_served = dtype in FLOAT_DTYPES
-    return is_served and not choices.choose(choices.preference(), device, dtype, work).is_ours
-
-
-def make(**arguments: Any) -> Tensor | None:
+def make(**given: Any) -> Tensor:
     """The mask interface. Older releases give the queries by their `cache_position`."""
-    positions: Any = arguments.get("cache_position")
-    queries = arguments["q_length"] if "q_length" in arguments else positions.shape[0]
-    is_traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
-    device = torch.device(arguments.get("device", "cpu") if positions is None else positions.device)
-    dtype, keys = arguments.get("dtype", torch.float32), arguments["kv_length"]
-    work = kind_of_work(trains=False, queries=queries, keys=keys, value_size=0, masks_rows=True)
-    # On a GPU, looking at a mask makes the host wait. That pays if SDPA can then go without it.
-    may_look = not is_traced and (device.type == "cpu" or prefers_sdpa(device, dtype, work))
-    if is_traced or queries == 1:  # one row is no larger than the padding that it is made from
-        mask = Recipe(arguments | {"allow_is_bidirectional_skip": False}).build()
-        # As with SDPA, a row that hides nothing is left out, so that no layer has to read it.
-        may_skip = may_look and arguments.get("allow_is_causal_skip") and mask is not None
-        return None if may_skip and not mask.any() else mask
+    arguments = given | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    if torch.compiler.is_compiling() or hf_transforms.active():
+        return masking_utils.eager_mask(**arguments)
+    positions: Any = given.get("cache_position")
+    queries = given["q_length"] if "q_length" in given else positions.shape[0]
+    device = torch.device(given.get("device", "cpu") if positions is None else positions.device)
+    dtype = given.get("dtype", torch.float32)
     # It may be built later, and by then a static cache has moved its position in place.
-    kept: dict[str, Any] = {
-        name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()
-    }
-    recipe = Recipe(kept | {"allow_is_bidirectional_skip": False})
-    first_key = kept.get("kv_offset", 0)
-    function = kept.get("mask_function", masking_utils.causal_mask_function)
-    if (padding := kept.get("attention_mask")) is not None:
-        padding = torch.nn.functional.pad(
-            padding, (0, max(first_key + keys - padding.shape[-1], 0))
-        )
-        if not (may_look and padding.all()):
-            function = masking_utils.and_masks(
-                function, masking_utils.padding_mask_function(padding)
-            )
-    is_square = function is masking_utils.causal_mask_function and (first_key, keys) == (0, queries)
-    if is_square and kept.get("allow_is_causal_skip") and prefers_sdpa(device, dtype, work):
-        return None  # as many keys as queries, so the first query is the first token
-    first_query = kept.get("q_offset", 0) if "q_length" in kept else positions
-    try:
-        condition = conditions.read(function, first_query, first_key)
-    except Exception:  # whatever the function does, transformers can run it on tensors
-        return recipe.build()
-    if any(tensor.device.type != device.type for tensor in condition.tensors.values()):
+    kept = {name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()}
+    recipe = Recipe(kept, (given["batch_size"], 1, queries, given["kv_length"]))
+    may_look = _may_look(given, device, dtype, queries)
+    if queries == 1:  # one row is no larger than the padding that it is made from
+        row = recipe.build()
+        if not (may_look and not row.any()):
+            return row
+        recipe.pattern = "open"
+    elif not _describe(recipe, given, may_look, device):
         return recipe.build()
     # NaN, so that anything which read the storage behind the mask's back would not go unnoticed.
     nothing = torch.full((), math.nan, dtype=dtype, device=device)
-    lazy = nothing.expand(kept["batch_size"], 1, queries, keys).as_subclass(LazyMask)
-    lazy.recipe, lazy.condition, lazy.built = recipe, condition, None
-    lazy.is_open = function is getattr(masking_utils, "bidirectional_mask_function", None)
+    lazy = nothing.expand(recipe.shape).as_subclass(LazyMask)
+    lazy.recipe = recipe
     return lazy
 
 
-def hides_nothing(mask: Tensor | None) -> bool:
-    return mask is None or (isinstance(mask, LazyMask) and mask.built is None and mask.is_open)
+def _may_look(given: dict[str, Any], device: torch.device, dtype: Any, queries: int) -> bool:
+    """On a GPU, reading a mask makes the host wait. That pays if SDPA can then go without it."""
+    if device.type == "meta" or not dispatch.are_plain(dispatch.tensors_in(list(given.values()))):
+        return False
+    if device.type == "cpu":
+        return True
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return False
+    may_skip = given.get("allow_is_causal_skip") or given.get("allow_is_bidirectional_skip")
+    return bool(may_skip) and routes.masks_go_to_sdpa(device, dtype, queries)
 
 
-def deferred(value: Any) -> Any:
-    """A compiled block takes the recipe and builds from it, which the backend then fuses away."""
-    if type(value) is LazyMask:
-        return value.recipe if value.built is None else value.built
-    return value
+def _describe(recipe: Recipe, given: dict[str, Any], may_look: bool, device: torch.device) -> bool:
+    """Find the pattern or the condition of a prompt's mask. False if it has neither."""
+    kept, (_, _, queries, keys) = recipe.arguments, recipe.shape
+    first_query = kept.get("q_offset", 0) if "q_length" in kept else kept["cache_position"]
+    first_key, padding = kept.get("kv_offset", 0), kept.get("attention_mask")
+    function = kept.get("mask_function", masking_utils.causal_mask_function)
+    if padding is not None:
+        missing = max(first_key + keys - padding.shape[-1], 0)
+        padding = torch.nn.functional.pad(padding, (0, missing))
+
+    def has_no_padding(count: int) -> bool:
+        return padding is None or (may_look and bool(padding[:, first_key:][:, :count].all()))
+
+    # The flag says that the function is causal, but for a window or chunks of `local_size`.
+    is_causal = function is masking_utils.causal_mask_function or (
+        given.get("allow_is_causal_skip") and keys < (given.get("local_size") or 0)
+    )
+    if is_causal and first_key == 0 and _is_zero(first_query, may_look) and has_no_padding(queries):
+        recipe.pattern = "causal"
+        return True
+    if not has_no_padding(keys):
+        function = masking_utils.and_masks(function, masking_utils.padding_mask_function(padding))
+    elif function is getattr(masking_utils, "bidirectional_mask_function", None) or (
+        given.get("allow_is_bidirectional_skip") and keys < (given.get("local_size") or 0)
+    ):
+        recipe.pattern = "open"
+        return True
+    try:
+        recipe.condition = conditions.read(function, first_query, first_key)
+    except Exception:  # whatever the function does, transformers can run it on tensors
+        return False
+    return all(tensor.device.type == device.type for tensor in recipe.condition.tensors.values())
+
+
+def _is_zero(first_query: int | Tensor, may_look: bool) -> bool:
+    """A vector holds the positions of all the queries."""
+    if not isinstance(first_query, Tensor):
+        return first_query == 0
+    counted = torch.arange(first_query.numel(), device=first_query.device)
+    return may_look and bool((first_query == counted).all())
+
+
+def opened(mask: Tensor | None, query: Tensor, key: Tensor) -> Recipe | Tensor | None:
+    """The recipe if that still says all about this call's mask, or else the mask as a tensor."""
+    if not isinstance(mask, LazyMask):
+        return mask
+    recipe = mask.recipe
+    if recipe.built is None and recipe.shape == (query.shape[0], 1, query.shape[-2], key.shape[-2]):
+        return recipe
+    return recipe.for_the_model()
+
+
+def deferred(value: Any, prefer: str | None) -> Any:
+    """What a block that `enable` compiled takes in place of a mask."""
+    if type(value) is not LazyMask:
+        return value
+    recipe = value.recipe
+    if recipe.built is not None:
+        return recipe.built
+    if not routes.masks_go_to_sdpa(value.device, value.dtype, recipe.shape[2], prefer):
+        return value if recipe.shape[2] == 1 else recipe  # the backend fuses the building away
+    return value if recipe.pattern else recipe.for_the_model()  # once for all the layers
 
 
 def built(value: Any) -> Any:

@@ -1,10 +1,13 @@
 """Telling the user about the wait for the compiler, once for each model."""
 
+import gc
 import logging
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
+
+from attnfuse.hf.interrupts import with_cleanup
 
 logger = logging.getLogger("attnfuse.hf")
 
@@ -24,15 +27,19 @@ class Progress:
     def __init__(self) -> None:
         self.has_reported = False
 
-    @contextmanager
-    def call(self) -> Iterator[None]:
+    def call(self, model: Callable[[], Any]) -> Any:
         """All the compiling within one call of the user's is reported together."""
-        thread.depth += 1
-        try:
-            yield
-        finally:
-            thread.depth -= 1
+        depth = thread.depth
+
+        def run() -> Any:
+            thread.depth = depth + 1
+            return model()
+
+        def end() -> None:
+            thread.depth = depth
             self.waited(0.0)
+
+        return with_cleanup(run, end)
 
     def starting(self) -> None:
         """On a terminal, begin the line that the report will overwrite."""
@@ -49,3 +56,4 @@ class Progress:
                 level, "attnfuse: compiling took %.1f s; later calls reuse it", thread.seconds
             )
             self.has_reported, thread.seconds = True, 0.0
+            gc.collect()  # compiling leaves cycles that hold weights, and would outlive `del model`

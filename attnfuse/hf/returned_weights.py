@@ -6,12 +6,13 @@ the call is then begun again, provided that no block has run and so no cache has
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 from torch import fx
 
 from attnfuse.compat import dynamo
+from attnfuse.hf.interrupts import with_cleanup
 
 _KEEP_WEIGHTS = {"to", "type", "type_as", "float", "dropout", "view", "reshape", "contiguous"}
 
@@ -27,17 +28,19 @@ class _Restartable(threading.local):
 _thread = _Restartable()
 
 
-@contextmanager
-def abandoning_the_call(allowed: bool) -> Iterator[None]:
-    """The body is left early, with no error, if its first block returns weights."""
-    _thread.may_restart = allowed
+def by_blocks_or_whole(by_blocks: Callable[[], Any], whole: Callable[[], Any]) -> Any:
+    """`whole` runs if `by_blocks` had to be left, because its first block returns weights."""
+
+    def attempt() -> Any:
+        _thread.may_restart = True
+        return by_blocks()
+
     try:
-        yield
+        return with_cleanup(attempt, a_block_has_run)
     except Exception as error:
         if not isinstance(getattr(error, "inner_exception", None), _Restart):  # Dynamo wraps it
             raise
-    finally:
-        _thread.may_restart = False
+    return whole()
 
 
 def a_block_has_run() -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 
 import torch
 import transformers
@@ -40,6 +41,7 @@ FAMILIES = {
     "mixtral": EXPERTS,
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.2},
     "bloom": {},  # ALiBi, and no attention interface
+    "mpt": {"n_heads": 4},  # it computes on its mask
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "jamba": {
         "attn_layer_period": 2,
@@ -98,6 +100,19 @@ def generate(model, rows, steps=12, **options):
     torch.manual_seed(3)
     inputs = rows if isinstance(rows, dict) else left_padded(rows)
     return model.generate(**inputs, max_new_tokens=steps, **options)
+
+
+class EachStep:
+    """A streamer that calls `action(step)`. Step 0 comes before the prompt runs."""
+
+    def __init__(self, action):
+        self.action, self.steps = action, itertools.count()
+
+    def put(self, tokens):
+        self.action(next(self.steps))
+
+    def end(self):
+        pass
 
 
 def prompts(*lengths):

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from attnfuse.hf import attention, masks
+from attnfuse.hf import attention, masks, routes
 from tests.hf.models import (
     FAMILIES,
     causal_lm,
@@ -23,15 +23,17 @@ from tests.probes import fused, graphs_compiled, largest_allocation, ops_run
 
 slow = pytest.mark.slow
 QUICK = ("llama", "gpt_oss")
+OWN_LAYERS = ("bloom", "mpt")  # they do not use the attention interface
+BEYOND_SDPA = ("gemma2", "gpt_oss", "deepseek_v3")  # a soft cap, sinks, and narrow values
 pytestmark = pytest.mark.filterwarnings("error:attnfuse")
 
 
 @pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=slow)])
 @pytest.mark.parametrize(
     "family",
-    [f if f in QUICK else pytest.param(f, marks=slow) for f in FAMILIES if f != "bloom"],
+    [f if f in QUICK else pytest.param(f, marks=slow) for f in FAMILIES if f not in OWN_LAYERS],
 )
-def test_a_padded_batch_gives_eagers_tokens(family, cache):
+def test_a_padded_batch_gives_eagers_tokens(family, cache, preference):
     if family == "diffllama" and transformers.__version__.startswith("4."):
         pytest.skip("it does not use the attention interface in this release")
     rows, options = prompts(11, 3, 6), {"cache_implementation": cache}
@@ -39,27 +41,51 @@ def test_a_padded_batch_gives_eagers_tokens(family, cache):
     with ops_run() as names:
         found = generate(causal_lm(family, "attnfuse"), rows, **options)
     assert torch.equal(found, expected)
-    assert fused(names) >= 12 and graphs_compiled() == 0
+    is_ours = preference == "attnfuse" or family in BEYOND_SDPA
+    assert (fused(names) >= 12 if is_ours else fused(names) == 0) and graphs_compiled() == 0
+
+
+@pytest.mark.parametrize("family", OWN_LAYERS)
+@pytest.mark.parametrize("lengths", [(11, 3), (9, 9), (1,)])
+def test_a_model_with_no_interface_gets_the_mask_that_it_expects(family, lengths, preference):
+    options = {"output_logits": True, "return_dict_in_generate": True, "use_cache": True}
+    found, expected = (
+        generate(causal_lm(family, name), prompts(*lengths), 3, **options).logits
+        for name in ("attnfuse", "eager")
+    )
+    torch.testing.assert_close(found, expected)
+
+
+class OwnAttention(torch.nn.Module):
+    """A layer of the user's own, among layers that use the interface."""
+
+    def forward(self, hidden_states, attention_mask, **kwargs):
+        x = hidden_states[:, None]
+        return ((x @ x.mT / 64 + attention_mask).softmax(-1) @ x)[:, 0], None
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, pytest.param(enabled, marks=slow)])
+@pytest.mark.parametrize("length", [1, 9])
+@torch.no_grad()
+def test_a_model_that_mixes_in_a_layer_of_its_own(prepare, length, preference):
+    ours, stock = (causal_lm("llama", name, num_hidden_layers=3) for name in ("attnfuse", "eager"))
+    for model in (ours, stock):
+        model.model.layers[1].self_attn = OwnAttention()
+    ids = torch.tensor(prompts(length, length))
+    found, expected = (model(ids, use_cache=False).logits for model in (prepare(ours), stock))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @slow
-def test_a_model_with_no_interface_gets_the_mask_that_it_expects():
-    rows = prompts(11, 3)
-    found = generate(causal_lm("bloom", "attnfuse"), rows)
-    assert torch.equal(found, generate(causal_lm("bloom"), rows))
-
-
-@slow
-def test_an_encoder_decoder_and_a_vision_language_model():
+def test_an_encoder_decoder_and_a_vision_language_model(preference):
     for make, inputs in ((t5, prompts(7, 4)), (gemma3_with_vision, with_image(prompts(5, 7)))):
         assert torch.equal(generate(make("attnfuse"), inputs), generate(make(), inputs))
 
 
 @pytest.mark.skipif(transformers.__version__.startswith("4."), reason="BERT makes its own mask")
-@pytest.mark.parametrize("length, ours", [(9, 0), (6, 1)])
+@pytest.mark.parametrize("length", [9, 6])
 @torch.no_grad()
-def test_an_encoder_with_no_padding_follows_the_choice_of_kernel(length, ours, monkeypatch):
-    monkeypatch.setenv("ATTNFUSE_PREFER", "pytorch")
+def test_an_encoder_follows_the_choice_of_kernel(length, preference):
     config = transformers.BertConfig(
         vocab_size=50, hidden_size=32, num_hidden_layers=1, num_attention_heads=2
     )
@@ -69,12 +95,14 @@ def test_an_encoder_with_no_padding_follows_the_choice_of_kernel(length, ours, m
     model.set_attn_implementation("attnfuse")
     with ops_run() as names:
         torch.testing.assert_close(model(ids, padding).last_hidden_state, expected)
-    assert fused(names) == ours
+    assert fused(names) == (preference == "attnfuse")
 
 
 @pytest.mark.parametrize("is_causal, ours", [(False, 0), (True, 1)])
 def test_a_wide_head_follows_its_own_column(is_causal, ours, monkeypatch):
-    monkeypatch.setattr(masks, "prefers_sdpa", lambda device, dtype, work: work == "wide prefill")
+    monkeypatch.setattr(
+        routes, "_is_pytorchs", lambda device, dtype, work, _: work == "wide prefill"
+    )
     q, k, v = torch.randn(3, 1, 1, 260, 272)
     with ops_run() as names:
         found, _ = attention.attend(torch.nn.Module(), q, k, v, is_causal=is_causal)
@@ -106,7 +134,7 @@ def test_no_mask_is_built(prepare):
 
 
 @torch.no_grad()
-def test_packed_sequences_do_not_see_one_another():
+def test_packed_sequences_do_not_see_one_another(preference):
     ids, positions = torch.tensor(prompts(9)), torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]])
     found, expected = (
         causal_lm("llama", name)(ids, position_ids=positions, use_cache=False).logits
@@ -115,8 +143,8 @@ def test_packed_sequences_do_not_see_one_another():
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", pytest.param("gemma2", marks=slow)])
-def test_gradients_equal_eagers(family):
+@pytest.mark.parametrize("family", ["gpt_oss", "mistral", pytest.param("gemma2", marks=slow)])
+def test_gradients_equal_eagers(family, preference):
     inputs = {name: tensor.flip(1) for name, tensor in left_padded(prompts(11, 6)).items()}
     labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
     ours, stock = (causal_lm(family, name).train() for name in ("attnfuse", "eager"))
@@ -144,7 +172,7 @@ def test_a_mask_function_that_cannot_be_read_is_run_on_tensors():
     assert (mask[0, 0, 0] == 0).tolist() == [True, True, False, False, False, True]
 
 
-def test_a_models_own_writes_to_the_mask_count():
+def test_a_models_own_writes_to_the_mask_count(preference):
     mask = mask_of(masking_utils.causal_mask_function)
     assert type(mask) is masks.LazyMask
     mask[..., 1:] = -torch.inf
@@ -171,7 +199,7 @@ def test_a_term_that_the_interface_does_not_show_is_not_dropped():
 
 
 @torch.no_grad()
-def test_another_backend_traces_it_without_a_break():
+def test_another_backend_traces_it_without_a_break(preference):
     model, inputs = causal_lm("llama", "attnfuse"), left_padded(prompts(5, 3))
     found = torch.compile(model, backend="aot_eager", fullgraph=True)(**inputs).logits
     real = inputs["attention_mask"].bool()
@@ -186,7 +214,7 @@ def test_batching_on_an_unknown_release_says_what_it_needs(monkeypatch):
 
 
 @torch.no_grad()
-def test_a_boolean_mask_is_not_added_after_enable():
+def test_a_boolean_mask_is_not_added_after_enable(preference):
     ids, mask = torch.tensor(prompts(7)), torch.ones(1, 1, 7, 7, dtype=torch.bool).tril()
     found = enabled(causal_lm("llama", "attnfuse"))(ids, attention_mask=mask).logits
     torch.testing.assert_close(found, causal_lm("llama")(ids).logits, rtol=1e-4, atol=1e-4)

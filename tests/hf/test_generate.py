@@ -65,6 +65,28 @@ def test_a_padded_batch_gives_stocks_tokens(family, attention, cache, backend):
     assert fused(names) == 12 * (1 if family in ("lfm2", "jamba") else 2)
 
 
+@pytest.mark.parametrize(
+    "family, attention, cache",
+    [
+        ("llama", "sdpa", "dynamic"),
+        *slowly(
+            ("llama", "eager", "static"),
+            ("gemma2", "attnfuse", "dynamic"),
+            ("gpt_oss", "eager", "dynamic"),
+            ("mistral", "attnfuse", "static"),
+            ("deepseek_v3", "attnfuse", "dynamic"),
+            ("bloom", "attnfuse", "dynamic"),
+            ("mpt", "attnfuse", "dynamic"),
+        ),
+    ],
+)
+@pytest.mark.parametrize("lengths", [(5, 5), pytest.param((5, 3), marks=slow)])
+def test_either_preference_gives_stocks_tokens(family, attention, cache, lengths, preference):
+    rows, options = prompts(*lengths), {"cache_implementation": cache, "use_cache": True}
+    found = generate(enabled(causal_lm(family, attention)), rows, **options)
+    assert torch.equal(found, generate(causal_lm(family), rows, **options))
+
+
 @pytest.mark.parametrize("options", [{"do_sample": True, "top_k": 20}, {"num_beams": 3}])
 def test_sampling_and_beams(options):
     model, rows = causal_lm("llama"), prompts(5, 3)
@@ -155,7 +177,7 @@ def test_an_encoder_decoder(cache):
 
 
 @slow
-def test_a_vision_language_model():
+def test_a_vision_language_model(preference):
     model, inputs = gemma3_with_vision("sdpa"), with_image(prompts(5, 7))
     assert torch.equal(generate(enabled(model), inputs), generate(model, inputs))
 
@@ -239,9 +261,9 @@ def test_a_copy_runs_on_its_own_weights(duplicate):
 
 def test_disable_restores_the_model():
     model = causal_lm("llama")
-    before = [set(vars(module)) for module in model.modules()]
+    before = [(type(module), set(vars(module))) for module in model.modules()]
     attnfuse.hf.disable(attnfuse.hf.enable(attnfuse.hf.enable(model)))
-    assert [set(vars(module)) for module in model.modules()] == before
+    assert [(type(module), set(vars(module))) for module in model.modules()] == before
 
 
 def test_a_mode_and_options_both_apply(monkeypatch):

@@ -44,6 +44,20 @@ def test_checkpointed_layers_are_fused(backend, attention, reentrant):
     assert graphs_compiled() <= 2
 
 
+@slow
+def test_a_block_with_a_hook_of_accelerate_is_still_checkpointed():
+    from accelerate import hooks
+
+    model = causal_lm("llama", "sdpa", num_hidden_layers=1).train()
+    hooks.add_hook_to_module(model.model.layers[0], hooks.ModelHook())
+    ours = enabled(model)
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    ours(IDS, labels=IDS).loss.backward()
+    with ops_run() as names:
+        ours(IDS, labels=IDS).loss.backward()
+    assert fused(names) == 2
+
+
 @pytest.mark.parametrize("is_wrapped_first", [False, pytest.param(True, marks=slow)])
 def test_lora(is_wrapped_first):
     import peft
@@ -113,29 +127,63 @@ def test_attention_weights_can_be_differentiated_by():
         return torch.autograd.grad(output.logits[0, -1, 3], output.attentions)
 
     model = causal_lm("llama")
-    found = attributions(attnfuse.hf.enable(copy.deepcopy(model)))
+    with pytest.warns(RuntimeWarning, match="weights are asked for with gradients on"):
+        found = attributions(attnfuse.hf.enable(copy.deepcopy(model)))
     torch.testing.assert_close(found, attributions(model))
 
 
-@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*backward hook", "ignore:For backward hooks")
 def test_a_hook_on_all_modules_that_comes_after_compiling():
-    model, ids = causal_lm("llama"), torch.tensor([[5, 6, 7]])
+    def layers_seen(each, kind):
+        seen = []
+        register = getattr(torch.nn.modules.module, f"register_module_{kind}_hook")
+        with register(lambda module, *rest: seen.append(type(module).__name__)):
+            each(IDS).logits.sum().backward()
+        return seen
+
+    model = causal_lm("llama", num_hidden_layers=1)
     ours = enabled(model)
-    ours(ids)
+    ours(IDS).logits.sum().backward()
+    with pytest.warns(RuntimeWarning, match="a hook is registered for all modules") as caught:
+        for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+            assert layers_seen(ours, kind) == layers_seen(model, kind)
+    assert sum("attnfuse" in str(warning.message) for warning in caught) == 1
 
-    def halve(module, inputs, output):
-        return output / 2 if isinstance(module, torch.nn.Linear) else None
 
-    with torch.nn.modules.module.register_module_forward_hook(halve):
-        torch.testing.assert_close(ours(ids).logits, model(ids).logits)
+@pytest.mark.parametrize("is_hooked_first", [True, pytest.param(False, marks=slow)])
+@torch.no_grad()
+def test_the_hooks_of_accelerate(is_hooked_first):
+    from accelerate import hooks
+
+    class Doubling(hooks.ModelHook):
+        def post_forward(self, module, output):
+            return output * 2 if isinstance(output, torch.Tensor) else output
+
+    def hooked(model):
+        for module in (model, model.model.layers[1], model.lm_head):
+            hooks.add_hook_to_module(module, Doubling())
+        return model
+
+    model, plain = hooked(causal_lm("llama")), causal_lm("llama")
+    ours = enabled(model) if is_hooked_first else hooked(enabled(plain))
+    torch.testing.assert_close(ours(IDS).logits, model(IDS).logits, rtol=1e-4, atol=1e-4)
+    with ops_run() as names:
+        ours(IDS)
+    assert fused(names) == 2
+    assert torch.equal(attnfuse.hf.disable(ours)(IDS).logits, model(IDS).logits)
+    hooks.remove_hook_from_module(ours, recurse=True)
+    assert torch.equal(ours(IDS).logits, plain(IDS).logits)
 
 
 @pytest.mark.skipif(transformers.__version__ != "5.27.1", reason="the file holds its classes")
+@pytest.mark.parametrize("name", ["enabled-0.1.pt", "enabled-blocks.pt"])
 @torch.no_grad()
-def test_a_model_that_the_first_release_enabled_and_pickled():
-    ours = torch.load(Path(__file__).parents[1] / "stored" / "enabled-0.1.pt", weights_only=False)
+def test_a_model_that_an_earlier_release_enabled_and_pickled(name):
+    ours = torch.load(Path(__file__).parents[1] / "stored" / name, weights_only=False)
     model, ids = attnfuse.hf.disable(copy.deepcopy(ours)), torch.tensor([[1, 3, 4, 7]])
-    assert not {"forward", "get_compiled_call", "init_continuous_batching"} & set(vars(model))
+    methods = {"forward", "generate", "get_compiled_call", "init_continuous_batching"}
+    assert not any(methods & set(vars(module)) for module in ours.modules())
+    assert type(model) is transformers.LlamaForCausalLM and type(ours.lm_head) is torch.nn.Linear
     torch.testing.assert_close(ours(ids).logits, model(ids).logits)
     with ops_run() as names:
         ours(ids)

@@ -1,0 +1,123 @@
+"""What the methods of a model and of its blocks do after `enable`.
+
+Each takes the module, the method that it had before, and the call's arguments. A role holds no
+module, so that copies may share it and it keeps nothing alive.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import CompileConfig, EncoderDecoderCache
+
+from attnfuse.compat import dynamo, hf_recording, hf_transforms, modules
+from attnfuse.hf import blocks, fallbacks, focus, growth, linears, pages, returned_weights
+from attnfuse.hf.compiler import Compiler
+from attnfuse.hf.interrupts import with_cleanup
+
+Method = Callable[..., Any]
+
+
+@dataclass
+class ModelRole:
+    compiler: Compiler
+    is_whole: bool  # it is compiled whole, and not block by block
+
+    def forward(self, model: Any, original: Method, args: Any, kwargs: Any) -> Any:
+        def whole() -> Any:
+            self.is_whole = True
+            if _must_not_compile(self.compiler, kwargs):
+                return original(*args, **kwargs)
+            return self.compiler.run(type(model), original, args, kwargs)
+
+        def by_blocks() -> Any:
+            head = blocks.output_layer(model)
+            return linears.with_output_layer(head, lambda: original(*args, **kwargs))
+
+        def run() -> Any:
+            if self.is_whole:
+                return whole()
+            if kwargs.get("output_attentions") or getattr(model.config, "output_attentions", False):
+                return by_blocks()
+            return returned_weights.by_blocks_or_whole(by_blocks, whole)
+
+        return self.compiler.progress.call(run)
+
+    def generate(self, model: Any, original: Method, args: Any, kwargs: Any) -> Any:
+        run = functools.partial(original, *args, **kwargs)
+        return self.compiler.progress.call(lambda: growth.while_generating(run))
+
+    def get_compiled_call(self, model: Any, original: Method, args: Any, kwargs: Any) -> Method:
+        """`generate` asks for this on a GPU with a static cache, to replay each step as a CUDA
+        graph. That has to span the step, so the model is compiled whole, in the mode asked for."""
+        config = next(iter((*args, *kwargs.values())), None) or CompileConfig()
+        compiler = self.compiler.with_defaults(config.mode, config.options)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            if _must_not_compile(self.compiler, kwargs):
+                return model(*args, **kwargs)
+            for value in kwargs.values():
+                _keep_addresses(value)
+            return compiler.run(type(model), model, args, kwargs)
+
+        return step
+
+
+@dataclass
+class BlockRole:
+    compiler: Compiler
+    cache_index: int
+
+    def forward(self, block: Any, original: Method, args: Any, kwargs: Any) -> Any:
+        if _must_not_compile(self.compiler, kwargs, block):
+            return original(*args, **kwargs)
+        recorded = hf_recording.begin(block)
+
+        def run() -> Any:
+            return self.compiler.run(type(block), original, args, kwargs, recorded)
+
+        def run_focused() -> Any:
+            return focus.call(run, (*args, *kwargs.values()), self.cache_index)
+
+        if recorded is None:
+            return run_focused()
+        return with_cleanup(run_focused, lambda: hf_recording.end(recorded))
+
+
+def _must_not_compile(compiler: Compiler, kwargs: Any, block: Any = None) -> bool:
+    if pages.has_stock_cache(kwargs):
+        return True
+    if modules.has_global_hooks():
+        reason = "a hook is registered for all modules"
+    elif transform := hf_transforms.active():
+        reason = f"it is under {transform}"
+    elif block is not None and _weights_need_gradients(block, kwargs):
+        reason = "its attention weights are asked for with gradients on"
+    else:
+        return False
+    fallbacks.warn_once(compiler, f"this model runs uncompiled, as {reason}")
+    returned_weights.a_block_has_run()
+    return True
+
+
+def _weights_need_gradients(block: Any, kwargs: Any) -> bool:
+    """A compiled block's weights would be a side result, with no gradient of their own."""
+    return torch.is_grad_enabled() and any(
+        hf_recording.wants_weights(module, kwargs) for module in block.modules()
+    )
+
+
+def _keep_addresses(cache: Any) -> None:
+    """A static cache does this itself, unless it was first filled inside a compiled block."""
+    if isinstance(cache, EncoderDecoderCache):
+        _keep_addresses(cache.self_attention_cache)
+        _keep_addresses(cache.cross_attention_cache)
+    elif getattr(cache, "is_compileable", False):
+        for layer in getattr(cache, "layers", ()):
+            for held in vars(layer).values():
+                for tensor in held.values() if isinstance(held, dict) else [held]:
+                    if isinstance(tensor, Tensor):
+                        dynamo.keep_address(tensor)
