@@ -7,18 +7,19 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Only sizes are divided. Triton takes neighbouring dividends to share a quotient, which is
+    wrong for negative ones: https://github.com/triton-lang/triton/issues/7749"""
     divisor = tl.where(y == 0, 1, y)
-    rest = x % divisor
-    return tl.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+    size = tl.abs(tl.abs(x) // divisor)  # the least integer is still negative after the inner abs
+    is_negative = (x < 0) != (divisor < 0)
+    quotient = tl.where(is_negative, -size, size)
+    return tl.where(is_negative & (quotient * divisor != x), quotient - 1, quotient)
 
 
 @triton.jit
-def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    divisor = tl.where(y == 0, 1, y)
-    quotient = x // divisor  # Triton rounds towards zero
-    inexact = quotient * divisor != x
-    return tl.where(inexact & ((x < 0) != (divisor < 0)), quotient - 1, quotient)
+def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x - floor_divide(x, y) * tl.where(y == 0, 1, y)
 
 
 @triton.jit
