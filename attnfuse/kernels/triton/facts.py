@@ -91,3 +91,11 @@ class Facts:
 
     def stride(self, tensor: Operand, dim: int, unit: int) -> int:
         return self.layout(tensor)[1][dim] // unit
+
+    def is_small(self, tensor: Operand) -> bool:
+        """Whether its offsets, and its strides in disguise, fit 32 bits."""
+        shape, strides = self.layout(tensor)
+        return 4 * sum([max(size, 1) * step for size, step in zip(shape, strides)]) + 2 < NARROW
+
+    def disguised_stride(self, tensor: Operand, dim: int) -> int:
+        return 4 * self.layout(tensor)[1][dim] + 2

@@ -16,7 +16,7 @@ from attnfuse.ir.transforms.checks import Check, checks, index_error
 from attnfuse.ir.traversal import find
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Tensors
-from attnfuse.kernels.triton import runtime
+from attnfuse.kernels.triton import lengths, runtime
 from attnfuse.kernels.triton.device import pointwise
 from attnfuse.kernels.triton.facts import NARROW, Facts
 from attnfuse.kernels.triton.printer import Function, Module, Point, batch_entry, extent
@@ -146,6 +146,7 @@ class Writes:
 class SummaryCode:
     def __init__(self, geometry: Geometry, summary: Summary, target: Target) -> None:
         self.module = module = Module(summary.operands, geometry, target)
+        lengths.hide(summary, module)
         entry = batch_entry(summary.batch)
         module.define_entry(summary.batch, extent(summary.rows), summary.key.size)
         module.define_positions("rows", summary.rows, entry)

@@ -97,7 +97,8 @@ def extent(axes: Sequence[Expr]) -> Expr:
 
 
 class Module:
-    """Triton is kept from specialising on the sizes that hold a `varying` parameter."""
+    """Triton is kept from specialising on the sizes that hold a `varying` parameter, and on the
+    outer strides of the tensors in `varying_strides`."""
 
     def __init__(
         self,
@@ -106,7 +107,8 @@ class Module:
         target: Target,
         varying: Collection[Expr] = (),
     ) -> None:
-        self.target, self.varying = target, frozenset(varying)
+        self.target, self.varying = target, set(varying)
+        self.varying_strides: set[Operand] = set()
         self.tensors: dict[Operand, Origin] = {operand: n for n, operand in enumerate(operands)}
         # What fills each slot: a tensor, a constant, or a method of Facts and its arguments.
         self.slots: dict[Operand | Expr | tuple[Any, ...], int] = {}
@@ -235,11 +237,18 @@ class Function:
         return str(literal) if literal else self(node)
 
     def address(self, element: Expr) -> str:
-        wide, units = self.module.ask(Facts.addressing, element.value)
+        module, tensor = self.module, element.value
+        is_hidden = tensor in module.varying_strides and module.ask(Facts.is_small, tensor)
+        wide, units = False, [1] * len(element.args)
+        if not is_hidden:
+            wide, units = module.ask(Facts.addressing, tensor)
         terms: dict[tuple[int, ...], list[str]] = {}
         for dim, (index, unit) in enumerate(zip(element.args, units)):
             if not index.is_const(0):
-                stride = self.module.slot((Facts.stride, (element.value, dim, unit)))
+                if is_hidden and dim < len(units) - 1:
+                    stride = f"({module.slot((Facts.disguised_stride, (tensor, dim)))} >> 2)"
+                else:
+                    stride = module.slot((Facts.stride, (tensor, dim, unit)))
                 varies = tuple(n for n, p in enumerate(self.points) if index.axes & set(p.nodes))
                 term = f"{self._as(index, _I64 if wide else _I32)} * {stride}" + " * 8" * (unit > 1)
                 terms.setdefault(varies, []).append(term)

@@ -17,7 +17,7 @@ from attnfuse.ir.transforms.temperature import merge_factors
 from attnfuse.ir.transforms.visibility import MARGIN, visibility
 from attnfuse.ir.traversal import find, substitute, walk
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.kernels.triton import tuning
+from attnfuse.kernels.triton import lengths, tuning
 from attnfuse.kernels.triton.descriptors import WIDEST, Box
 from attnfuse.kernels.triton.facts import Facts
 from attnfuse.kernels.triton.fallback import Fallbacks
@@ -70,7 +70,8 @@ class SiteCode:
         self.site = site = merge_factors(site)
         self.summarised, self.seen = summarised, visibility(site)
         self.score = _repeatable_score(site)
-        self.module = module = Module(site.operands, geometry, target, _lengths(site))
+        self.module = module = Module(site.operands, geometry, target)
+        lengths.hide(site, module)
         self.products = [Product.of(product, site.dtype) for product in site.products]
         # For a kernel that keeps this side: how it is packed, and what TMA can fetch of the other.
         self.packings: dict[Side, Packing | None] = {}
@@ -219,6 +220,7 @@ class SiteCode:
         buffer = self.module.buffer(
             "summary", torch.uint8, lambda g: [] if summary is None else summary.shape(g.ints)
         )
+        self.module.varying_strides.add(buffer)
         if summary is not None and self.summarised:
             share = (extent(summary.rows) + (SUMMARY_ROWS - 1)) // SUMMARY_ROWS
             block = flat_index(summary.rows) // share
@@ -239,14 +241,6 @@ def _repeatable_score(site: Site) -> Expr:
     unmasked = TRUE if seen.summary is None else seen.summary.unmasked
     in_range = (site.key >= seen.first) & (site.key < seen.stop)
     return where(in_range & unmasked, seen.unmasked_score, site.score)
-
-
-def _lengths(site: Site) -> set[Expr]:
-    """A ragged batch's parameters, which change at every step, less those that shape its heads."""
-    if site.query_count is None and site.key_count is None:
-        return set()
-    inner = [*site.batch[1:], *site.rows[1:], site.feature, *(p.args[0] for p in site.products)]
-    return set(find(Op.PARAM, *site.expressions)) - set(find(Op.PARAM, *inner))
 
 
 def _counts(site: Site) -> list[Expr]:
