@@ -25,9 +25,9 @@ def folder() -> Path:
     try:
         os.makedirs(wanted, mode=0o700, exist_ok=True)
         path = Path(wanted).resolve()
-        if _is_private(path) and all(map(_holds_safely, path.parents)):
+        if _is_private(path) and (not _has_owners() or all(map(_holds_safely, path.parents))):
             return path
-        _warn(wanted, "other users can change it")
+        _warn(wanted, "other users can change it" if _has_owners() else "it is not in your home")
     except OSError as error:
         _warn(wanted, error.strerror)
     return _temporary()
@@ -75,11 +75,18 @@ def _write(path: Path, content: bytes) -> Path:
     return path
 
 
+def _has_owners() -> bool:
+    """Windows has access lists in place of owners and modes. They keep a user's home private."""
+    return hasattr(os, "geteuid")
+
+
 def _is_private(path: Path) -> bool:
     try:
         status = path.lstat()
     except OSError:
         return False
+    if not _has_owners():
+        return path.resolve().is_relative_to(Path(os.path.expanduser("~")).resolve())
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & _OTHERS_WRITE
 
 

@@ -18,7 +18,7 @@ from attnfuse.ir.transforms.scales import unscaled
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry, bind, contiguous
 from attnfuse.kernels.lowering import Lowering, Seeds, Unavailable
-from attnfuse.runtime import lowerings
+from attnfuse.runtime import first_call, lowerings
 from attnfuse.runtime.memo import Memo
 from attnfuse.runtime.narrowing import narrowing
 
@@ -175,7 +175,7 @@ def prepare(
         summary_shape = None if summary is None else tuple(summary.shape(ints))
     elif isinstance(program, Summary):
         shape = program.shape(ints)
-    make = partial(_kernel, program, geometry, backward)
+    make = partial(_checked_kernel, program, geometry, backward)
     deterministic = backward is not None and backward.deterministic
     name, run = lowerings.prepare(lowerings.choose(geometry.device, kernel), make, deterministic)
     if isinstance(program, Site) and name != "reference":
@@ -191,6 +191,18 @@ def require_kernel(program: Program, geometry: Geometry) -> None:
         raise Unavailable(f"there are no kernels for {geometry.device.type} tensors")
     lowering = lowerings.lowering(lowerings.choose(geometry.device, lowerings.forced()))
     _kernel(unscaled(program) if isinstance(program, Site) else program, geometry, None, lowering)
+
+
+def _checked_kernel(
+    program: Program, geometry: Geometry, backward: _Backward | None, lowering: Lowering
+) -> Any:
+    kernel = _kernel(program, geometry, backward, lowering)
+    if not isinstance(program, Site) or not first_call.applies_to(geometry.device):
+        return kernel
+    if lowering is lowerings.lowering("reference"):
+        return kernel
+    wanted = None if backward is None else _differentiable(program, backward.wanted)
+    return first_call.checking(kernel, program, geometry, wanted)
 
 
 def _kernel(

@@ -1,5 +1,6 @@
 """Which lowering runs a program, and what happens when it cannot."""
 
+import functools
 import importlib
 import os
 import warnings
@@ -8,6 +9,8 @@ from typing import Any, cast
 
 import torch
 
+from attnfuse.compat import cuda_graphs
+from attnfuse.kernels.cpu import compiler, isa
 from attnfuse.kernels.lowering import Lowering, Unavailable
 
 LOWERINGS = ("triton", "cpu", "reference")
@@ -22,6 +25,31 @@ def forced() -> str | None:
 def serves(device: torch.device) -> bool:
     """Whether the device has a fused lowering, or one is forced on it."""
     return device.type in _BY_DEVICE or forced() is not None
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    """As far as the device and the system tell. One program's kernel may still fail to build."""
+    if not serves(device):
+        return f"there are no kernels for {device.type} tensors"
+    return _obstacle(choose(device, forced()), device)
+
+
+@functools.cache
+def _obstacle(name: str, device: torch.device) -> str | None:
+    try:
+        if name == "triton":
+            cast(Any, lowering(name)).require_device(device)
+        elif name == "cpu":
+            compiler.require_any_kernel(isa.chosen())
+    except Unavailable as error:
+        return str(error)
+    return None
+
+
+def keep_reference_out_of_graphs(device: torch.device) -> None:
+    """For an op that may be compiled. The reference waits for the GPU, which a capture forbids."""
+    if device.type == "cuda" and torch.cuda.is_available() and why_no_kernels(device):
+        cuda_graphs.exclude_ops("attnfuse")
 
 
 def choose(device: torch.device, name: str | None) -> str:

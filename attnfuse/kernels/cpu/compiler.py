@@ -39,6 +39,7 @@ def flags(isa: InstructionSet) -> list[str]:
 
 def load(source: str, isa: InstructionSet) -> ctypes.CDLL:
     """An entry is named by the kernel, and then by who built it. With no compiler, any will do."""
+    _require_system()
     # A sanitizer's build cannot be loaded without its runtime, so it counts as another kernel.
     sanitizers = re.findall(r"-fsanitize=\S+", os.environ.get("CXX", ""))
     kernel = f"{isa.name}-{_digest(source, _templates(), flags(isa), sanitizers, _system()[:3])}"
@@ -57,10 +58,22 @@ def load(source: str, isa: InstructionSet) -> ctypes.CDLL:
     return _loaded(name)
 
 
+def require_any_kernel(isa: InstructionSet) -> None:
+    """Raises Unavailable if no kernel can be built, and none has been built elsewhere."""
+    _require_system()
+    if not disk.names(isa.name):
+        _compiler()
+
+
 def copy_loaded(folder: Path) -> list[Path]:
     """Make a cache of the kernels that this process has run."""
     files = [_files[_loaded(name)] for name in _libraries]  # raises for one that failed
     return [disk.copy_to(folder, file) for file in files]
+
+
+def _require_system() -> None:
+    if platform.system() == "Windows":
+        raise Unavailable("the C++ kernels cannot be built for Windows; under WSL they can")
 
 
 def _built_elsewhere(kernel: str, source: str, isa: InstructionSet, reason: str) -> ctypes.CDLL:

@@ -36,17 +36,26 @@ def target_for(program: Program, device: torch.device) -> Target:
     return _gpu(device)
 
 
+def require_device(device: torch.device) -> None:
+    """Raises Unavailable for a GPU that is too old."""
+    if device.type == "cuda" and not triton_interpreter.ACTIVE:
+        _gpu(device)
+
+
 @cache
 def _gpu(device: torch.device) -> Target:
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target("gfx942", properties.multi_processor_count)
-    capability = properties.major, properties.minor
+    return nvidia_target((properties.major, properties.minor), properties.multi_processor_count)
+
+
+def nvidia_target(capability: tuple[int, int], processors: int) -> Target:
     if capability < (8, 0):
         raise Unavailable("the Triton kernels need a GPU of compute capability 8.0 or later")
     # The other generations, desktop Blackwell among them, have Ampere's matrix instructions.
-    architecture = {9: "sm_90", 10: "sm_100"}.get(properties.major, "sm_80")
-    return Target(architecture, properties.multi_processor_count, capability >= (8, 9))
+    architecture = {9: "sm_90", 10: "sm_100"}.get(capability[0], "sm_80")
+    return Target(architecture, processors, capability >= (8, 9))
 
 
 def fp32_precision(target: Target) -> str:
