@@ -13,7 +13,8 @@ class set_batch_invariant:
     """Switch the mode for the whole process: for good, or as a context manager for a block.
 
     None goes back to the environment variable VLLM_BATCH_INVARIANT. The ops read the mode when
-    they run, so compiled code follows it without compiling again.
+    they run, so compiled code follows it without compiling again. A call that was compiled to
+    PyTorch's kernel is compiled once more, but does not notice the variable being set afterwards.
     """
 
     def __init__(self, enabled: bool | None = True) -> None:

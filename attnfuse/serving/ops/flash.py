@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid
 from attnfuse.serving.fp8 import E4M3, FP8, check_output_scale, quantize
-from attnfuse.serving.ops import caches
+from attnfuse.serving.ops import caches, stock
 from attnfuse.serving.ops.batches import append_slots
 from attnfuse.serving.ops.calls import (
     UNBOUNDED,
@@ -122,7 +122,8 @@ def flash_attn_varlen_func(
     )
     call = tensors, longest(max_seqlen_q, q.shape[0]), longest(max_seqlen_k, UNBOUNDED), settings
     if not (return_softmax_lse or return_attn_probs):
-        return _delivered(attend(*call), out, output_scale)
+        result = stock.packed(*call)
+        return _delivered(attend(*call) if result is None else result, out, output_scale)
     result, lse = attend_with_lse(*call)
     result = _delivered(result, out, output_scale)
     return (result, lse, q.new_empty(0)) if return_attn_probs else (result, lse)

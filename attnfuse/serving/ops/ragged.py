@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.errors import IndexOutOfRange
-from attnfuse.runtime import launch, library, ops
+from attnfuse.runtime import launch, library, lowerings, ops
 from attnfuse.runtime.autograd import define_gradients
 from attnfuse.runtime.memo import Memo
 from attnfuse.serving import fp8
@@ -108,6 +108,7 @@ def check_devices(tensors: Tensors, caller: str) -> None:
 def _fake(*call: Any) -> Tensor:
     tensors, _, _, settings = unpack(*call)
     check_devices(tensors, settings.caller)
+    lowerings.keep_reference_out_of_graphs(tensors["q"].device)
     size = tensors["v"].shape[2 if tensors["k"].ndim == 5 else -1]
     return tensors["q"].new_empty((*tensors["q"].shape[:2], size), dtype=settings.dtype)
 

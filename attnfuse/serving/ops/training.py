@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse.compat.symints import is_known
 from attnfuse.serving.checks import expect
-from attnfuse.serving.ops.calls import Window
+from attnfuse.serving.ops import stock
+from attnfuse.serving.ops.calls import Settings, Window, window
 from attnfuse.serving.ops.flash import flash_attn_varlen_func
 
 
@@ -34,9 +36,17 @@ def flash_attn_func(
     batch, queries, heads, size = q.shape
     expect("k", k, (batch, None, None, size))
     expect("v", v, (*k.shape[:3], None))
+    if alibi_slopes is None and s_aux is None and not return_attn_probs:
+        scores = softmax_scale, *window(window_size, causal), softcap, dropout_p
+        out = stock.dense(
+            q, k, v, Settings("varlen", q.dtype, *scores, deterministic=deterministic)
+        )
+        if out is not None:
+            return out
     keys, steps = k.shape[1], torch.arange(batch + 1, device=q.device)
     q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    lengths = steps * queries, steps * keys, queries, keys
+    starts = steps * queries
+    lengths = starts, starts if is_known(queries == keys) else steps * keys, queries, keys
     rest = *lengths, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     found = flash_attn_varlen_func(q, k, v, *rest, deterministic, return_attn_probs, s_aux=s_aux)
     if not return_attn_probs:

@@ -14,7 +14,7 @@ from attnfuse.ir.expr import Expr, Operand, apply
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Update
 from attnfuse.programs.writes import TOKEN, store
-from attnfuse.runtime import launch, library
+from attnfuse.runtime import launch, library, lowerings
 from attnfuse.runtime.memo import Memo
 from attnfuse.serving import fp8
 from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid, refuse_tangents
@@ -35,6 +35,7 @@ def check(
     names: str,  # "cache,source,scale" for each cache
 ) -> None:
     device = caches[0].device
+    lowerings.keep_reference_out_of_graphs(device)
     expect("slot_mapping", slots, (None,), INDICES, device)
     for n, (cache, source, own) in enumerate(zip(caches, sources, names.split())):
         cache_name, source_name, scale_name = own.split(",")
