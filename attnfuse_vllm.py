@@ -7,7 +7,11 @@ import os
 
 
 def register() -> None:
-    if os.environ.get("ATTNFUSE_VLLM") == "1":
+    if os.environ.get("ATTNFUSE_VLLM") != "1":
+        return
+    try:
         from attnfuse.serving.vllm import plugin
-
-        plugin.register()
+    except (ImportError, AttributeError) as error:
+        problem = f"attnfuse: the plug-in does not fit this vLLM ({error}): unset ATTNFUSE_VLLM"
+        raise RuntimeError(problem) from error
+    plugin.register()

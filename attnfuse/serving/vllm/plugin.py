@@ -4,15 +4,10 @@ import warnings
 
 from attnfuse.compat import vllm
 
-_TESTED = "0.32."
 _BACKENDS = "attnfuse.serving.vllm.backend"
 
 
 def register() -> None:
-    if not vllm.RELEASE.startswith(_TESTED):
-        raise RuntimeError(
-            f"attnfuse: the plug-in is for vLLM {_TESTED}x, not {vllm.RELEASE}: unset ATTNFUSE_VLLM"
-        )
     vllm.register(f"{_BACKENDS}.AttnfuseBackend", f"{_BACKENDS}.RefusedMLABackend")
     if vllm.backend_name() == "CUSTOM":
         message = "attnfuse: on a GPU, vLLM takes the plug-in only with --attention-backend CUSTOM"
