@@ -5,14 +5,16 @@ TRITON ?= triton
 TRANSFORMERS ?= transformers==5.27.1
 EXTRAS ?= test
 RUN := $(VENV)/bin/python
-PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal
+WORKERS ?= -n auto --maxprocesses 8 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS)
 
-.PHONY: demo test test-slow test-long test-versions test-vllm lint bench bench-peers bench-vllm coverage gpu
+.PHONY: demo test test-slow test-long test-cuda test-versions test-vllm lint bench bench-peers bench-vllm coverage gpu
 
 demo: $(VENV)/.ready
 	$(RUN) examples/demo.py
 
 test: $(VENV)/.ready
+	@$(RUN) -m pip list | grep -E '^(torch|triton|transformers) '
 	$(PYTEST) $(TESTS)
 
 test-slow: $(VENV)/.ready
@@ -22,10 +24,25 @@ test-slow: $(VENV)/.ready
 test-long: $(VENV)/.ready
 	ATTNFUSE_TEST_LONG=1 $(PYTEST) tests/generated
 
-# The oldest supported torch and triton, then the newest that pip finds, then older transformers.
+# A CUDA build of torch on simulated GPUs. sm_75 has none of our kernels to test.
+CUDA_VENV ?= .venv-cuda
+GPUS ?= 75 86 90 120
+
+test-cuda:
+	$(MAKE) $(CUDA_VENV)/.ready VENV=$(CUDA_VENV) TORCH=torch==2.14.1
+	$(CUDA_VENV)/bin/python -c 'import torch; assert torch.version.cuda, "not a CUDA build"'
+	$(MAKE) --keep-going $(GPUS:%=test-sm_%) VENV=$(CUDA_VENV)
+
+test-sm_%:
+	OMP_NUM_THREADS=1 $(RUN) -m tests.simulated_gpu $* -m pytest $(WORKERS) tests/simulated_gpu
+	$(if $(filter 75,$*),,OMP_NUM_THREADS=1 $(RUN) -m tests.simulated_gpu $* -m pytest $(WORKERS) -m gpu)
+
+# The oldest supported torch and triton, then the newest, then older transformers. The newest is
+# installed afresh. Its lower bound makes pip fail where a cap or a mirror would give an older one.
 test-versions:
 	$(MAKE) test VENV=.venv-oldest TORCH='torch==2.11.*' TRITON='triton==3.6.*'
-	$(MAKE) test VENV=.venv-newest TORCH=torch
+	rm -rf .venv-newest
+	$(MAKE) test VENV=.venv-newest TORCH='torch>=2.16'
 	$(MAKE) test VENV=.venv-hf4.57 TRANSFORMERS='transformers==4.57.*' TESTS=tests/hf
 	$(MAKE) test VENV=.venv-hf5.17 TRANSFORMERS='transformers==5.17.*' TESTS=tests/hf
 

@@ -9,8 +9,11 @@ import warnings
 import pytest
 import torch
 
+from tests import simulated_gpu
+
+simulated_gpu.install()
 # Triton reads this when it is imported, and one process cannot both interpret and compile.
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and not simulated_gpu.CAPABILITY:
     os.environ["TRITON_INTERPRET"] = "1"
 
 importlib.import_module("attnfuse")  # registers the backends where the package is not installed
@@ -77,4 +80,4 @@ def kernel(request, monkeypatch):
 @pytest.fixture
 def device(kernel):
     compiled = kernel == "triton" and os.environ.get("TRITON_INTERPRET") != "1"
-    return torch.device("cuda" if compiled else "cpu")
+    return torch.device("cuda" if compiled and torch.cuda.is_available() else "cpu")

@@ -10,12 +10,19 @@ import sys
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
+from attnfuse.kernels.triton.device import primitives
+from tests import simulated_gpu
 from tests.kernels import programs, test_gradients, test_update
 from tests.kernels.decode_step import DecodeStep
 from tests.kernels.programs import BF16, E4M3, F16, F32, Shape, assert_accurate
 
-REHEARSAL = os.environ.get("ATTNFUSE_REHEARSAL") == "1"  # `make gpu` in the interpreter
+# On CPU tensors: `make gpu` in the interpreter, or the simulated GPU under a CPU build of torch.
+REHEARSAL = os.environ.get("ATTNFUSE_REHEARSAL") == "1" or (
+    simulated_gpu.CAPABILITY and not torch.cuda.is_available()
+)
 needs_a_gpu = pytest.mark.skipif(REHEARSAL or not torch.cuda.is_available(), reason="no GPU")
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernel"), *[needs_a_gpu] * (not REHEARSAL)]
 GPU = torch.device("cpu" if REHEARSAL else "cuda")
@@ -71,10 +78,31 @@ def test_casts(dtype):
     test_update.test_casts_are_those_of_tensor_to(GPU, dtype)
 
 
+@triton.jit
+def _divide(quotients, rests, START: tl.constexpr, DIVISOR: tl.constexpr):
+    i = tl.arange(0, 256)
+    tl.store(quotients + i, primitives.floor_divide(i + START, tl.full((), DIVISOR, tl.int32)))
+    tl.store(rests + i, primitives.remainder(i + START, tl.full((), DIVISOR, tl.int32)))
+
+
+def test_negative_integers_are_divided_as_in_python():
+    """One warp, so that a thread holds neighbours, which Triton may take to share a quotient."""
+    quotients, rests = torch.zeros(2, 256, dtype=torch.int32, device=GPU)
+    for start, divisor in ((-128, 32), (-128, -32), (-512, 8), (-100, 7), (-(2**31), 32)):
+        _divide[(1,)](quotients, rests, start, divisor, num_warps=1)
+        expected = [divmod(start + i, divisor) for i in range(256)]
+        assert list(zip(quotients.tolist(), rests.tolist())) == expected
+
+
 def test_a_request_has_the_same_bits_in_any_batch():
     alone = programs.ragged([(1, 1200)], BF16, invariant=True)
     among = programs.ragged([(70, 90), (1, 1200)], BF16, invariant=True)
     assert torch.equal(alone.run(GPU)[0], among.run(GPU)[70])
+
+
+def test_a_step_writes_the_cache_and_attends():
+    step = DecodeStep(GPU, pages=200)
+    assert_accurate(step().cpu(), *step.expected())
 
 
 @needs_a_gpu
@@ -103,7 +131,9 @@ def test_an_index_out_of_range_fails_an_assertion(indices, pytestconfig):
     """In a process of its own, which cannot use the GPU afterwards."""
     script = f"""
 import torch
+from tests import simulated_gpu
 from tests.kernels.decode_step import DecodeStep
+simulated_gpu.install()
 step = DecodeStep(torch.device("cuda"), pages=200)
 step()
 torch.cuda.synchronize()
