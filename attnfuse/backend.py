@@ -15,6 +15,7 @@ from attnfuse.compat import dispatch, dynamo, inductor
 from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.compat.faults import (
     attention_patterns,
+    donated_arguments,
     dropped_tangents,
     eager_graphs,
     flex_on_cpu,
@@ -29,10 +30,11 @@ from attnfuse.ir.work import Work
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Unavailable
 from attnfuse.options import Options, parse
+from attnfuse.passes.capture import flex
 from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.rewrite.graph import Outcome, rewrite
-from attnfuse.report import describe, dump
+from attnfuse.report import code, describe, dump, words
 from attnfuse.runtime import choices, launch, library, lowerings, ops
 
 # From a rewritten graph, its example inputs and those of them that overlap, to a function.
@@ -86,9 +88,8 @@ class _Kernels:
             with dispatch.real_tensors():
                 launch.require_kernel(call.program, geometry)
         except Unavailable as error:
-            if lowerings.serves(geometry.device) and not self.settings.strict:
-                name = lowerings.choose(geometry.device, lowerings.forced())
-                lowerings.warn_once(name, f"running unfused, as written, because {error}")
+            if not self.settings.strict:
+                lowerings.warn_of_fallback(call.program, "as written", error)
             return str(error)
         except ValueError:  # a variable names an unknown kernel, which the first call will say
             pass
@@ -109,7 +110,19 @@ def transform(module: fx.GraphModule, settings: Options) -> Outcome:
     left = describe.left_alone(outcome, {}) if settings.strict else []
     if unfused := [site for site in left if site.is_attention]:
         raise UnfusedAttention("\n".join(["attnfuse: attention is not fused:", *map(str, unfused)]))
+    _warn_of_quadratic_flex(outcome)
     return outcome
+
+
+def _warn_of_quadratic_flex(outcome: Outcome) -> None:
+    """FlexAttention promises linear memory, which is lost if neither compiler can take a call."""
+    for plan in (done.plan for done in outcome.rewrites):
+        unfused = [(site.softmax.owner, site.decline) for site in plan.left_alone]
+        unread = [(fusion.candidate.product.owner, fusion.unread_step) for fusion in plan.fusions]
+        for call, decline in [*unfused, *unread]:
+            if decline is not None and flex.is_beyond_inductor(call):
+                why, where = words.declined(decline)[0], code.location(call)
+                lowerings.warn_once(f"flex_attention at {where} takes quadratic memory: {why}")
 
 
 def _compile(
@@ -153,7 +166,7 @@ def _with_inductor(
     on_cpu = any(isinstance(x, Tensor) and x.device.type == "cpu" and x.ndim for x in examples)
     if on_cpu and not inductor.has_compiler():
         advice = "install g++ or clang++, or name a compiler in CXX"
-        lowerings.warn_once("cpu", f"running without Inductor, as no C++ compiler works: {advice}")
+        lowerings.warn_once(f"running without Inductor, as no C++ compiler works: {advice}")
         return eager_graphs.runnable(module)
     config = _inductor_config(
         module, outcome, settings, (merged, shared_inputs.places(merged, examples))
@@ -171,7 +184,11 @@ def _with_inductor(
 
 def _compiled(module: fx.GraphModule, examples: Sequence[Any], config: dict[str, Any]) -> Run:
     is_inference = inference_mode.replace_inference_mode(module)
-    with redrawn_dropout.never_recomputing(ops.snapshot), attention_patterns.switched_off():
+    with (
+        redrawn_dropout.never_recomputing(ops.snapshot),
+        attention_patterns.switched_off(),
+        donated_arguments.kept_from_regions(module),
+    ):
         run = inductor.compile_graph(module, examples, config)
     return torch.inference_mode()(lambda *args: run(*args)) if is_inference else run
 

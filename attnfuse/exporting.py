@@ -16,12 +16,14 @@ from torch.export import ExportedProgram
 from attnfuse import options
 from attnfuse.backend import transform
 from attnfuse.compat import dispatch, exported
+from attnfuse.compat.faults import flex_on_cpu
+from attnfuse.ir.primitives import Op
+from attnfuse.ir.traversal import find
 from attnfuse.kernels.cpu import compiler
 from attnfuse.kernels.lowering import Unavailable
+from attnfuse.passes.rewrite.graph import Rewrite
 from attnfuse.report import describe
-from attnfuse.runtime.apart import require_apart
-
-_BY_INDEX = ("index_", "scatter", "put")
+from attnfuse.runtime import exported_ops, ops
 
 
 def export(
@@ -30,28 +32,30 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    **settings: Any,
 ) -> ExportedProgram:
     """`torch.export.export`, with attention and cache writes fused.
 
-    A model that writes to a cache, or is exported under `no_grad`, is for inference: its results
-    are detached.
+    Under `no_grad` the program is for inference: its parameters are frozen, and a backward pass
+    through it raises an error.
     """
-    module = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes).module()
+    if settings.get("preserve_module_call_signature"):
+        raise ValueError("attnfuse: preserve_module_call_signature is not supported in an export")
+    with flex_on_cpu.exporting():
+        plain = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, **settings)
+    module, trains = plain.module(), torch.is_grad_enabled()
     exported.open_regions(module)
-    writes = _writes_to_state(module.graph)
-    is_inference = not torch.is_grad_enabled() or any(_is_cache_write(*write) for write in writes)
-    if is_inference and torch.is_grad_enabled() and model.training:
-        message = "the model writes to a cache, so its exported results have no gradient"
-        advice = "call eval() or export under no_grad if none is wanted"
-        warnings.warn(f"attnfuse: {message}: {advice}", RuntimeWarning, stacklevel=2)
-    written = _storages([target for _, target in writes])
-    exported.add_examples(module, set() if is_inference else _learnt(module))
+    written = _written_storages(module.graph)
+    exported.add_examples(module, set(_learnt(module)) if trains else set())
     with exported.editing(module):
         outcome = transform(module, options.parse(None, None))
         unfused = [site for site in describe.left_alone(outcome, {}) if site.is_attention]
-        if is_inference:  # the ops then have no backward, and a gradient must not just skip them
-            _detach_results(module.graph)
         is_rewritten = any(done.after is not done.before for done in outcome.rewrites)
+        for done in outcome.rewrites:
+            _follow_dtypes(done)
+            _copy_only_for_backward(done.after)
+        if is_rewritten and not trains:
+            _refuse_gradients(module)
         if written and is_rewritten and module.graph.find_nodes(op="placeholder"):
             _check_overlaps(module, written)
     if unfused:
@@ -59,7 +63,8 @@ def export(
         warnings.warn("\n".join(lines), RuntimeWarning, stacklevel=2)
     # Tracing again makes the signature, the metadata and the checks of sizes export's own.
     shapes = _for_each_argument(dynamic_shapes, model, args, kwargs or {})
-    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+    settings["strict"] = False
+    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **settings)
 
 
 def fill_cache(
@@ -111,25 +116,42 @@ def _for_each_argument(
     return (*call.args[: len(args)], *(by_name[name] for name in kwargs))
 
 
-def _writes_to_state(graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
-    """Each call that writes to an input or a buffer, and the tensor that it is given to write."""
-    state = _storages(_state(graph))
-    return [
-        (call, target)
+def _written_storages(graph: fx.Graph) -> set[int]:
+    """Of the inputs and buffers that some call writes to."""
+    targets = [
+        actual
         for call in graph.nodes
         if dispatch.is_operator(call.target)
         for _, actual, is_written in dispatch.arguments(call.target, call.args, call.kwargs)
-        for target in dispatch.tree_leaves(actual)
-        if is_written and not state.isdisjoint(_storages(target))
+        if is_written
     ]
+    return _storages(targets) & _storages(_state(graph))
 
 
-def _is_cache_write(call: fx.Node, target: fx.Node) -> bool:
-    """A cache is written in part. A running average or a count is written whole."""
-    name = dispatch.op_name(call.target)
-    is_view = dispatch.is_operator(target.target) and not dispatch.mutates(target.target)
-    is_into_a_view = name == "copy_" and (is_view or target.target is operator.getitem)
-    return _is_float(target) and (is_into_a_view or "::" in name or name.startswith(_BY_INDEX))
+def _follow_dtypes(done: Rewrite) -> None:
+    """A program names its result's dtype, where a product follows autocast and its operands."""
+    for fusion in done.plan.fusions:
+        sites = [(call.program, call.values) for call in fusion.calls]
+        read = [
+            values[site.operands.index(node.value)]
+            for site, values in sites
+            for node in find(Op.LOAD, site.value)
+            if node.value.dtype == fusion.root.dtype
+        ]
+        if fusion.is_ours and read:
+            result, like = done.node_of[fusion.root], done.node_of[read[0]]
+            with done.after.inserting_after(result):
+                cast = done.after.call_function(exported_ops.like_a_product, (result, like))
+            cast.meta = dict(result.meta)
+            result.replace_all_uses_with(cast, lambda user: user is not cast)  # noqa: B023
+
+
+def _copy_only_for_backward(graph: fx.Graph) -> None:
+    """A program that can train may be called under `no_grad`, and must not then copy its cache."""
+    for node in graph.find_nodes(op="call_function", target=ops.snapshot):
+        source = node.all_input_nodes[0]
+        if source.op in ("placeholder", "get_attr"):
+            node.target = exported_ops.snapshot_for_backward
 
 
 def _check_overlaps(module: fx.GraphModule, written: set[int]) -> None:
@@ -141,7 +163,7 @@ def _check_overlaps(module: fx.GraphModule, written: set[int]) -> None:
     with graph.inserting_before(graph.find_nodes(op="placeholder")[-1].next):
         tensors = [node if node.op == "placeholder" else graph.node_copy(node) for node in nodes]
         names = " ".join(str(node.target) for node in nodes)
-        passed = graph.call_function(require_apart, (tensors, groups, names))
+        passed = graph.call_function(exported_ops.require_apart, (tensors, groups, names))
         # The op raises by itself. The assertion keeps it from being removed as unused.
         graph.call_function(dispatch.assert_on_device, (passed, "attnfuse: inputs overlap"))
 
@@ -153,9 +175,9 @@ def _is_float(node: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _learnt(module: fx.GraphModule) -> set[fx.Node]:
+def _learnt(module: fx.GraphModule) -> list[fx.Node]:
     """Nothing guards an exported program, so any input or parameter may come to need a gradient."""
-    return {n for n in _state(module.graph) if n.op == "placeholder" or _is_parameter(module, n)}
+    return [n for n in _state(module.graph) if n.op == "placeholder" or _is_parameter(module, n)]
 
 
 def _is_parameter(module: fx.GraphModule, node: fx.Node) -> bool:
@@ -163,10 +185,16 @@ def _is_parameter(module: fx.GraphModule, node: fx.Node) -> bool:
     return is_attribute and isinstance(operator.attrgetter(str(node.target))(module), nn.Parameter)
 
 
-def _detach_results(graph: fx.Graph) -> None:
-    output = graph.output_node()
+def _refuse_gradients(module: fx.GraphModule) -> None:
+    """The ops then have no backward, and a gradient must not just pass them by."""
+    graph, frozen = module.graph, dict[int, nn.Parameter]()
+    for name, weight in list(module.named_parameters(remove_duplicate=False)):
+        owner, _, leaf = name.rpartition(".")
+        same = frozen.setdefault(id(weight), nn.Parameter(weight.detach(), requires_grad=False))
+        setattr(module.get_submodule(owner), leaf, same)
+    output, sources = graph.output_node(), list(filter(_is_float, _learnt(module)))
     with graph.inserting_before(output):
         for result in filter(_is_float, output.all_input_nodes):
-            output.replace_input_with(
-                result, graph.call_function(torch.ops.aten.detach.default, (result,))
-            )
+            if result.op not in ("placeholder", "get_attr"):
+                guarded = graph.call_function(exported_ops.no_gradient, (result, sources))
+                output.replace_input_with(result, guarded)

@@ -1,5 +1,6 @@
 """Ways to see what compiled code really did."""
 
+import re
 from collections import Counter
 from contextlib import contextmanager
 
@@ -24,7 +25,7 @@ def _inside_an_op(event):
 
 
 def fused(names):
-    return sum(n for name, n in names.items() if name.startswith("attnfuse::attention"))
+    return sum(n for name, n in names.items() if re.match("attnfuse::.*attention", name))
 
 
 def largest_allocation(call):

@@ -11,13 +11,16 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.export import Dim
+from torch.nn.attention.flex_attention import flex_attention
 
 import attnfuse
 from attnfuse import exporting
 from attnfuse.errors import ProgramError
 from attnfuse.ir import text
 from tests import probes
+from tests.compare import assert_same, assert_same_gradients, gradients, tensors
 
 LENGTH = Dim("length", max=200)
 SHAPES = {"x": {1: LENGTH}, "positions": {0: LENGTH}}
@@ -90,7 +93,8 @@ def reference(monkeypatch):
 @pytest.mark.parametrize("kind", [Cached, InRegions])
 def test_attention_and_writes_are_fused_at_any_length(reference, kind):
     model = kind().eval()
-    program = exported(model)
+    with torch.no_grad():
+        program = exported(model)
     assert own_ops(program)["attention"] == 1 and own_ops(program)["kv_update"] >= 1
     assert program.state_dict.keys() == model.state_dict().keys()
     module = program.module()
@@ -157,9 +161,135 @@ def test_a_running_average_does_not_cost_the_gradients(reference):
     torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (module, model)))
 
 
-def test_a_cache_in_a_model_that_trains_warns():
-    with pytest.warns(RuntimeWarning, match="no gradient"):
-        exported(Cached())
+def test_gradients_pass_through_a_cache(reference):
+    model, (x, positions) = Cached().eval(), inputs(20)
+    program = exported(model)
+    assert own_ops(program)["attention_with_stats"] == 1
+    found, expected = (
+        torch.autograd.grad(m(x.requires_grad_(), positions=positions).square().sum(), x)
+        for m in (program.module(), model)
+    )
+    torch.testing.assert_close(found, expected)
+    with torch.no_grad(), probes.ops_run() as names:
+        program.module()(x, positions=positions)
+    assert probes.fused(names) == names["attnfuse::snapshot"] == 1  # of the result, not the cache
+
+
+def test_a_queue_does_not_cost_the_gradients(reference):
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("queue", torch.zeros(8, 16))
+
+        def forward(self, x):
+            out = attend(x, x, x)
+            self.queue[:2] = out.detach().mean((1, 2))
+            return out
+
+    model, x = Remembering().eval(), torch.randn(2, 3, 20, 16, requires_grad=True)
+    module = attnfuse.export(Remembering().eval(), (x,)).module()
+    torch.testing.assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (module, model)))
+    torch.testing.assert_close(module.queue, model.queue)
+
+
+@pytest.mark.parametrize("kind", [Causal, Cached])
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_program_for_inference_refuses_a_backward_pass(reference, kind, backend):
+    model, (x, positions) = kind(), inputs(20)
+    with torch.no_grad():
+        module = exported(model).module()
+    assert not any(weight.requires_grad for weight in module.parameters())
+    run = module if backend is None else torch.compile(module, backend=backend)
+    (out,) = tensors(run(x.requires_grad_(), positions=positions))
+    torch.testing.assert_close(out, *tensors(model(x, positions)))
+    with pytest.raises(RuntimeError, match="exported under no_grad"):
+        (out.sum() + x.sum()).backward()
+
+
+def test_an_export_leaves_the_models_own_parameters_learnt():
+    model = Causal()
+    with torch.no_grad():
+        attnfuse.export(model, inputs(9))
+    assert all(weight.requires_grad for weight in model.parameters())
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_tangent_is_refused(reference, trains):
+    with torch.set_grad_enabled(trains):
+        module = exported(Causal()).module()
+    x, positions = inputs(20)
+    with torch.no_grad(), pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: module(x, positions=positions), (x,), (x,))
+    with torch.no_grad(), forward_ad.dual_level():
+        module(x, positions=positions)
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            module(forward_ad.make_dual(x, x), positions=positions)
+
+
+class Projected(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(16, 16)
+
+    def forward(self, q, k, v):
+        return attend(self.project(q), k, v)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("way", ["autocast", "cast"])
+def test_it_follows_autocast_and_a_cast_of_the_model(way, trains):
+    model, args = Projected(), torch.randn(3, 2, 3, 40, 16).unbind()
+    with torch.set_grad_enabled(trains):
+        module = attnfuse.export(copy.deepcopy(model), args).module()
+    if way == "cast":
+        model, module, args = model.bfloat16(), module.bfloat16(), [x.bfloat16() for x in args]
+    with torch.autocast("cpu", enabled=way == "autocast"), probes.ops_run() as names:
+        found, expected = module(*args), model(*args)
+    assert_same(found, expected)
+    assert probes.fused(names) == 1
+    if trains:
+        both = zip((found, expected), (module, model))
+        found, expected = (gradients(out, [m.project.weight]) for out, m in both)
+        assert_same_gradients(found, expected, torch.bfloat16)
+
+
+@torch.no_grad()
+def test_a_program_in_half_precision_is_not_passed_off_as_a_wider_one(reference):
+    args = torch.randn(3, 2, 3, 40, 16)
+    module = attnfuse.export(Projected().bfloat16(), args.bfloat16().unbind()).module()
+    with pytest.raises(ValueError, match=r"export it again for torch\.float32"):
+        module.float()(*args)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_it_takes_the_keywords_of_torch_export(reference, strict):
+    model, args = Projected(), tuple(torch.randn(2, 3, 40, 16) for _ in "qkv")
+    program = attnfuse.export(model, args, strict=strict)
+    assert own_ops(program)["attention_with_stats"] == 1
+    assert_same(program.module()(*args), model(*args))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_flex_attention_is_exported_with_its_gradients(reference, strict):
+    class Flex(Projected):
+        def forward(self, q, k, v):
+            return flex_attention(self.project(q), k, v)
+
+    model, args = Flex(), tuple(torch.randn(2, 3, 40, 16) for _ in "qkv")
+    module = attnfuse.export(model, args, strict=strict).module()
+    found, expected = module(*args), Projected.forward(model, *args)
+    assert_same(found, expected)
+    assert_same_gradients(*(gradients(out, [model.project.weight]) for out in (found, expected)))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("size", [16, 512])
+def test_the_choice_of_a_kernel_does_not_cap_the_length(preference, size):
+    shapes = {name: {2: Dim.AUTO} for name in "qkv"}
+    args = {name: torch.randn(1, 1, 9, size) for name in "qkv"}
+    module = attnfuse.export(Keywords(), (), args, dynamic_shapes=shapes).module()
+    q, k, v = torch.randn(3, 1, 1, 300, size) / 4
+    assert_same(module(q=q, k=k, v=v), attend(q, k, v))
 
 
 def test_inputs_that_come_to_overlap_are_refused(reference):
@@ -173,7 +303,8 @@ def test_inputs_that_come_to_overlap_are_refused(reference):
         *torch.randn(2, 1, 2, 9, 16),
         torch.tensor([3]),
     )
-    module = attnfuse.export(Step().eval(), (q, keys.clone(), values.clone(), place)).module()
+    with torch.no_grad():
+        module = attnfuse.export(Step(), (q, keys.clone(), values.clone(), place)).module()
     torch.testing.assert_close(module(q, keys, values, place), attend(q, keys, values))
     with pytest.raises(ValueError, match="keys and values overlap"):
         module(q, keys, keys, place)

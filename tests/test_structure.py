@@ -38,7 +38,7 @@ MAY_IMPORT = {
     "report": RUNTIME | {"passes"},
     "backend": RUNTIME | {"passes", "report", "options"},
     "explaining": RUNTIME | {"passes", "report", "options", "backend"},
-    "exporting": RUNTIME | {"report", "options", "backend"},
+    "exporting": RUNTIME | {"passes", "report", "options", "backend"},
     "cli": {"hf"},
     "": {"errors", "explaining", "exporting", "report"},
 }

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo import mark_static as mark_static
+from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
 
@@ -35,6 +36,14 @@ def enters_forward_mode(node: fx.Node) -> bool:
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents, of which Dynamo's examples show nothing."""
     return forward_ad._current_level >= 0
+
+
+def may_have_tangents(tensors: Sequence[Tensor]) -> bool:
+    """For an op's implementation, where `torch.func.jvp` has already taken its tangents off."""
+    if eager_transforms.JVP_NESTING > 0:
+        return True
+    with autograd_inside_an_op():
+        return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 def version(tensor: Tensor) -> int | None:

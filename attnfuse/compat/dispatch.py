@@ -25,6 +25,7 @@ safe_softmax = torch.ops.aten._safe_softmax.default  # an empty row gives zeros
 indexing_under_vmap = TransformGetItemToIndex
 assert_on_device = torch._assert_async
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -77,6 +78,11 @@ def changes_view_in_place(target: Any) -> bool:
     return any(torch.Tag.inplace_view in getattr(packet, one).tags for one in overloads)
 
 
+def follows_autocast(target: Any, device: str) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return device in AUTOCAST_DEVICES and has_kernel(target.name(), f"Autocast{device.upper()}")
+
+
 def is_composite(target: Any) -> bool:
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return target.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
@@ -88,7 +94,7 @@ def is_composite(target: Any) -> bool:
 def fake_execution(fake_mode: Any) -> Iterator[None]:
     """Run operators on fake tensors as Dynamo did, leaving autocast's state as it was found."""
     with ExitStack() as stack:
-        for device in ("cpu", "cuda"):
+        for device in AUTOCAST_DEVICES:
             enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
             stack.callback(torch.set_autocast_enabled, device, enabled)
             stack.callback(torch.set_autocast_dtype, device, dtype)

@@ -18,9 +18,11 @@ RESTARTS = (RestartAnalysis,)  # requests to Dynamo, which no handler may swallo
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 AUTOCAST_SWITCHES = (
-    torch.amp.autocast_mode._enter_autocast,
-    torch.amp.autocast_mode._exit_autocast,
+    ENTER_AUTOCAST,
+    EXIT_AUTOCAST,
     torch.set_autocast_enabled,
     torch.set_autocast_dtype,
 )

@@ -44,6 +44,12 @@ def has_compiler() -> bool:
     return True
 
 
+def has_flex_for_this_cpu() -> bool:
+    from torch._inductor.kernel.flex.flex_cpu import check_cpu_supported
+
+    return bool(check_cpu_supported())
+
+
 def compile_graph(module: fx.GraphModule, inputs: Any, config: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -63,6 +63,17 @@ def floor_divide(size: Any, divisor: Any) -> Any:
     from torch.utils._sympy.functions import FloorDiv
 
     return FloorDiv(sympy.sympify(size), sympy.sympify(divisor))
+
+
+def bounds(size: Any, lengths: Iterable[Any], longest: int) -> tuple[float, float]:
+    """Of a size, if each symbol of `lengths` is at most `longest`, and the others are unknown."""
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+    modest = {symbol for length in lengths for symbol in sympy.sympify(length).free_symbols}
+    if not size.free_symbols <= modest:
+        return -math.inf, math.inf
+    found = bound_sympy(size, dict.fromkeys(modest, ValueRanges(1, longest)))
+    return float(found.lower), float(found.upper)
 
 
 def fixed_by_guards(shape_env: Any) -> dict[sympy.Expr, sympy.Expr]:

@@ -89,13 +89,16 @@ _ARITHMETIC = {
 _SIZE_OPS = frozenset(_ARITHMETIC) | {Op.CONST, Op.PARAM}
 
 
-def intervals(roots: Sequence[Expr], ints: Sequence[int] | None = None) -> dict[Expr, Interval]:
+def intervals(
+    roots: Sequence[Expr], ints: Sequence[int | Interval] | None = None
+) -> dict[Expr, Interval]:
     """Inclusive bounds of every node. Without `ints`, a parameter may be anything."""
     known: dict[Expr, Interval] = {}
     for node in _in_order(*roots):
         low, high = _ANYTHING
         if node.op == Op.PARAM and ints is not None:
-            low = high = ints[node.value]
+            given = ints[node.value]
+            low, high = given if isinstance(given, tuple) else (given, given)
         elif node.kind == "int":
             low, high = _interval(node, [known[arg] for arg in node.args])
         # Past 64 bits a kernel wraps round, so nothing is known.

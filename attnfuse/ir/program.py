@@ -124,6 +124,17 @@ class Site(Program):
     invariant: bool = False
     # Without it there is no sink or NaN to clear, and the stats are 0 and the scores' sum.
     softmax: bool = True
+    # Another pass computes the same scores, perhaps with queries and keys exchanged, and must get
+    # the same bits. A kernel then takes each step as written, whatever the sizes.
+    same_bits: bool = False
+    # The result is left in float32 for the caller to round, so that backward has all its digits.
+    unrounded: bool = False
+    # What a masked key or value holds never shows, even NaN: see `runtime/masked_contents.py`.
+    ignores_masked: bool = False
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return torch.float32 if self.unrounded else self.dtype
 
     @cached_property
     def products(self) -> tuple[Expr, ...]:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from attnfuse.compat.autograd import autograd_inside_an_op
 from attnfuse.compat.dispatch import assert_on_device, writing_to
 from attnfuse.ir.evaluate import Evaluator
-from attnfuse.ir.expr import TRUE, Expr, Operand, apply
+from attnfuse.ir.expr import TRUE, Expr, Operand, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import (
     KEY_TILE,
@@ -25,10 +26,9 @@ from attnfuse.ir.program import (
     flat_index,
 )
 from attnfuse.ir.transforms.checks import checks, index_error
-from attnfuse.ir.traversal import find
+from attnfuse.ir.traversal import find, substitute, walk
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import (
-    DOMINANT_WEIGHT,
     AttentionKernel,
     GradientKernel,
     SummaryKernel,
@@ -56,6 +56,8 @@ def attention(site: Site, geometry: Geometry) -> AttentionKernel:
 
 
 def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> GradientKernel:
+    site = _without_masked_slopes(site) if site.ignores_masked else site
+
     def run(
         tensors: Tensors,
         summary: Tensor | None,
@@ -70,7 +72,9 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
             leaves = [operands[o].detach().float().requires_grad_() for o in wanted]
             fixed = {o: tensor.detach() for o, tensor in operands.items()}
             for at in _pieces(site, geometry, fixed | dict(zip(wanted, leaves))):
-                top, total, shift, rest = (_read(t, site.stats, at) for t in (*stats, *delta))
+                top, total, shift, rest, noise = (
+                    _read(t, site.stats, at) for t in (*stats, *delta)
+                )
                 live = total > 0
 
                 def probability(score: Tensor) -> Tensor:
@@ -80,11 +84,11 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
                 d_weights = at.contract(site.feature, _read(d_out, site.out, at), at(site.value))
                 p, weight = _scores(site, at), at(site.weight)
                 p = probability(p) if site.softmax else p
-                dominates = (total == 1) & (p > 0.5) & (weight.abs() >= DOMINANT_WEIGHT)
-                dominates &= site.softmax
-                weighed = torch.where(dominates, p.detach(), p) * weight * d_weights
+                cancels = (total == 1) & ((weight * d_weights - (shift - rest)).abs() <= noise)
+                cancels &= site.softmax
+                weighed = torch.where(cancels, p.detach(), p) * weight * d_weights
                 # Its gradient at fixed stats is p * (weight * dp - delta) for each score.
-                loss = (weighed - p * torch.where(dominates, rest, shift)).sum()
+                loss = (weighed - p * torch.where(cancels, rest, shift)).sum()
                 if site.sink is not None:
                     loss = loss - (probability(at(site.sink)) * shift).sum()
                 if loss.requires_grad:
@@ -93,6 +97,15 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
                         result += gradient
 
     return with_deltas(site, wanted, run)
+
+
+def _without_masked_slopes(site: Site) -> Site:
+    """Autograd would multiply a masked score's cotangent of zero by slopes that may be infinite."""
+    is_masked = apply(Op.EQ, site.score, -math.inf)
+    nodes = walk(site.score, stop=lambda node: node.op in (Op.DOT, Op.LOAD))
+    leaves = [node for node in nodes if node.op in (Op.DOT, Op.LOAD) and node.kind == "float"]
+    gated = {leaf: where(is_masked, apply(Op.DETACH, leaf), leaf) for leaf in leaves}
+    return replace(site, score=substitute(site.score, gated))
 
 
 def summary(program: Summary, geometry: Geometry) -> SummaryKernel:
@@ -167,6 +180,13 @@ def _row_windows(
         yield {rows[0]: (start, min(step, count - start))}
 
 
+class _SameBitsEvaluator(Evaluator):
+    """The order of PyTorch's sums depends on the shapes. In float64 that does not show."""
+
+    def contract(self, along: Expr, left: Tensor, right: Tensor) -> Tensor:
+        return super().contract(along, left.double(), right.double()).float()
+
+
 def _pieces(
     site: Site, geometry: Geometry, operands: Mapping[Operand, Tensor]
 ) -> Iterator[Evaluator]:
@@ -174,7 +194,8 @@ def _pieces(
     axes = tuple(dict.fromkeys((*scored, site.feature, *(p.args[0] for p in site.products))))
 
     def evaluator(windows: dict[Expr, tuple[int, int]]) -> Evaluator:
-        return Evaluator(axes, operands, geometry.ints, geometry.device, windows)
+        kind = _SameBitsEvaluator if site.same_bits else Evaluator
+        return kind(axes, operands, geometry.ints, geometry.device, windows)
 
     def count(axis: Expr, expr: Expr | None, windows: dict[Expr, tuple[int, int]]) -> int:
         size = geometry.size(axis)

@@ -44,7 +44,7 @@ class Reason(enum.Enum):
     FRACTIONS = "it is a range of fractions"
     LITERALS = "it is a table of literals"
     POWER = "it raises an integer to a general power"
-    ZERO_DIVISOR = "an integer divisor may be zero"
+    ZERO_DIVISOR = "an integer divisor is zero"
     FLOAT_REMAINDER = "it takes a floating-point remainder"
     FLOAT_QUOTIENT = "it rounds a floating-point quotient"
     BITS = "it does arithmetic on bits"
@@ -95,6 +95,7 @@ class Reason(enum.Enum):
         "`{}` turns on which score is exactly the maximum, and a kernel may round it otherwise",
         "leave a margin, as in `scores >= top - 1e-3`",
     )
+    FLEX_STEP = "a kernel cannot take the step `{}` of its `score_mod` or `mask_mod`"
     MORE_WORK = "a kernel would take {:.1f} times the work, as when it computes scores again"
 
     # Cache writes

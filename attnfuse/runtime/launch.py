@@ -14,11 +14,12 @@ from attnfuse.errors import ProgramError
 from attnfuse.ir import text
 from attnfuse.ir.expr import Operand
 from attnfuse.ir.program import Program, Site, Summary, Update
+from attnfuse.ir.transforms.dtypes import for_dtypes
 from attnfuse.ir.transforms.scales import unscaled
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry, bind, contiguous
 from attnfuse.kernels.lowering import Lowering, Seeds, Unavailable
-from attnfuse.runtime import first_call, lowerings
+from attnfuse.runtime import first_call, lowerings, masked_contents
 from attnfuse.runtime.memo import Memo
 from attnfuse.runtime.narrowing import narrowing
 
@@ -66,7 +67,7 @@ def attention(
     if out is None:
         out = plan.allocate()
     else:
-        _require(out, "out", plan.shape, site.dtype, device)
+        _require(out, "out", plan.shape, site.result_dtype, device)
     stats = None
     if site.stats is not None:
         stats = torch.empty([2, *site.stats.sizes(ints)], dtype=torch.float32, device=device)
@@ -119,9 +120,10 @@ def gradients(
     plan = _plan(Site, source, tensors, ints, kernel, _Backward(tuple(wanted), deterministic))
     site, device = plan.program, plan.geometry.device
     d_sum = None if d_sum is None else d_sum.contiguous()
+    d_out = d_out.to(site.dtype) if site.unrounded else d_out  # exact: it comes through a cast
     seeds = Seeds(out.contiguous(), stats.contiguous(), d_out.contiguous(), d_sum)
     rows = site.stats.sizes(ints)
-    _require(seeds.out, "the result", plan.shape, site.dtype, device)
+    _require(seeds.out, "the result", plan.shape, site.result_dtype, device)
     _require(seeds.d_out, "the result's gradient", plan.shape, site.dtype, device)
     _require(seeds.stats, "the stats", [2, *rows], torch.float32, device)
     if d_sum is not None:
@@ -159,7 +161,7 @@ def _plan(
     key = (kind, source, kernel, backward, *ints, *layouts)
     plan = _plans.get(key)
     if plan is None:
-        program = parse(source, kind)
+        program = for_dtypes(parse(source, kind), [t.dtype for t in tensors])
         plan = _plans.keep(key, prepare(program, bind(program, tensors, ints), kernel, backward))
     return plan
 
@@ -177,10 +179,13 @@ def prepare(
         shape = program.shape(ints)
     make = partial(_checked_kernel, program, geometry, backward)
     deterministic = backward is not None and backward.deterministic
-    name, run = lowerings.prepare(lowerings.choose(geometry.device, kernel), make, deterministic)
-    if isinstance(program, Site) and name != "reference":
+    name, run = lowerings.prepare(program, geometry.device, kernel, make, deterministic)
+    if isinstance(program, Site):
         another = partial(_kernel, backward=backward, lowering=lowerings.lowering(name))
-        run = narrowing(program, geometry, run, another)
+        run = run if name == "reference" else narrowing(program, geometry, run, another)
+        if program.ignores_masked:
+            ignoring = masked_contents.forward if backward is None else masked_contents.backward
+            run = ignoring(program, run, partial(another, geometry=geometry))
     allocate = _allocator(program, tuple(shape), geometry.device)
     return Prepared(program, geometry, name, run, shape, allocate, summary_shape)
 
@@ -221,7 +226,7 @@ def _kernel(
 def _allocator(
     program: Program, shape: tuple[int, ...], device: torch.device
 ) -> Callable[[], Tensor]:
-    dtype = program.dtype if isinstance(program, Site) else torch.uint8
+    dtype = program.result_dtype if isinstance(program, Site) else torch.uint8
     if isinstance(program, Site) and program.query_count is not None:
         # Rows that belong to no sequence are not written.
         return partial(torch.zeros, shape, dtype=dtype, device=device)

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from attnfuse.compat.dispatch import arguments
+from attnfuse.compat.autograd import in_forward_mode, may_have_tangents
+from attnfuse.compat.dispatch import arguments, tensors_in
 from attnfuse.compat.inductor import add_direct_call, teach_inductor
 
 library = torch.library.Library("attnfuse", "FRAGMENT")
@@ -22,7 +23,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags
     name = schema.partition("(")[0]
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *tags))
     op = getattr(torch.ops.attnfuse, name).default
-    library.impl(name, _moving_versions(op, run), "CompositeExplicitAutograd")
+    library.impl(name, _below_autograd(op, run), "CompositeExplicitAutograd")
     if "=" not in schema:  # the dispatcher fills in defaults
         add_direct_call(op, run)
 
@@ -34,17 +35,29 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags
     return op
 
 
-def _moving_versions(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
-    """Autograd learns of a write by the tensor's version, which a kernel does not touch."""
+def define_composite(schema: str, run: Callable[..., Any]) -> Any:
+    """An op that an export keeps whole, and that autograd and the compilers see through."""
+    name = schema.partition("(")[0]
+    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, run, "CompositeImplicitAutograd")
+    return getattr(torch.ops.attnfuse, name).default
+
+
+def _below_autograd(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Autograd would drop a tangent in silence. And it learns of a write by the tensor's version,
+    which a kernel does not touch."""
     written = [n for n, (_, _, writes) in enumerate(arguments(op, (), {})) if writes]
 
-    def write(*args: Any) -> Any:
+    def call(*args: Any) -> Any:
+        if in_forward_mode() and may_have_tangents(tensors_in(args)):
+            raise NotImplementedError(f"attnfuse: {op} has no forward-mode derivative")
         result = run(*args)
-        for target in (args[n] for n in written if n < len(args) and args[n] is not None):
-            torch.autograd.graph.increment_version(target)
+        for n in written:
+            if n < len(args) and args[n] is not None:
+                torch.autograd.graph.increment_version(args[n])
         return result
 
-    return write if written else run
+    return call
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Which lowering runs a program, and what happens when it cannot."""
 
 import functools
+import hashlib
 import importlib
 import os
 import warnings
@@ -10,6 +11,8 @@ from typing import Any, cast
 import torch
 
 from attnfuse.compat import cuda_graphs
+from attnfuse.ir import text
+from attnfuse.ir.program import Program, Site, Summary, Update
 from attnfuse.kernels.cpu import compiler, isa
 from attnfuse.kernels.lowering import Lowering, Unavailable
 
@@ -72,14 +75,20 @@ def lowering(name: str) -> Lowering:
         raise Unavailable(f"{error.name} is not installed: `pip install {error.name}`") from error
 
 
-def prepare(name: str, make: Callable[[Lowering], Any], deterministic: bool) -> tuple[str, Any]:
+def prepare(
+    program: Program,
+    device: torch.device,
+    wanted: str | None,
+    make: Callable[[Lowering], Any],
+    deterministic: bool,
+) -> tuple[str, Any]:
     """The lowering that is taken, and its kernel. The reference stands in for one that cannot be
     built, which may show only at its launch. A kernel has written nothing by then."""
-
+    name = choose(device, wanted)
     kernel: Any
 
-    def instead(error: Unavailable) -> Any:
-        warn_once(name, f"running unfused, on the PyTorch reference, because {error}")
+    def instead(why: object) -> Any:
+        warn_of_fallback(program, "on the PyTorch reference", why)
         return make(lowering("reference"))
 
     def run(*args: Any) -> Any:
@@ -90,17 +99,25 @@ def prepare(name: str, make: Callable[[Lowering], Any], deterministic: bool) -> 
             kernel = instead(error)
             return kernel(*args)
 
+    if name == "reference" and wanted is None:
+        return name, instead(f"there are no kernels for {device.type} tensors")
     try:
         kernel = make(lowering(name))
     except Unavailable as error:
         return "reference", instead(error)
     if deterministic and getattr(kernel, "uses_atomics", False):
-        return "reference", make(lowering("reference"))
+        return "reference", instead("this backward needs atomics, which are not deterministic")
     return name, run if name == "triton" else kernel  # only Triton compiles at a launch
 
 
-def warn_once(name: str, message: str) -> None:
-    """One warning for each lowering that cannot run."""
-    if name not in _warned:
-        _warned.add(name)
+def warn_of_fallback(program: Program, how: str, why: object) -> None:
+    """Once for each program and cause. Python shows equal texts only once, so it names its own."""
+    what = {Site: "attention", Summary: "mask summary", Update: "cache write"}[type(program)]
+    name = hashlib.sha256(text.dumps(program).encode()).hexdigest()[:8]
+    warn_once(f"running unfused, {how}, because {why} ({what} {name})")
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
         warnings.warn(f"attnfuse: {message}", RuntimeWarning, stacklevel=3)

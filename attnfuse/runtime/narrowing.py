@@ -45,7 +45,8 @@ def narrowing(
     work = rows * math.prod(map(geometry.size, (*site.batch, site.key)))
     work *= sum(map(geometry.size, features))
     least = LEAST_WORK[device.type] * (torch.get_num_threads() if device.type == "cpu" else 1)
-    found = bounds(site) if work > least else None
+    # The other rows are taken one by one, so the longest is the one to cut into tiles.
+    found = bounds(site, max(site.rows, key=geometry.size)) if work > least else None
     if found is None or work * _share_in_range(site, geometry) < least:
         return plain
     return _Narrowing(site, found, geometry, plain, make)
@@ -101,7 +102,8 @@ class _Narrowing:
         is_gpu = geometry.device.type == "cuda"
         if self._verdict is not None or (is_gpu and torch.cuda.is_current_stream_capturing()):
             return bool(self._verdict)
-        axes = (*site.batch, SAMPLED_ROW, *site.rows[1:], SAMPLED_KEY)
+        others = (row for row in site.rows if row is not self._bounds.query)
+        axes = (*site.batch, SAMPLED_ROW, *others, SAMPLED_KEY)
         scores = Evaluator(axes, operands, geometry.ints, geometry.device)(self._bounds.samples)
         sunk = (scores < scores.amax(-1, keepdim=True) - MARGIN) & (
             scores > visibility(site).ceiling
@@ -139,7 +141,7 @@ def key_ranges(
     seeds: Tensors = (),
 ) -> Tensor:
     """The tensor RANGES. No key is left out where a value or a seed is not finite."""
-    query, key = site.rows[0], site.key
+    query, key = found.query, site.key
     features = dict.fromkeys([site.feature, *(product.args[0] for product in site.products)])
     axes = (*site.batch, *site.rows, key, WITNESS, *features)
     at, on_tiles, on_rows = (

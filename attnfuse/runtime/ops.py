@@ -32,7 +32,7 @@ def _fake_attention(
     program: str, tensors: list[Tensor], ints: list[int], summary: Tensor | None
 ) -> Tensor:
     site = launch.parse(program, Site)
-    return tensors[0].new_empty(site.out.sizes(ints), dtype=site.dtype)
+    return tensors[0].new_empty(site.out.sizes(ints), dtype=site.result_dtype)
 
 
 def _with_stats(

@@ -37,7 +37,8 @@ def defeats_inductor_alone(source):
     return False
 
 
-def check_programs(kernel, backend, budget, monkeypatch):
+def check_programs(kernel, backend, budget, monkeypatch, least=0.9):
+    """Our kernels must run at least the share `least` of the programs that may be fused."""
     monkeypatch.setenv("ATTNFUSE_KERNEL", kernel)
     launches, attention, legal = [], launch.attention, Counter()
     monkeypatch.setattr(launch, "attention", lambda *a: launches.append(1) or attention(*a))
@@ -60,12 +61,18 @@ def check_programs(kernel, backend, budget, monkeypatch):
             legal[bool(launches)] += 1
 
     check()
-    assert legal[True] >= 0.9 * legal.total() > 0
+    assert legal[True] >= least * legal.total() > 0
 
 
 @batches(long=40)
 def test_on_the_reference(batch, monkeypatch):
     check_programs("reference", "attnfuse_eager", examples(100, 250), monkeypatch)
+
+
+@batches(long=10)
+def test_where_pytorchs_kernel_is_preferred(batch, monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_PREFER", "pytorch")
+    check_programs("reference", "attnfuse_eager", examples(40, 250), monkeypatch, least=0.4)
 
 
 @batches(long=20)

@@ -33,5 +33,11 @@ def test_on_the_reference(batch, monkeypatch):
 
 
 @batches(long=10)
+def test_where_pytorchs_kernel_is_preferred(batch, monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_PREFER", "pytorch")
+    check_scenarios("reference", "attnfuse_eager", examples(40, 150), monkeypatch)
+
+
+@batches(long=10)
 def test_on_the_cpu_kernels_with_inductor(batch, monkeypatch):
     check_scenarios("cpu", "attnfuse", examples(8, 30), monkeypatch)

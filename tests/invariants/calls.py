@@ -27,8 +27,7 @@ def hidden(length=10):
 def _observed(function, make, then):
     torch.manual_seed(1)
     args = make()
-    with ops_run() as names:
-        out = function(*args)
+    out = function(*args)
     flags = out.stride(), out.dtype, out.requires_grad
     numbers = [out.detach().clone(), *(x.detach().clone() for x in args)]
     then(out, *args)
@@ -36,7 +35,7 @@ def _observed(function, make, then):
         leaves = [x for x in args if x.requires_grad]
         upstream = torch.arange(out.numel()).view(out.shape).cos().to(out.dtype)
         numbers += torch.autograd.grad(out, leaves, upstream, materialize_grads=True)
-    return flags, numbers, fused(names)
+    return flags, numbers
 
 
 def sites_if_equal(function, *makers, then=lambda *_: None, backend="attnfuse_eager", **settings):
@@ -45,11 +44,16 @@ def sites_if_equal(function, *makers, then=lambda *_: None, backend="attnfuse_ea
     compiled = torch.compile(function, backend=backend, **settings)
     for make in makers:
         torch.manual_seed(1)
-        compiled(*make())  # so that the profiler does not see it compile
-        flags, numbers, _ = _observed(function, make, then)
-        our_flags, our_numbers, sites = _observed(compiled, make, then)
+        compiled(*make())  # the call that is compared is then a warm one, as most of a user's are
+        flags, numbers = _observed(function, make, then)
+        our_flags, our_numbers = _observed(compiled, make, then)
         assert our_flags == flags
         for ours, theirs in zip(our_numbers, numbers, strict=True):
             bound = 2e-4 * max(theirs.double().abs().nan_to_num(posinf=0).max(), 1)
             torch.testing.assert_close(ours, theirs, rtol=0, atol=bound)
-    return sites
+    # The profiler makes a graph go through the dispatcher, which a user's call does not.
+    torch.manual_seed(1)
+    args = makers[-1]()
+    with ops_run() as names:
+        compiled(*args)
+    return fused(names)

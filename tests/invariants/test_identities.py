@@ -55,7 +55,7 @@ def test_nan_that_a_factor_makes_is_cleared():
         weights = (q @ k.mT).softmax(-1) * edges / edges.sum(-1, keepdim=True)
         return weights.nan_to_num() @ v
 
-    sites_if_equal(function, lonely)
+    assert sites_if_equal(function, lonely) == 2  # one finds the rows that are NaN
 
 
 def test_an_infinite_factor_stays_under_its_mask():
@@ -71,7 +71,7 @@ def test_a_shift_that_differs_by_key_is_no_statistic():
         scores = q @ k.mT
         return (scores - (scores.logsumexp(-1, keepdim=True) + prior)).exp() @ v
 
-    sites_if_equal(function, lambda: (*qkv(), torch.randn(10)))
+    assert sites_if_equal(function, lambda: (*qkv(), torch.randn(10))) == 2
 
 
 def test_a_scale_that_keeps_a_product_in_range_stays_where_it_is():
@@ -79,6 +79,36 @@ def test_a_scale_that_keeps_a_product_in_range_stays_where_it_is():
         return attend(*(x * 1e-20 for x in vast))
 
     assert sites_if_equal(function, lambda: [x * 1e20 for x in qkv()]) == 1
+
+
+def test_a_scale_in_a_tensor_may_keep_a_product_in_range_too():
+    def function(q, k, v, scale):
+        return attend(q * scale, k * scale, v)
+
+    def make():
+        q, k, v = qkv()
+        return q * 1e20, k * 1e20, v, torch.tensor(1e-20)
+
+    assert sites_if_equal(function, make) == 1
+
+
+def test_a_symbolic_int32_wraps_round():
+    def function(q, k, v, seed):
+        hashed = (torch.arange(10, dtype=torch.int32) + seed + seed) % 7
+        return (q @ k.mT).masked_fill(hashed < 3, -torch.inf).softmax(-1) @ v
+
+    compiled = torch.compile(function, backend="attnfuse_eager", options={"strict": True})
+    args = qkv()
+    for seed in (3, 4, 2**30 + 5):
+        torch.testing.assert_close(compiled(*args, seed), function(*args, seed))
+
+
+@pytest.mark.parametrize("test", ["eq_", "ne_", "lt_", "ge_"])
+def test_a_comparison_in_place_keeps_its_dtype(test):
+    def function(q, k, v, kept):
+        return (q @ k.mT - 3 * getattr(kept * kept[:, None], test)(0)).softmax(-1) @ v
+
+    assert sites_if_equal(function, lambda: (*qkv(), torch.arange(10.0) - 4)) == 1
 
 
 @pytest.mark.parametrize("start", [2**62 + 1, -(2**62) - 1])

@@ -86,7 +86,8 @@ def test_a_serving_ops_copied_result_is_edited():
     def make():
         return [learnt(10, 2, 8) for _ in "qkv"]
 
-    sites_if_equal(function, make, then=lambda out, *_: out.add_(2.0), backend="attnfuse")
+    edited = {"then": lambda out, *_: out.add_(2.0), "backend": "attnfuse"}
+    assert sites_if_equal(function, make, **edited) == 1
 
 
 def test_nothing_is_copied_that_eager_saves_or_that_stays_in_the_graph():

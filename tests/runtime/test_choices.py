@@ -15,7 +15,7 @@ from attnfuse.runtime import choices, launch, lowerings, timing
 from attnfuse.runtime.memo import Memo
 from tests.compare import agree, assert_same
 from tests.passes.recognise.spellings import MATCHES, attend, inputs_for, offsets, repeated
-from tests.probes import fused, ops_run
+from tests.probes import fused, ops_run, watch_launches
 
 PYTORCH = {"prefer": "pytorch"}
 sdpa = F.scaled_dot_product_attention
@@ -46,6 +46,8 @@ EXPRESSIBLE = {
     "SDPA with a given mask": lambda q, k, v, keep: sdpa(q, k, v, keep),
     "SDPA on repeated heads": lambda q, kg, vg: sdpa(q, repeated(kg), repeated(vg)),
 }
+# SDPA would lose digits of their queries' gradient.
+HAND_WRITTEN_CAUSAL = "causal, grouped", "fewer queries than keys"
 BEYOND = {
     "a modest fill": lambda q, k, v: attend((q @ k.mT).masked_fill(offsets(q, k) > 0, -1e4), v),
     "a mask that may hide a row": lambda q, k, v, keep: attend(
@@ -74,23 +76,23 @@ def kernels_run(run):
 @pytest.mark.parametrize("name", EXPRESSIBLE)
 def test_what_sdpa_can_express_becomes_that_call(name, mode):
     function, modes = EXPRESSIBLE[name], {"dynamic": mode == "dynamic", "grad": mode == "grad"}
-    assert kernels_run(agree(function, *inputs_for(function), options=PYTORCH, **modes)) == (
-        0,
-        1,
-        0,
-    )
+    ours = mode == "grad" and name in HAND_WRITTEN_CAUSAL
+    ran = kernels_run(agree(function, *inputs_for(function), options=PYTORCH, **modes))
+    assert ran == (ours, not ours, 0)
 
 
-@pytest.mark.parametrize("function", [causal, packed])
-def test_it_trains_through_inductor(function):
+@pytest.mark.parametrize("function, kernels", [(causal, (1, 0, 0)), (packed, (0, 1, 0))])
+def test_it_trains_through_inductor(function, kernels):
     settings = {"backend": "attnfuse", "grad": True, "options": PYTORCH | {"strict": True}}
-    assert kernels_run(agree(function, *inputs_for(function), **settings)) == (0, 1, 0)
+    assert kernels_run(agree(function, *inputs_for(function), **settings)) == kernels
 
 
 @pytest.mark.parametrize("name", BEYOND)
 def test_the_rest_runs_on_our_kernels(name, monkeypatch):
-    monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
+    lowered = set()
+    watch_launches(lambda plan, _: lowered.add(plan.lowering), monkeypatch.setattr)
     assert kernels_run(agree(BEYOND[name], *inputs_for(BEYOND[name]), options=PYTORCH)) == (1, 0, 0)
+    assert lowered == {"cpu"}
 
 
 @pytest.mark.parametrize("fill, ours", [(-2e4, 1), (torch.finfo(torch.float16).min, 0)])
@@ -103,8 +105,7 @@ def test_scores_may_lie_below_a_fill_in_float16(fill, ours, monkeypatch):
     assert kernels_run(agree(function, q, -q, v, options=PYTORCH)) == (ours, 1 - ours, 0)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("grad", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("rule", MATCHES)
 def test_every_spelling_is_right_whichever_kernel_it_gets(rule, grad, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
@@ -210,7 +211,7 @@ def test_a_kernel_that_cannot_be_built_leaves_the_users_code(monkeypatch):
     monkeypatch.setattr(cpu, "attention", refuse)
     with pytest.warns(RuntimeWarning, match="as written, because it does not fit") as warned:
         runs = [agree(f, *inputs_for(f)) for f in (causal, packed)]
-    assert len(warned) == 1 and [kernels_run(run) for run in runs] == [(0, 0, 1)] * 2
+    assert len(warned) == 2 and [kernels_run(run) for run in runs] == [(0, 0, 1)] * 2
     strict = torch.compile(causal, backend="attnfuse_eager", options={"strict": True})
     with pytest.raises(Exception, match="no kernel can run it: it does not fit"):
         strict(*inputs_for(causal))
@@ -233,6 +234,7 @@ def test_a_device_with_no_kernels_keeps_its_code_or_gets_sdpa(monkeypatch):
         return attend((q @ k.mT).tanh(), v), attend(q @ k.mT, v)
 
     monkeypatch.setattr(lowerings, "_BY_DEVICE", {})
-    report = attnfuse.explain(step, prefer="pytorch")(*inputs_for(step))
+    with pytest.warns(RuntimeWarning, match="no kernels for cpu"):
+        report = attnfuse.explain(step, prefer="pytorch")(*inputs_for(step))
     assert [site.kernel for site in report.sites] == ["pytorch"] and not report.writes
     assert ["no kernels for cpu" in site.reason for site in report.left_alone] == [True]

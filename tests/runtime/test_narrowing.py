@@ -8,6 +8,7 @@ import torch
 
 from attnfuse.runtime import launch, narrowing
 from tests.compare import agree, assert_same
+from tests.probes import largest_allocation
 
 LENGTH = 330
 SLOPES = torch.tensor([4.0, 2.0])
@@ -144,3 +145,13 @@ def test_a_row_that_is_masked_whole_keeps_its_keys(shares):
 def test_no_norm_is_found_where_the_bias_sinks_nothing(shares, bias):
     agree(attention(bias), *inputs())
     assert not shares
+
+
+def test_heads_that_share_their_keys_build_no_table_of_distances(shares):
+    def function(q, k, v, slopes):
+        position = torch.arange(LENGTH)
+        return (q @ k.mT / 4 - slopes * (position - position[:, None]).abs()).softmax(-1) @ v
+
+    q, (k, v) = torch.randn(1, 4, LENGTH, 16), torch.randn(2, 1, 1, LENGTH, 16)
+    run = agree(function, q, k, v, torch.full((4, 1, 1), 2.0))
+    assert shares and largest_allocation(run) < LENGTH * LENGTH * 2

@@ -1,8 +1,11 @@
 """`flex_attention` refuses CPU tensors that need a gradient, before any backend is asked (2.11 to
 2.14). Inductor has no backward for it there, but attnfuse has, so its check is passed by while
-Dynamo traces for attnfuse, and at no other time.
+Dynamo traces for attnfuse or `attnfuse.export` runs, and at no other time.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,10 +13,22 @@ from torch._dynamo.symbolic_convert import tls
 from torch.nn.attention import flex_attention as upstream
 
 _validate = upstream._validate_device
+_is_exporting = ContextVar("is_exporting", default=False)
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    token = _is_exporting.set(True)
+    try:
+        yield
+    finally:
+        _is_exporting.reset(token)
 
 
 @torch.compiler.assume_constant_result
-def _is_for_attnfuse() -> bool:
+def _is_for_attnfuse(is_traced: bool) -> bool:
+    if _is_exporting.get() or not is_traced:
+        return _is_exporting.get()
     backend: Any = tls.current_tx.output.compiler_fn
     while backend is not None:
         if "attnfuse" in getattr(backend, "compiler_name", ""):
@@ -23,7 +38,7 @@ def _is_for_attnfuse() -> bool:
 
 
 def _validate_device(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-    if not (torch.compiler.is_dynamo_compiling() and query.is_cpu and _is_for_attnfuse()):
+    if not (query.is_cpu and _is_for_attnfuse(torch.compiler.is_dynamo_compiling())):
         _validate(query, key, value)
 
 

@@ -43,11 +43,10 @@ class Extreme(NamedTuple):
 
 @dataclass(frozen=True)
 class Bounds:
+    query: Expr
     ceiling: Expr  # of `Extreme` leaves
     floor: Expr  # of batch, rows and WITNESS; its `Extreme` leaves are products, over all keys
-    samples: (
-        Expr  # of batch, SAMPLED_ROW, the inner rows and SAMPLED_KEY: the score with no products
-    )
+    samples: Expr  # the score with no products, at SAMPLED_ROW and SAMPLED_KEY
     narrowed: Site  # takes RANGES after its operands, and shares the site's summary
 
 
@@ -56,12 +55,13 @@ class _Unbounded(Exception):
 
 
 @lru_cache(maxsize=1024)
-def bounds(site: Site) -> Bounds | None:
-    """None if no bias could sink a tile, or the score has a step that has no rule here."""
+def bounds(site: Site, query: Expr) -> Bounds | None:
+    """Tiles are cut along `query`, one of the rows. None if no bias could sink a tile, or the score
+    has a step that has no rule here."""
     is_ragged = site.query_count is not None or site.key_count is not None
-    if is_ragged or site.invariant or not (site.softmax and site.rows and _has_a_bias(site)):
+    if is_ragged or site.invariant or not (site.softmax and _has_a_bias(site)):
         return None
-    query, key = site.rows[0], site.key
+    key = site.key
 
     def over_a_tile(x: Expr, upper: bool) -> Expr | None:
         if x.op == Op.LOAD or (Op.DOT not in x.ops and not {query, key} <= x.axes):
@@ -92,9 +92,8 @@ def bounds(site: Site) -> Bounds | None:
     samples = substitute(site.score, dict.fromkeys(site.products, const(0.0)) | sampled)
     first, stop = (load(RANGES, side, *site.batch, *site.rows) for side in (0, 1))
     score = where((key >= first) & (key < stop), site.score, -math.inf)
-    return Bounds(
-        ceiling, floor, samples, replace(site, operands=(*site.operands, RANGES), score=score)
-    )
+    narrowed = replace(site, operands=(*site.operands, RANGES), score=score)
+    return Bounds(query, ceiling, floor, samples, narrowed)
 
 
 def _has_a_bias(site: Site) -> bool:

@@ -6,11 +6,19 @@ from functools import lru_cache
 
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.ir.build import all_of
-from attnfuse.ir.expr import Expr
+from attnfuse.ir.expr import Expr, apply, const, where
 from attnfuse.ir.integers import intervals, is_size, value_of
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Program, Site
 from attnfuse.ir.traversal import find, walk
+
+_ANY_DIVISOR = const(2**63 - 1)
+
+
+def nonzero(divisor: Expr) -> Expr:
+    """The same integer, checked as an index is."""
+    size = apply(Op.CHECKED, apply(Op.ABS, divisor) - 1, _ANY_DIVISOR) + 1
+    return where(divisor < 0, -size, size)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,8 @@ def index_error(check: Expr, ints: Sequence[int], index: int | None = None) -> I
     names = dict.fromkeys(node.value.name for node in outermost if node.op == Op.LOAD)
     source = f" in {' or '.join(names)}" if names else ""
     size = check.args[1]
+    if size is _ANY_DIVISOR:
+        return IndexOutOfRange(f"attnfuse: ZeroDivisionError: an integer divisor{source} is zero")
     bound = f" for size {value_of(size, ints)}" if is_size(size) else ""
     shown = "an index" if index is None else f"index {index}"
     return IndexOutOfRange(f"attnfuse: {shown}{source} is out of range{bound}")

@@ -13,12 +13,13 @@ a backward kernel supplies these cotangents and adds every term to its operand's
 With no softmax, p is the score itself, and D_SCORE is weight * dp - delta.
 """
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache
 
 from attnfuse.ir.build import given
-from attnfuse.ir.expr import Expr, Operand, apply, const, where
+from attnfuse.ir.expr import TRUE, Expr, Operand, apply, const, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
 from attnfuse.ir.transforms.visibility import visibility
@@ -77,14 +78,50 @@ def cotangents(root: Expr, seed: Expr, wanted: Collection[Operand]) -> dict[Expr
             Op.DOT in node.ops or any(n.value in wanted for n in loads)
         )
 
-    totals = {root: seed} if matters(root) else {}
+    totals = {root: _Cotangent(seed)} if matters(root) else {}
     for node in reversed(list(walk(root, stop=lambda n: n.op in (Op.LOAD, Op.DOT)))):
         if node in totals and node.op not in (Op.LOAD, Op.DOT):
-            amounts = _RULES[node.op](totals.pop(node), node, *node.args)
-            for arg, amount in zip(node.args, amounts):
-                if amount is not None and matters(arg):
-                    totals[arg] = totals[arg] + amount if arg in totals else amount
-    return totals
+            for arg, part in zip(node.args, totals.pop(node).passed_through(node)):
+                if part is not None and matters(arg):
+                    totals[arg] = totals[arg].plus(part) if arg in totals else part
+    return {node: total.cleared() for node, total in totals.items()}
+
+
+@dataclass(frozen=True)
+class _Cotangent:
+    """Under a mask it is zero, but a later slope may be infinite there, as in `s / (1 + i - j)`.
+    So the mask goes with it, and clears it again at the end."""
+
+    amount: Expr
+    mask: Expr = TRUE
+    may_be_nan: bool = False  # where the mask fails
+
+    def passed_through(self, node: Expr) -> list["_Cotangent | None"]:
+        amounts = _RULES[node.op](self.amount, node, *node.args)
+        masks = [self.mask] * len(amounts)
+        if node.op == Op.WHERE and Op.DOT not in node.args[0].ops:
+            masks[1:] = self.mask & node.args[0], self.mask & ~node.args[0]
+        may_be_nan = self.mask is not TRUE and (self.may_be_nan or not _has_finite_slopes(node))
+        return [
+            None if amount is None else _Cotangent(amount, mask, may_be_nan)
+            for amount, mask in zip(amounts, masks)
+        ]
+
+    def plus(self, other: "_Cotangent") -> "_Cotangent":
+        if self.mask is other.mask:
+            may_be_nan = self.may_be_nan or other.may_be_nan
+            return _Cotangent(self.amount + other.amount, self.mask, may_be_nan)
+        return _Cotangent(self.cleared() + other.cleared(), self.mask | other.mask)
+
+    def cleared(self) -> Expr:
+        return where(self.mask, self.amount, 0.0) if self.may_be_nan else self.amount
+
+
+def _has_finite_slopes(node: Expr) -> bool:
+    if node.op in (Op.MUL, Op.DIV):
+        factors = node.args if node.op == Op.MUL else node.args[1:]
+        return any(x.is_const() and 0 < abs(x.value) < math.inf for x in factors)
+    return node.op not in (Op.EXP, Op.LOG, Op.TANH, Op.SQRT)
 
 
 def _winner(g: Expr, x: Expr, y: Expr) -> tuple[Expr, Expr]:

@@ -24,7 +24,7 @@ def merge_factors(site: Site) -> Site:
         is_plain = core.op in (Op.DOT, Op.TANH) and Op.DOT in core.ops
         return core * factor if is_plain and _is_moderate(factor) else None
 
-    return replace(site, score=rewrite(site.score, merged))
+    return site if site.same_bits else replace(site, score=rewrite(site.score, merged))
 
 
 def split_temperature(masked: Expr, unmasked: Expr) -> tuple[Expr, Expr, float]:

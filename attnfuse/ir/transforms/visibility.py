@@ -66,7 +66,10 @@ def visibility(site: Site) -> Visibility:
         used = rest_visible.axes | rest_unmasked.axes
         batch, rows = (tuple(a for a in axes if a in used) for axes in (site.batch, site.rows))
         summary = Summary(site.operands, batch, rows, site.key, rest_visible, rest_unmasked)
-    if set(find(Op.DOT, unmasked_score)) != set(site.products):
+    may_round_otherwise = site.same_bits and any(
+        node.op in ROUNDINGS and _scored(node) for node in walk(site.score)
+    )
+    if may_round_otherwise or set(find(Op.DOT, unmasked_score)) != set(site.products):
         unmasked_score = site.score
     ceiling = max((ceiling for _, ceiling in gate.visible), default=-math.inf)
     return Visibility(

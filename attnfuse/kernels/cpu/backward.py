@@ -1,13 +1,14 @@
 """The backward kernel: its struct of cotangents, and the memory that its parts add to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
 
 from attnfuse.ir.build import axis, load
-from attnfuse.ir.expr import ZERO, Expr, Operand, const
+from attnfuse.ir.expr import ZERO, Expr, Operand
 from attnfuse.ir.integers import split_linear
 from attnfuse.ir.program import Site
 from attnfuse.ir.transforms.derivative import Term, derivative
@@ -19,7 +20,7 @@ from attnfuse.kernels.cpu.printer import Body, Struct
 from attnfuse.kernels.cpu.runtime import addresses, thread_count
 from attnfuse.kernels.cpu.sites import DOTS, STATS, SiteStruct, result_shapes
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.kernels.lowering import DOMINANT_WEIGHT, GradientKernel, Tensors, with_deltas
+from attnfuse.kernels.lowering import GradientKernel, Tensors, with_deltas
 
 DELTA = Operand("<delta>", torch.float32)
 # The fields of a Partition, as backward.h reads them. The batch axes' weights follow.
@@ -57,8 +58,8 @@ class Gradients:
         struct.returns("top", load(STATS, 0, *site.stats.index), struct.row)
         struct.returns("sum", load(STATS, 1, *site.stats.index), struct.row)
         struct.returns("delta", load(DELTA, 0, *site.stats.index), struct.row)
-        struct.returns("dominant_delta", load(DELTA, 1, *site.stats.index), struct.row)
-        struct.returns("dominant_weight", const(DOMINANT_WEIGHT))
+        struct.returns("sum_delta", load(DELTA, 1, *site.stats.index), struct.row)
+        struct.returns("noise", load(DELTA, 2, *site.stats.index), struct.row)
 
         for name, d_dots in (("d_dots", terms.d_dots), ("unmasked_d_dots", terms.unmasked_d_dots)):
             given = f"{DOTS}, vf d_score, vf* result"
@@ -96,10 +97,12 @@ class Gradients:
 
 
 def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> GradientKernel:
+    site = replace(site, unrounded=False)  # the kernel reads only the result's gradient
     plan = _gradients(site, wanted)
     shapes = dict(zip(site.operands, geometry.shapes))
     extras = result_shapes(site, geometry)
-    extras |= {DELTA: extras[STATS], SCHEDULE: [len(_SCHEDULE_FIELDS) + len(site.batch)]}
+    extras[DELTA] = [3, *extras[STATS][1:]]
+    extras[SCHEDULE] = [len(_SCHEDULE_FIELDS) + len(site.batch)]
     extras |= {plan.targets[operand]: shapes[operand] for operand in wanted}
     call = specialize("backward", site, geometry, extras, plan.structs, wanted).caller()
 

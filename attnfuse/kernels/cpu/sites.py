@@ -31,7 +31,7 @@ _STORED = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, to
 
 def result_of(site: Site) -> Operand:
     """The result, or in a backward kernel its gradient."""
-    return Operand("<result>", site.dtype)
+    return Operand("<result>", site.result_dtype)
 
 
 def result_shapes(site: Site, geometry: Geometry) -> dict[Operand, Sequence[int]]:
@@ -108,8 +108,12 @@ class SiteStruct(Struct):
 
     def _products(self, isa: InstructionSet) -> None:
         heads = [self.arguments.assume_of(feature.size, int) for feature, _, _ in self.pairs]
-        exact = [all(exact_in(x, torch.bfloat16) for x in pair[1:]) for pair in self.pairs]
+        exact = [all(exact_in(x, torch.bfloat16) for x in pair[1:]) for pair in self.pairs[:-1]]
+        exact.append(
+            self.site.dtype == torch.bfloat16 and exact_in(self.site.value, torch.bfloat16)
+        )
         self.constant("bool", "INVARIANT", self.site.invariant)
+        self.constant("bool", "ALWAYS_STAGED", self.site.invariant or self.site.same_bits)
         self.constant("int", "PRODUCTS", len(self.site.products))
         self.constant("int", "HEAD", heads)
         self.constant("bool", "PAIRED", [isa.multiplies_bf16 and both for both in exact])

@@ -18,7 +18,7 @@ from attnfuse.ir.transforms.derivative import Term
 from attnfuse.ir.transforms.temperature import split_temperature
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.kernels.lowering import DOMINANT_WEIGHT, Seeds, Tensors
+from attnfuse.kernels.lowering import Seeds, Tensors, relative_noise
 from attnfuse.kernels.triton import runtime
 from attnfuse.kernels.triton.aliasing import is_one_to_one
 from attnfuse.kernels.triton.device import backward
@@ -31,6 +31,7 @@ from attnfuse.kernels.triton.target import Target, fp32_precision
 from attnfuse.kernels.triton.tuning import Tiles, padded
 
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_TF32_NOISE = 2.0**-9
 _LONG_SUM = 256  # addends to an element, from which their rounding in float32 would show
 
 
@@ -75,7 +76,7 @@ class Backward(Schedule):
     def run(self, operands: Tensors, summary: Tensor | None, seeds: Seeds) -> list[Tensor]:
         out, stats, d_out, d_total = seeds
         gradients = [allocate() for allocate in self._allocators]
-        extras = [stats[1] if d_total is None else d_total, stats.new_empty(3, *stats.shape[1:])]
+        extras = [stats[1] if d_total is None else d_total, stats.new_empty(4, *stats.shape[1:])]
         tensors = [*operands, summary, out, stats, d_out, *extras, *gradients]
         for own, boxes in self._boxes.items():
             tiles = self.code.choose("backward", are_aligned(boxes, tensors))
@@ -201,7 +202,7 @@ class BackwardCode(SiteCode):
             PRODUCTS=len(products),
             PACKED=packed,
             PRECISION=precision,
-            DOMINANT_WEIGHT=DOMINANT_WEIGHT,
+            NOISE=max(relative_noise(self.site), _TF32_NOISE * (precision == "tf32")),
             HAS_D_TOTAL=has_d_total and own == "by_row",
             SINK_TERMS=bool(found.sink),
             SCORE_TERMS=bool(found.score),
@@ -212,23 +213,23 @@ class BackwardCode(SiteCode):
     def _define_inputs(self) -> None:
         site, module, b, r, single = self.site, self.module, self.b, self.r, torch.float32
         assert site.stats is not None
-        out = load(self.buffer("out", site.dtype, site.out), *site.out.index)
+        out = load(self.buffer("out", site.result_dtype, site.out), *site.out.index)
         stats, index = self.buffer("stats", single, site.stats, 2), site.stats.index
         d_out = load(self.buffer("d_out", site.dtype, site.out), *site.out.index)
         d_total = load(self.buffer("d_total", single, site.stats), *index)
-        derived = self.buffer("derived", single, site.stats, 3)
+        derived = self.buffer("derived", single, site.stats, 4)
         halves = [load(stats, n, *index) for n in range(2)]
-        thirds = [load(derived, n, *index) for n in range(3)]
+        quarters = [load(derived, n, *index) for n in range(4)]
         for name, kind, numbers in (
             ("forward_stats", "", [d_total]),
-            ("stats", "RowStats", thirds),
+            ("stats", "RowStats", quarters),
         ):
             function = module.function(name, b, r)
             spread = [f"primitives.spread({function(x)}, rows.exists)" for x in (*halves, *numbers)]
             function.returns(f"{kind}({', '.join(spread)})")
-        found = [given(name) for name in ("inverse", "delta", "dominant_delta")]
+        found = [given(name) for name in ("inverse", "delta", "sum_delta", "noise")]
         function = module.function("store_stats", b, r, supplied(*found))
-        for place, number in zip(thirds, found):
+        for place, number in zip(quarters, found):
             function.store(place, number)
         self.define_tile("result", r, Product(site.feature, out, site.value, single), out)
         self.define_scores(self.score, self.seen.unmasked_score)

@@ -61,7 +61,7 @@ class ForwardCode(SiteCode):
         super().__init__(geometry, site, target, summarised)
         site, module = self.site, self.module
         score, unmasked_score, factor = self.score, self.seen.unmasked_score, 1.0
-        if site.softmax:
+        if site.softmax and not site.same_bits:
             score, unmasked_score, factor = split_temperature(score, unmasked_score)
         self.define_scores(score, unmasked_score)
         module.define("factor", [self.b], const(factor))
@@ -97,7 +97,7 @@ class ForwardCode(SiteCode):
 
     def _define_results(self) -> None:
         site, module = self.site, self.module
-        out, result = self.buffer("out", site.dtype, site.out), given("result")
+        out, result = self.buffer("out", site.result_dtype, site.out), given("result")
         points = self.b, self.r, Point("features", (site.feature,)), supplied(result)
         module.function("store_result", *points).store(load(out, *site.out.index), result)
         if site.stats is not None:

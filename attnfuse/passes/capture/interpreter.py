@@ -71,6 +71,8 @@ class _Interpreter:
 
     def run(self) -> Trace:
         for node in self.trace.module.graph.nodes:
+            if any(map(torch.is_autocast_enabled, dispatch.AUTOCAST_DEVICES)):
+                self.trace.under_autocast.add(node)
             self.actual[node] = actual = self._evaluate(node, node.meta.get("example_value"))
             self.trace.results[node] = result = map_tree(actual, Tensor, self._value)
             if isinstance(result, Value):

@@ -116,7 +116,7 @@ def derive_whole(trace: Trace, target: Any, *args: Value, **kwargs: Any) -> Valu
 @contextmanager
 def _as_derived(trace: Trace) -> Iterator[None]:
     with dispatch.fake_execution(trace.fake_mode), torch.no_grad():
-        for device in ("cpu", "cuda"):
+        for device in dispatch.AUTOCAST_DEVICES:
             torch.set_autocast_enabled(device, False)
         yield
 

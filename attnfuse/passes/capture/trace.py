@@ -148,6 +148,7 @@ class Trace:
     bodies: list[Trace] = field(default_factory=list)  # of checkpoints and other subgraphs
     shared: dict[Any, Any] = field(default_factory=dict)  # what the sites compute only once
     storages: dict[int, Storage] = field(default_factory=dict)  # by those of Dynamo's examples
+    under_autocast: set[fx.Node] = field(default_factory=set)
     is_replayed: bool = False  # a checkpoint's body, which backward runs again
     has_tangents: bool = False  # it may run under forward-mode differentiation
 

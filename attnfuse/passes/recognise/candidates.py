@@ -50,6 +50,7 @@ class Survey:
         self.candidates: list[Candidate] = []
         self.softmaxes: dict[AtenOp, Flow] = {}  # with what feeds each
         self.statistics: dict[AtenOp, Flow] = {}
+        self.fed_back: set[AtenOp] = set()  # statistics that meet each score again
         self.unnormalised: dict[AtenOp, bool] = {}  # whether each is surely attention
         self.lost: dict[
             AtenOp, AtenOp
@@ -64,6 +65,14 @@ class Survey:
     def sources(self, candidate: Candidate) -> set[AtenOp]:
         """The products that its weights come from."""
         return set(self.flow(matrices(candidate.product)[candidate.side]).products)
+
+    def comes_free(self, statistic: AtenOp) -> bool:
+        """Whether a site's own maximum and sum are likely to give it, with no second pass."""
+        is_logged = (
+            statistic.name in ("amax", "max") and not statistic.args[0].storage.requires_grad
+        )
+        is_of_scores = not self.statistics[statistic].weights and statistic not in self.fed_back
+        return is_of_scores and (is_logged or statistic.name == "logsumexp")
 
     def is_linear_attention(self, softmax: AtenOp) -> bool:
         """Whether it weighs a product of other weights, or the other way round."""
@@ -84,6 +93,9 @@ class Survey:
                 for origin, distance in getattr(source, name).items():
                     if distance < _REACH:
                         getattr(flow, name).setdefault(origin, distance + 1)
+        if op.pure_name in FORMULAS:
+            size = elements((op.outputs or op.written)[0])
+            self.fed_back.update(x for x in flow.statistics if elements(x.args[0]) <= size)
         if op.name in PRODUCTS:
             for side, matrix in enumerate(matrices(op)):
                 if self.flow(matrix).weights:

@@ -33,6 +33,12 @@ class Stop(Exception):
     """Start again, with these values left as operands."""
 
 
+def reads_an_earlier_pass(x: Expr) -> bool:
+    """Whether some kernel's scores meet a maximum or a sum that another kernel found for them."""
+    works = (node.value for node in walk(x) if isinstance(node.value, KernelWork))
+    return any((w.score.ops | w.weight.ops) & {Op.SOFTMAX, Op.RESULT, *_STATS} for w in works)
+
+
 class Launcher:
     """`axes` are those that a result may have, outermost first."""
 
@@ -43,6 +49,8 @@ class Launcher:
         self.reader, self.operands, self.space = reader, reader.operands, reader.space
         self.key, self.axes, self.known = reader.key, list(axes), known
         self.with_stats = keeps_stats or reader.needs_grad
+        self.same_bits = False  # of the scores, in every pass
+        self.ignores_masked = False
         self.calls: list[Call] = []
         self.passes: list[tuple[KernelWork, Site]] = []  # the same, for the report
         self.stats: shared_stats.Known = {}  # of these calls
@@ -53,6 +61,7 @@ class Launcher:
 
     def loaded(self, x: Expr) -> Expr:
         """`x`, with loads in the place of kernels' parts, and its softmaxes spelled out."""
+        self.same_bits |= reads_an_earlier_pass(x)
         parts = [node for node in walk(x) if isinstance(node.value, KernelWork)]
         wanted = {node.value for node in parts if node.op in _STATS}
         for node in sorted(parts, key=lambda node: node.op in _STATS):
@@ -66,7 +75,7 @@ class Launcher:
         halves = [work.part(op) for op in _STATS]
         if node.op != Op.RESULT:
             found = shared_stats.find_stats(work, self.reader, self.stats | self.known)
-            if found is not None:
+            if found is not None and found[0].same_bits >= self.same_bits:
                 self.lenders += [] if found[0] is self else [found[0]]
                 self._parts.update(zip(halves, found[1:]))
                 return
@@ -176,6 +185,9 @@ class Launcher:
                 empty_is_zero=work.empty_is_zero,
                 keeps_nan=work.keeps_nan,
                 softmax=work.softmax,
+                same_bits=self.same_bits,
+                unrounded=self.reader.needs_grad and work.softmax and dtype != torch.float32,
+                ignores_masked=self.ignores_masked,
             )
 
         # Rows that see the same keys go next to each other, so that they share their tiles.

@@ -15,7 +15,7 @@ import torch
 
 from attnfuse.compat import symints
 from attnfuse.errors import ProgramError
-from attnfuse.ir import expr, limits
+from attnfuse.ir import build, expr, limits
 from attnfuse.ir.expr import Expr, kind_of
 from attnfuse.ir.primitives import ROUNDINGS, Op
 from attnfuse.ir.traversal import find, substitute, walk
@@ -82,6 +82,8 @@ class Reader:
         self.rows: frozenset[Expr] = frozenset()
         self.features: set[Expr] = set()
         self.sink_columns_before = 0
+        self.rounds_as_eager = False  # else scores and weights stay in float32
+        self.of_sizes: set[Expr] = set()  # floats such as `d ** -0.5`, where d is symbolic
         self.origins: dict[Expr, list[Value]] = {}
         self.obstacles: dict[Value, Decline] = {}
         self._known: dict[tuple[Any, ...], Expr] = {}
@@ -130,7 +132,10 @@ class Reader:
             return self.space.scalar(self.sizes.of(actual))
         if isinstance(actual, torch.SymFloat):
             scalar = self.operands.shared(_scalar_tensor, actual, self.operands.device)
-            return self.operands.load(scalar, (), None)
+            loaded = self.operands.load(scalar, (), None)
+            if all(symbol.is_integer for symbol in getattr(number, "free_symbols", ())):
+                self.of_sizes.add(loaded)
+            return loaded
         raise Decline(Reason.ODD_ARGUMENT, op.describe(), type(actual).__name__)
 
     def holders(self, x: Expr) -> list[Value]:
@@ -200,7 +205,7 @@ class Reader:
             raise Decline(Reason.COMPLEX)
         found = RULES[op.pure_name](self, op, result, point, role)
         assert found.kind == kind_of(result.dtype), f"{op.name} was read as {found.kind}"
-        return found
+        return build.rounded(found, result.dtype) if self.rounds_as_eager else found
 
     def _after_write(self, op: AtenOp, root: Value, point: Point, role: Role) -> Expr:
         if op.name == OPAQUE or op.written != [op.args[0]] or op.outputs:

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from attnfuse.compat import dispatch, dynamo
 from attnfuse.ir.expr import ONE, TRUE, ZERO, Expr
-from attnfuse.ir.primitives import ROUNDINGS, Op
+from attnfuse.ir.primitives import ROUNDING_TO, ROUNDINGS, Op
 from attnfuse.ir.program import Site
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.ir.traversal import find
@@ -25,7 +25,9 @@ from attnfuse.passes.capture.record import derive, derive_whole
 from attnfuse.passes.capture.trace import SOFTMAXES, Value
 from attnfuse.passes.indexing.indices import Index
 from attnfuse.passes.indexing.sizes import Size
+from attnfuse.passes.recognise import sdpa_numerics
 from attnfuse.passes.recognise.operands import Operands
+from attnfuse.passes.recognise.rows import bare
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -41,15 +43,16 @@ def is_already_fused(site: Site, operands: Operands, node: fx.Node) -> bool:
         sizes = operands.space.sizes
         if not (is_read or sizes.shape(mask)[-2] == 1 or sizes.of(mask.strides[-2]) == 0):
             return False
-    sides = (site.products[0].args[2], site.value)
+    sides = map(bare, (site.products[0].args[2], site.value))  # autocast may round them
     if not all(x.op == Op.LOAD and _digits(x, operands) is not None for x in sides):
         return False
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), dynamo.example)  # type: ignore[misc]
     return _runs_fused(operands, lambda: node.target(*args, **kwargs))  # type: ignore[operator]
 
 
-def as_sdpa(site: Site, operands: Operands, axes: Sequence[Expr]) -> Value | None:
-    """The result, with one dimension for each of `axes`. None if SDPA cannot express the site."""
+def as_sdpa(site: Site, operands: Operands, axes: Sequence[Expr], is_sdpa: bool) -> Value | None:
+    """The result, with one dimension for each of `axes`. None if SDPA cannot express the site.
+    `is_sdpa` says that the user's own code runs that kernel, and so has its numerics."""
     space, seen, product = operands.space, visibility(site), site.products[0]
     scale, rate = _constant_factor(seen.unmasked_score, product), _dropout_rate(site.weight)
     is_usual = site.sink is None and site.keeps_nan is TRUE and rate is not None
@@ -85,7 +88,15 @@ def as_sdpa(site: Site, operands: Operands, axes: Sequence[Expr]) -> Value | Non
         return None
     made = [*itertools.chain(*rows), site.feature]
     shape = [space.sizes.symint(space.extents[axis]) for axis in made]
-    out = derive_whole(operands.trace, _SDPA, q, k, v, **options)
+    if is_sdpa:
+        out: Value | None = derive_whole(operands.trace, _SDPA, q, k, v, **options)
+    elif site.empty_is_zero:  # a row of zeros would not show that SDPA has lost a NaN
+        out = None
+    else:
+        learns = operands.is_learnt(query)
+        out = sdpa_numerics.like_a_softmax(operands.trace, _SDPA, q, k, v, options, learns)
+    if out is None:
+        return None
     return derive(operands.trace, lambda x: x.view(shape).permute([*map(made.index, axes)]), out)
 
 
@@ -152,7 +163,9 @@ def _arranged(
     x: Expr, layout: Sequence[Sequence[Expr]], dtype: torch.dtype, operands: Operands
 ) -> Value | None:
     """The load as a tensor with one dimension for each group of axes."""
-    digits = _digits(x, operands) if x.op == Op.LOAD and x.value.dtype == dtype else None
+    is_cast, x = x.op == ROUNDING_TO.get(dtype), bare(x)  # as under autocast
+    is_load = x.op == Op.LOAD and x.value.dtype == (torch.float32 if is_cast else dtype)
+    digits = _digits(x, operands) if is_load else None
     if digits is None:
         return None
     space, order = operands.space, list(itertools.chain(*layout))
@@ -168,7 +181,7 @@ def _arranged(
                 if extents
                 else tensor.select(dim, start)
             )
-        tensor = tensor.permute([own.index(axis) for axis in order if axis in own])
+        tensor = tensor.to(dtype).permute([own.index(axis) for axis in order if axis in own])
         tensor = tensor[tuple(slice(None) if axis in own else None for axis in order)]
         tensor = tensor.expand([symint(space.extents[axis]) for axis in order])
         return tensor.reshape(

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from attnfuse.compat import dispatch, dynamo
+from attnfuse.compat import dispatch
 from attnfuse.ir.expr import Expr
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import FLOAT_DTYPES, Site
@@ -29,7 +29,7 @@ from attnfuse.passes.indexing.sizes import tidy
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise import sdpa, shared_stats
 from attnfuse.passes.recognise.candidates import Candidate, Survey
-from attnfuse.passes.recognise.launches import Launcher, Stop
+from attnfuse.passes.recognise.launches import Launcher, Stop, reads_an_earlier_pass
 from attnfuse.passes.recognise.operands import Call, Operands
 from attnfuse.passes.recognise.reader import Reader, Role
 from attnfuse.passes.recognise.rows import Reduction, bare
@@ -52,6 +52,7 @@ class Fusion:
     delayed: list[AtenOp] = field(default_factory=list)  # writes that now run after it
     is_ours: bool = True  # False if PyTorch's kernel runs it
     why: str = ""  # that kernel does
+    unread_step: Decline | None = None  # of flex_attention, if it is built for every pair
 
     @property
     def calls(self) -> list[Call]:
@@ -69,8 +70,17 @@ class Context:
     exposure: Exposure
     survey: Survey
     choose: Choose
-    observed: set[AtenOp] = field(default_factory=set)  # products whose scores have statistics
+    observers: list[AtenOp] = field(default_factory=list)  # statistics of the sites' scores
     stats: shared_stats.Known = field(default_factory=dict)  # of the sites so far
+
+    def statistics_of(self, candidate: Candidate) -> list[AtenOp]:
+        sources, flows = self.survey.sources(candidate), self.survey.statistics
+        return [op for op in self.observers if not sources.isdisjoint(flows[op].products)]
+
+    def feeds_back(self, candidate: Candidate) -> bool:
+        """Whether its scores meet a statistic of theirs that has been stored in their own dtype.
+        They must then be rounded to it too, or some would lie below their minimum."""
+        return not self.survey.fed_back.isdisjoint(self.statistics_of(candidate))
 
 
 def recognise(context: Context, candidate: Candidate) -> Fusion:
@@ -103,6 +113,7 @@ def _recognise_at(context: Context, candidate: Candidate, root: Value) -> Fusion
     def build(reader: Reader) -> Fusion:
         point = grid.lay_out(reader.space)
         reader.product, reader.weights_side = candidate.product, candidate.side
+        reader.rounds_as_eager = context.feeds_back(candidate)
         reader.key = reader.space.axis("j", sizes.shape(matrices(candidate.product)[0])[-1])
         try:
             result = reader.computed(root, point, Role.SCORE)
@@ -180,8 +191,11 @@ class _SiteBuilder:
         self.operands, self.space = reader.operands, reader.space
         self.order = root.memory_order()
         self.axes = [axis for dim in self.order for axis in grid.axes[dim]]
-        self.is_observed = not context.observed.isdisjoint(context.survey.sources(candidate))
+        statistics = context.statistics_of(candidate)
+        self.is_observed = bool(statistics)
         self.launcher = Launcher(reader, self.axes, {}, self.is_observed)
+        self.launcher.same_bits = not all(map(context.survey.comes_free, statistics))
+        self.launcher.ignores_masked = flex.has_blocks(candidate.product.owner)
         self.is_ours, self.why = True, "PyTorch's kernel cannot express it as it stands"
 
     def fusion(self, result: Expr) -> Fusion:
@@ -189,13 +203,19 @@ class _SiteBuilder:
         assert reader.key is not None
         set_aside_projections(reader, result)
         resolved = resolve(result, reader.key, self.operands.is_learnt)
+        launcher.same_bits |= reads_an_earlier_pass(resolved)
         if bare(resolved).op == Op.RESULT and self.root.dtype in FLOAT_DTYPES:
             value = self._direct(bare(resolved).value)
         else:
             flat = self.operands.tabulate(launcher.loaded(resolved), self.axes)
             value = derive(self.operands.trace, self._shaped_like_root, flat, False)
+        unread = None
         if flex.is_call(candidate.product.owner):
             value = value if self._takes_flex_attention() else None
+            if value is not None:
+                unread = self._step_built_for_every_pair(result)
+            if unread is not None and not flex.is_beyond_inductor(candidate.product.owner):
+                raise unread
         consumed = consumed_by(reader, result)
         products = {v.op for v in consumed if v.op is not None and v.op.name in PRODUCTS}
         replaced = {candidate.product, *candidate.weights, *products}
@@ -211,13 +231,24 @@ class _SiteBuilder:
             delayed,
             self.is_ours,
             self.why,
+            unread,
         )
+
+    def _step_built_for_every_pair(self, result: Expr) -> Decline | None:
+        """Of a `score_mod` or `mask_mod`. Inductor never builds one, so the call is left to it."""
+        reader = self.reader
+        for node in find(Op.LOAD, result):
+            maker = self.operands.values[node.value].root.op
+            is_of_pairs = reader.key in node.args and not reader.rows.isdisjoint(node.axes)
+            if is_of_pairs and maker is not None and flex.is_call(maker.owner):
+                return Decline(Reason.FLEX_STEP, maker.name)
+        return None
 
     def _takes_flex_attention(self) -> bool:
         """Whether the call is replaced, by our kernel or by SDPA, or stays with Inductor."""
         is_taken, why = self.context.choose(self.root.device, self.root.dtype, "flex")
         if not is_taken and flex.is_beyond_inductor(self.candidate.product.owner):
-            is_taken, why = True, "on a CPU, Inductor has no backward or log-sum-exp for it"
+            is_taken, why = True, "Inductor cannot compile this call for a CPU"
         if self.is_ours or not is_taken:
             self.is_ours, self.why = is_taken, why
         return is_taken
@@ -236,8 +267,8 @@ class _SiteBuilder:
         elif is_usual and node is not None:
             is_fused = sdpa.is_already_fused(site, self.operands, node)
             repeats_heads = launcher.group != 1 and not node.kwargs.get("enable_gqa")
-            may_rewrite = (repeats_heads or not is_fused) and not self._crosses_autocast(node)
-            flat = sdpa.as_sdpa(site, self.operands, self.axes) if may_rewrite else None
+            may_rewrite = repeats_heads or not is_fused
+            flat = sdpa.as_sdpa(site, self.operands, self.axes, is_fused) if may_rewrite else None
             if is_fused or flat is not None:
                 self.is_ours, self.why = False, why
                 return flat and derive(trace, self._shaped_like_root, flat, False)
@@ -255,20 +286,14 @@ class _SiteBuilder:
             masks_rows=not set(site.rows).isdisjoint(walk(*conditions)),
         )
 
-    def _crosses_autocast(self, node: fx.Node) -> bool:
-        """SDPA would run where the root does, and autocast might change its dtype there."""
-        assert self.root.op is not None
-        while node is not self.root.op.owner and node.target not in dynamo.AUTOCAST_SWITCHES:
-            node = node.next
-        return node is not self.root.op.owner
-
     def _shaped_like_root(self, flat: Tensor, direct: bool) -> Tensor:
         """With the root's shape and strides. Like it, this is no view where the user could tell."""
         root, saved = self.root, self.operands.saved
-        if not direct:
-            flat = flat.to(root.dtype).clone(memory_format=torch.contiguous_format)
+        is_cast = flat.dtype != root.dtype  # a copy that Inductor cannot drop
+        if is_cast or not direct:
+            flat = flat.to(root.dtype, copy=True, memory_format=torch.contiguous_format)
         sizes = [root.sizes[dim] for dim in self.order]
-        at_risk = saved is not None and saved.result_is_at_risk(root)
+        at_risk = saved is not None and not is_cast and saved.result_is_at_risk(root)
         if self.order == sorted(self.order) and not at_risk:
             return dispatch.untracked_view(flat, sizes)
         shaped = flat.view(sizes).permute([self.order.index(dim) for dim in sorted(self.order)])

@@ -37,6 +37,7 @@ class Rewrite:
     live: Liveness | None = None  # None if the graph is unchanged
     emitted_for: dict[AtenOp, list[fx.Node]] = field(default_factory=dict)
     made_for: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
+    node_of: dict[Value, fx.Node] = field(default_factory=dict)
 
 
 @dataclass
@@ -134,6 +135,5 @@ def _spliced(plan: Plan) -> Rewrite:
     if not plan.replacements and not any(map(flex.is_beyond_inductor, before.nodes)):
         return Rewrite(plan, before, before)
     splicer = Splicer(plan.trace, plan.replacements, plan.delays)
-    return Rewrite(
-        plan, before, splicer.build(), splicer.live, splicer.emitted_for, splicer.made_for
-    )
+    after, made = splicer.build(), (splicer.emitted_for, splicer.made_for, splicer.values)
+    return Rewrite(plan, before, after, splicer.live, *made)

@@ -65,9 +65,7 @@ def make_plan(
     context, reasons = Context(Exposure(trace, sizes), survey, choose), dict[AtenOp, Decline]()
     _find_sites(plan, context, reasons, failed or {})
     if statistics := _statistics_of_sites(plan, survey):
-        context.observed = {
-            product for op in statistics for product in survey.statistics[op].products
-        }
+        context.observers = list(statistics)
         _find_sites(plan, context, reasons, failed or {})  # again, now keeping their stats
         _find_statistics(plan, context, reasons, statistics)
     plan.fusions.sort(key=lambda fusion: fusion.root.op.time if fusion.root.op else 0)

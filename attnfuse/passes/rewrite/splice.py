@@ -7,7 +7,8 @@ matter. The original graph is never changed, so a failure here loses nothing.
 
 import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
@@ -51,6 +52,7 @@ class Splicer:
             self._visit(node, by_owner.get(node, []))
             newest = reversed(self.graph.nodes)
             self.made_for[node] = list(itertools.takewhile(lambda n: n is not before, newest))  # noqa: B023
+        self._keep_examples_of_results()
         self.graph.lint()
         return self.graph
 
@@ -71,18 +73,16 @@ class Splicer:
         if values_in(result):
             if all(value in self.values for value in values_in(result)):
                 self.nodes[node] = map_tree(result, Value, self.values.__getitem__)
-                self._keep_examples(node, result)
         elif not ops and reads_only_metadata(node):
             self.nodes[node] = map_tree(result, _SYMBOLIC, self._number)
         elif not ops:
             raise AssertionError(f"{node.name} has lost an input")
 
-    def _keep_examples(self, node: fx.Node, result: Any) -> None:
+    def _keep_examples_of_results(self) -> None:
         """Only Dynamo's say what needs a gradient, and a subgraph's caller reads that off them."""
-        examples = dispatch.tensors_in(node.meta.get("example_value"))
-        for value, example in zip(values_in(result), examples):
-            if value.op is not None and value.op.owner is node:
-                self.values[value].meta["example_value"] = example
+        for result in self.trace.module.graph.output_node().all_input_nodes:
+            if isinstance(stand_in := self.nodes[result], fx.Node):
+                stand_in.meta["example_value"] = dynamo.example(result)
 
     def _is_intact(self, ops: list[AtenOp], live: list[AtenOp], result: Any) -> bool:
         if ops and not live:
@@ -138,7 +138,20 @@ class Splicer:
             self._bind(op.result, self._call(torch.tensor, (data,), options, op.result))
             return
         args, kwargs = map_tree((op.args, op.kwargs), (Value, *_SYMBOLIC), self._argument)
-        self._bind(op.result, self._call(op.target, args, kwargs, op.result))
+        with self._below_autocast(op):
+            self._bind(op.result, self._call(op.target, args, kwargs, op.result))
+
+    @contextmanager
+    def _below_autocast(self, op: AtenOp) -> Iterator[None]:
+        """The trace holds autocast's casts already, so it must not act on an op a second time."""
+        is_on = self._source in self.trace.under_autocast and op.inputs
+        if not (is_on and dispatch.follows_autocast(op.target, op.inputs[0].device.type)):
+            yield
+            return
+        settings = op.inputs[0].device.type, None, False, None
+        region = self.graph.call_function(dynamo.ENTER_AUTOCAST, settings)
+        yield
+        self.graph.call_function(dynamo.EXIT_AUTOCAST, (region,))
 
     def _call(self, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
         node = self.graph.call_function(target, tuple(args), kwargs)

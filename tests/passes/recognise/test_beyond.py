@@ -4,12 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 import attnfuse
-from attnfuse.backend import transform
-from attnfuse.options import Options
-from attnfuse.passes.capture.flex import is_call
 from tests.compare import Ran, agree, assert_same, assert_same_gradients, compare, tensors
 from tests.passes.recognise import beyond
 from tests.passes.recognise.spellings import attend, inputs_for, offsets, repeated
@@ -235,79 +231,6 @@ def test_an_integer_pool_is_written_in_place(kernel, device):
             torch.tensor([7, 3]),
         )
         assert compare(step, *args) == Ran(1, 1, 0)
-
-
-def flex_inputs():
-    return [torch.randn(2, heads, 300, 16) for heads in (4, 2, 2)]
-
-
-def test_flex_attention_trains_with_its_mask_groups_and_log_sum_exp(kernel, device):
-    def visible(b, h, i, j):
-        return (j <= i) & (documents[b, i] == documents[b, j])
-
-    def flex(q, k, v, slopes, blocks):
-        def bias(score, b, h, i, j):
-            return score + slopes[h] * (j - i)
-
-        return flex_attention(q, k, v, bias, blocks, enable_gqa=True, return_lse=True)
-
-    def plain(q, k, v, slopes, blocks):
-        b, i, j = (torch.arange(n, device=device) for n in (2, 300, 300))
-        b, i = b.view(2, 1, 1, 1), i[:, None]
-        scores = q @ repeated(k).mT / 4 + slopes[:, None, None] * (j - i)
-        scores = scores.masked_fill(~visible(b, 0, i, j), -math.inf)
-        return attend(scores, repeated(v)), scores.logsumexp(-1)
-
-    with device:
-        documents = torch.randint(3, (2, 300)).sort().values
-        blocks = create_block_mask(visible, 2, None, 300, 300, device=device)
-        args = [*flex_inputs(), torch.rand(4) / 8, blocks]
-    assert trains_alike(flex, args, plain) == 1
-
-
-def test_flex_attention_heeds_blocks_that_its_mask_function_does_not_show():
-    counts, indices = (
-        torch.ones(1, 1, 3).int(),
-        torch.tensor([[[[0, 0, 0], [1, 0, 0], [0, 0, 0]]]]).int(),
-    )
-    blocks = BlockMask.from_kv_blocks(counts, indices, seq_lengths=(300, 300))
-    q, k, v = flex_inputs()
-    flex = torch.compile(flex_attention, backend="attnfuse", options={"strict": True})
-    block = torch.arange(300) // 128
-    mask = (block == 1)[:, None].long() == block
-    expected = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-    assert_same(flex(q, k, v, block_mask=blocks, enable_gqa=True), expected)
-
-
-def test_other_backends_still_refuse_to_train_flex_attention_on_a_cpu():
-    q = torch.randn(1, 1, 16, 16, requires_grad=True)
-    with pytest.raises(Exception, match="does not support backward on CPU"):
-        torch.compile(flex_attention, backend="eager")(q, q, q)
-
-
-@pytest.mark.parametrize("modify, prefer", [(torch.sin, "attnfuse"), (torch.neg, "pytorch")])
-def test_flex_attention_that_inductor_cannot_train_never_reaches_it(reference, modify, prefer):
-    def flex(q, k, v):
-        return flex_attention(q, k, v, lambda score, *point: modify(score))
-
-    args = [torch.randn(1, 2, 20, 16, requires_grad=True) for _ in "qkv"]
-    graphs = []
-
-    def attnfuse_passes(module, inputs):
-        transform(module, Options(prefer=prefer))
-        graphs.append(module.graph)
-        return module.forward
-
-    found = torch.compile(flex, backend=attnfuse_passes, fullgraph=True)(*args)
-    expected = attend(modify(args[0] @ args[1].mT / 4), args[2])
-    assert_same(found, expected)
-    assert_same_gradients(*(torch.autograd.grad(x.sin().sum(), args) for x in (found, expected)))
-    assert not any(map(is_call, graphs[0].nodes))
-
-
-def test_flex_attention_stays_with_inductor_when_pytorch_is_preferred():
-    report = attnfuse.explain(lambda q: flex_attention(q, q, q), prefer="pytorch")(flex_inputs()[0])
-    assert [site.kernel for site in report.sites] == ["pytorch"] and not report.left_alone
 
 
 @pytest.mark.parametrize("shift", [torch.logsumexp, lambda *args: torch.amax(*args).detach()])

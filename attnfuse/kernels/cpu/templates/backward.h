@@ -19,8 +19,8 @@ struct Backward : Block<P> {
 
   struct Stats {
     float top, scale, delta;  // the scale is one over the sum, or zero if that is not positive
-    float dominant_delta;     // for the key that dominates its row: see kernels/lowering.py
-    bool saturated;           // the sum is exactly one, so there is such a key or a sink
+    float sum_delta, noise;   // for a saturated row: see kernels/lowering.py
+    bool saturated;           // the sum is exactly one
   } stats[F::ROWS];
   bool direct;
   alignas(64) float dots[SIDES][CHUNK * TILE];  // become their cotangents; the last, the weights
@@ -63,9 +63,10 @@ struct Backward : Block<P> {
   void begin_row(int i) {
     auto& row = rows[i];
     float top = p.top(e, row.at), sum = p.sum(e, row.at), delta = p.delta(e, row.at);
-    if constexpr (!P::SOFTMAX) return void(stats[i] = {0, 1, delta, 0, false});
+    if constexpr (!P::SOFTMAX) return void(stats[i] = {0, 1, delta, 0, 0, false});
     bool live = sum > 0;
-    stats[i] = {top, live ? 1 / sum : 0, delta, p.dominant_delta(e, row.at), sum == 1};
+    float sum_delta = p.sum_delta(e, row.at), noise = p.noise(e, row.at);
+    stats[i] = {top, live ? 1 / sum : 0, delta, sum_delta, noise, sum == 1};
     // A row without probabilities adds nothing, unless its result was NaN.
     if (!live && delta == delta) return B::hide_all(row);
     if (B::misses_keys(top)) B::show_all(row);
@@ -110,7 +111,7 @@ struct Backward : Block<P> {
 
   template <int I>
   INLINE void find_dots(Range chunk) {
-    if constexpr (I < VALUE && !P::INVARIANT)
+    if constexpr (I < VALUE && !P::ALWAYS_STAGED)
       if (direct) {
         Matrix staged = part(F::in_pairs(I) ? paired_queries : queries, F::ROWS, I);
         Bundle<P> alone{1, {this}};
@@ -171,8 +172,8 @@ struct Backward : Block<P> {
         vf weight = P::WEIGHTED ? p.weight(e, row, j, n) : splat(1.0f);
         vf slope = weight * x[VALUE] - stat.delta;
         if (saturated) {
-          vi dominates = (probability > 0.5f) & (greater(weight, -weight) >= p.dominant_weight());
-          slope = dominates ? splat(-stat.dominant_delta) : slope;
+          vf left = weight * x[VALUE] - (stat.delta - stat.sum_delta);
+          slope = (left <= stat.noise) & (left >= -stat.noise) ? splat(-stat.sum_delta) : slope;
         }
         vf d_score = keep(P::SOFTMAX ? probability * slope : slope, true);
         p.add_to_score(e, row, j, n, x, d_score, keep(probability * x[VALUE], true));

@@ -13,7 +13,7 @@ constexpr int DIRECT_ROWS = 12, GROUP = 4;
 // so the choice ignores how the rows are cut, and backward can repeat it.
 template <class P>
 constexpr bool is_direct(i64 rows) {
-  return !P::INVARIANT && rows <= DIRECT_ROWS;
+  return !P::ALWAYS_STAGED && rows <= DIRECT_ROWS;
 }
 
 constexpr int MOST_MEMBERS = 16;

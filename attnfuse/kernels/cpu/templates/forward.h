@@ -115,7 +115,7 @@ struct Forward : Block<P> {
 
   OUTLINE static void attend_tile(const Bundle<P>& bundle) {
     if (!member(bundle, 0).direct) member(bundle, 0).attend_staged();
-    else if constexpr (!P::INVARIANT) attend_directly(bundle);
+    else if constexpr (!P::ALWAYS_STAGED) attend_directly(bundle);
   }
 
   static void attend_directly(const Bundle<P>& bundle) {

@@ -37,7 +37,7 @@ def row_gradients(
     own = traversal.keep(entry, P.rows(entry, row[:, None]), P)
     stats = _row_stats(own, P.products[P.PRODUCTS - 1], P)
     if tl.program_id(1) == 0:
-        P.store_stats(entry, own.lanes, (stats.inverse, stats.delta, stats.dominant_delta))
+        P.store_stats(entry, own.lanes, (stats.inverse, stats.delta, stats.sum_delta, stats.noise))
         if P.SINK_TERMS:
             share = tl.div_rn(exp(P.sink(entry, own.lanes) - stats.top), stats.total)
             P.add_sink_terms(
@@ -50,15 +50,19 @@ def row_gradients(
 @triton.jit
 def _row_stats(own: Resident, X: constexpr, P: constexpr) -> RowStats:
     top, total, d_total = P.forward_stats(own.entry, own.lanes)
-    dominant_delta = tl.zeros_like(total)
+    sum_delta, size = tl.zeros_like(total), tl.zeros_like(total)
     if P.HAS_D_TOTAL:
-        dominant_delta = -d_total * total if P.SOFTMAX else -d_total
-    delta = dominant_delta
+        sum_delta = -d_total * total if P.SOFTMAX else -d_total
+    delta = sum_delta
     for start in tl.static_range(0, X.SIZE if P.SOFTMAX else 0, X.STEP):
         part = features(start, X.SIZE, X.STEP)
         d_out = X.own(own.entry, own.lanes, part).to(tl.float32)
-        delta += tl.sum(d_out * P.result(own.entry, own.lanes, part), 1, keep_dims=True)
-    return RowStats(top, total, 1.0 / total, delta, dominant_delta)
+        terms = d_out * P.result(own.entry, own.lanes, part)
+        delta += tl.sum(terms, 1, keep_dims=True)
+        size += tl.sum(tl.abs(terms), 1, keep_dims=True)
+    # Only a saturated row has terms that cancel.
+    noise = tl.where(total == 1, size * P.NOISE, -1.0)
+    return RowStats(top, total, 1.0 / total, delta, sum_delta, noise)
 
 
 @triton.jit
@@ -179,15 +183,14 @@ def _cotangents(
     else:
         # A huge score may be rounded otherwise than in the forward pass. None exceeds the maximum,
         # and a saturated row has no other within 16 of it, or its sum would not be 1.
-        dominates = exponent > tl.where(stats.total == 1, -8.0, float("inf"))
         exponent = tl.where(exponent > tl.where(stats.total == 1, -8.0, 0.0), 0.0, exponent)
         live = summed & (stats.total > 0)
         probabilities = tl.where(live, exp(exponent) * stats.inverse, 0.0)
         if P.WEIGHTED:
             weight = tl.where(live, weight, 0.0)
-            dominates = dominates & (tl.abs(weight) >= P.DOMINANT_WEIGHT)  # see kernels/lowering.py
-        slopes = (d_weights * weight if P.WEIGHTED else d_weights) - stats.delta
-        slopes = tl.where(dominates, -stats.dominant_delta, slopes)
+        weighed = d_weights * weight if P.WEIGHTED else d_weights
+        cancels = tl.abs(weighed - (stats.delta - stats.sum_delta)) <= stats.noise
+        slopes = tl.where(cancels, -stats.sum_delta, weighed - stats.delta)
     weights = probabilities * weight if P.WEIGHTED else probabilities
     d_scores = probabilities * slopes if P.SOFTMAX else slopes
     seeds = products + (d_scores, probabilities * d_weights)

@@ -46,4 +46,5 @@ class RowStats(NamedTuple):
     total: tensor
     inverse: tensor  # of the total
     delta: tensor
-    dominant_delta: tensor
+    sum_delta: tensor
+    noise: tensor

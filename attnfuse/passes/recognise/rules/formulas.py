@@ -11,6 +11,7 @@ from attnfuse.ir.build import convert
 from attnfuse.ir.expr import Expr, apply, const, where
 from attnfuse.ir.integers import intervals
 from attnfuse.ir.primitives import PRIMITIVES, Op
+from attnfuse.ir.transforms.checks import nonzero
 from attnfuse.passes.reasons import Decline, Reason
 
 # These keep their kind; every other argument is first promoted like the result.
@@ -60,7 +61,7 @@ def _divide(x: Expr, y: Expr, rounding_mode: str | None = None) -> Expr:
     if x.kind == "float":
         # ATen rounds the exact quotient, which x / y can miss by one.
         raise Decline(Reason.FLOAT_QUOTIENT)
-    _nonzero(y)
+    y = _nonzero(y)
     if rounding_mode == "floor":
         return x // y
     magnitude = apply(Op.ABS, x) // apply(Op.ABS, y)
@@ -74,9 +75,15 @@ def _remainder(x: Expr, y: Expr) -> Expr:
 
 
 def _nonzero(divisor: Expr) -> Expr:
-    if divisor.is_const(0) or Op.LOAD in divisor.ops or divisor.axes:
+    if divisor.is_const(0):
         raise Decline(Reason.ZERO_DIVISOR)
-    return divisor
+    return nonzero(divisor) if Op.LOAD in divisor.ops or divisor.axes else divisor
+
+
+def _fmod(x: Expr, y: Expr) -> Expr:
+    if x.kind == "float":
+        raise Decline(Reason.FLOAT_REMAINDER)
+    return x - _divide(x, y, "trunc") * y
 
 
 def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
@@ -244,6 +251,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "div": _divide,
     "floor_divide": lambda x, y: _divide(x, y, "floor"),
     "remainder": _remainder,
+    "fmod": _fmod,
     "addcmul": lambda x, y, z, factor: x + factor * y * z,
     "addcdiv": lambda x, y, z, factor: x + factor * y / z,
     "lerp": lambda x, y, share: x + share * (y - x),

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from attnfuse.compat import symints
 from attnfuse.ir import build
 from attnfuse.ir.expr import DTYPE_NAMES, Expr, kind_of
-from attnfuse.ir.integers import intervals
+from attnfuse.ir.integers import Interval, intervals
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.traversal import find, walk
 from attnfuse.passes.capture.trace import AtenOp, Value
@@ -18,6 +19,7 @@ from attnfuse.passes.recognise.rows import per_key
 from attnfuse.passes.recognise.rules.formulas import COMPARISONS, CONDITIONS, FORMULAS, ORDERINGS
 from attnfuse.passes.recognise.ties import turns_on_a_tie
 
+_LONGEST = 2**24
 _SCALINGS = ("mul", "div")
 _CHEAP = (*_SCALINGS, "add", "sub", "where", "masked_fill", "clamp", "nan_to_num")
 _DEQUANTISING = {
@@ -58,11 +60,17 @@ def _fitted(reader: Reader, x: Expr, dtype: torch.dtype) -> Expr:
     if x.op == Op.LOAD and x.value.dtype == dtype:
         return x
     # Only int32 is trusted with symbolic lengths.
-    lengths = [2**24] * len(reader.space.params) if dtype == torch.int32 else None
-    low, high = intervals([x], lengths)[x]
+    low, high = intervals([x], _params(reader) if dtype == torch.int32 else None)[x]
     if info.min <= low and high <= info.max:
         return x
     return (x - info.min) % (info.max - info.min + 1) + info.min
+
+
+def _params(reader: Reader) -> list[Interval]:
+    """A length is taken to be modest. Any other symbol, such as a seed, may be anything."""
+    space = reader.space
+    lengths = [space.extents[axis] for axis in space.extents if axis.op == Op.AXIS]
+    return [symints.bounds(size, lengths, _LONGEST) for size in space.params]
 
 
 @rule("_to_copy", "copy")
@@ -121,7 +129,8 @@ def _pointwise(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
     if dtype == torch.bool and name in ORDERINGS:
         args = [None if x is None else build.convert(x, "int") for x in args]
     found = FORMULAS[name](*args, **({"dtype": dtype} if name == "nan_to_num" else {}))
-    found = build.convert(found, "bool") if result.dtype == torch.bool else found
+    if result.dtype == torch.bool or found.kind == "bool":  # in place, a comparison gives numbers
+        found = build.convert(found, kind_of(result.dtype))
     if main is not None and not (name in _SCALINGS and _is_uniform_scaling(found)):
         _require_saving(reader, reader.argument(op, main, point, role), point, role)
     return _fitted(reader, found, result.dtype) if _rounding_matters(name, found, args) else found

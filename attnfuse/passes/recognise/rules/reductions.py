@@ -94,7 +94,7 @@ def _score(reader: Reader, op: AtenOp, point: Point) -> Expr:
     inner = reader.space.along(feature)
     query = _factor(reader, op, 1 - side, point, inner, Role.QUERY)
     key = _factor(reader, op, side, point, inner, Role.KEY)
-    product, scale = unscaled_product(reader.key, feature, query, key)
+    product, scale = unscaled_product(reader.key, feature, query, key, moderate=reader.of_sizes)
     reader.origins.setdefault(product, []).append(op.outputs[0])
     return product * scale
 
