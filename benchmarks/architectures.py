@@ -1,9 +1,13 @@
-"""Transformers architectures, shrunk and with random weights."""
+"""Transformers architectures, shrunk and with random weights, and inputs for them."""
 
+import inspect
 import re
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from attnfuse.hf.loading import example_inputs
 
 FAMILIES = {
     "decoders": """apertus arcee biogpt bitnet bloom codegen cohere cohere2 ctrl deepseek_v2
@@ -45,9 +49,14 @@ _SMALL: dict[str, Any] = {
 }
 _NEEDED = ("num_experts_per_tok", "head_dim", "num_key_value_heads")  # even if None by default
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8}
+_FLOAT32_ONLY = ("xlnet",)  # in bfloat16, transformers' own code raises
 
 
-def build(name: str) -> Any:
+def dtypes(name: str) -> tuple[torch.dtype, ...]:
+    return (torch.float32,) if name in _FLOAT32_ONLY else (torch.float32, torch.bfloat16)
+
+
+def build(name: str, attention: str = "eager", dtype: torch.dtype = torch.float32) -> Any:
     from transformers import AutoConfig, AutoModel
 
     defaults, fields = AutoConfig.for_model(name).to_dict(), {}
@@ -61,9 +70,24 @@ def build(name: str) -> Any:
             fields[field] = [32] * len(value)
     config = AutoConfig.for_model(name, **fields | (_LATENT if "kv_lora_rank" in fields else {}))
     torch.manual_seed(0)
-    model = AutoModel.from_config(config, attn_implementation="eager").eval()
+    model = AutoModel.from_config(config, attn_implementation=attention, dtype=dtype).eval()
     with torch.no_grad():  # freshly made weights give almost even attention, which hides faults
         for weight in model.parameters():
             if weight.ndim == 2:
                 weight.normal_(std=weight.shape[1] ** -0.5)
     return model
+
+
+def inputs(model: Any, is_padded: bool) -> dict[str, Tensor] | None:
+    """Two sequences, the second with a quarter of padding. None if the model takes no padding."""
+    made = example_inputs(model, batch=2, length=32)
+    if not is_padded:
+        return made
+    name = model.main_input_name
+    takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
+    if not takes_mask or name not in ("input_ids", "input_values"):
+        return None
+    mask = torch.ones_like(made[name], dtype=torch.long)
+    mask[1, -mask.shape[1] // 4 :] = 0
+    pads_left = model.config.model_type in FAMILIES["decoders"].split()  # as `generate` needs
+    return made | {"attention_mask": mask.flip(1) if pads_left else mask}

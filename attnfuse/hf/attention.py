@@ -80,7 +80,7 @@ class _DenseCall:
         if (
             suits_sdpa
             and routes.prefers_sdpa(query, key, value, self.is_causal or self.mask is not None)
-            and sdpa.runs_fused(query, value, self.terms.get("bias"), self.dropout)
+            and sdpa.runs_fused(query, value, (self.mask, self.terms.get("bias")), self.dropout)
         ):
             return self.on_sdpa(), None
         if missing := routes.why_no_kernels(query.device):

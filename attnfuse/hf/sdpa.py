@@ -1,5 +1,6 @@
 """Calling PyTorch's SDPA with arguments that its fused kernels take, as transformers does."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +10,14 @@ from torch import Tensor
 _WIDEST_GROUPED_HEAD = 256
 
 
-def runs_fused(query: Tensor, value: Tensor, bias: Tensor | None, dropout: float) -> bool:
-    """For these a CPU has only the math kernel, which builds every score."""
-    trains_bias = bias is not None and bias.requires_grad and torch.is_grad_enabled()
+def runs_fused(query: Tensor, value: Tensor, added: Sequence[Any], dropout: float) -> bool:
+    """For these a CPU has only the math kernel, which builds every score.
+
+    `added` holds the mask and the bias.
+    """
+    trains_bias = torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in added
+    )
     is_unusual = dropout > 0 or trains_bias or query.shape[3] != value.shape[3]
     return not (query.is_cpu and is_unusual)
 
@@ -33,9 +39,10 @@ def attend(
     elif is_causal and key.shape[2] > queries:  # the empty end of a static cache
         key, value = key[:, :, :queries], value[:, :, :queries]
     if bias is not None:
-        mask = _with_bias(mask, bias.to(query.dtype)).contiguous()
-    if mask is not None and mask.is_floating_point():
-        mask = mask.to(query.dtype)
+        mask = _with_bias(mask, bias.to(query.dtype))
+    if mask is not None:
+        mask = _usual_mask(mask, query.dtype)
+    query, key, value = _dense_rows(query), _dense_rows(key), _dense_rows(value)
     group, is_grouped = heads // key.shape[1], False
     if group > 1 and mask is None and _takes_groups(key, value):
         is_grouped = True
@@ -55,6 +62,18 @@ def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     if mask.dtype == torch.bool:
         return bias.where(mask, torch.finfo(bias.dtype).min)
     return bias + mask
+
+
+def _usual_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Under `no_grad` too, the CPU's fused kernel refuses a mask that requires a gradient."""
+    mask = mask if torch.is_grad_enabled() else mask.detach()
+    mask = _dense_rows(mask.to(dtype) if mask.is_floating_point() else mask)
+    return mask[None] if mask.ndim == 3 else mask
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    """Every fused kernel needs a last stride of 1, even for a last size of 1."""
+    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def _takes_groups(key: Tensor, value: Tensor) -> bool:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from attnfuse.hf import attention
 from attnfuse.kernels.lowering import Unavailable
 from attnfuse.runtime import lowerings
 from tests.hf.models import causal_lm, enabled, generate, left_padded, prompts, t5
@@ -55,8 +56,8 @@ def sdpa_calls(call):
 def test_sdpa_is_asked_for_no_more_than_stock_asks(name, as_on_a_gpu):
     family, changes, lengths, cache = CALLS[name]
 
-    def reply(attention):
-        model = causal_lm(family, attention, **changes)
+    def reply(implementation):
+        model = causal_lm(family, implementation, **changes)
         return sdpa_calls(lambda: generate(model, prompts(*lengths), 3, cache_implementation=cache))
 
     with ops_run() as names:
@@ -90,6 +91,20 @@ def test_padded_training_and_a_position_bias(as_on_a_gpu):
         causal_lm("llama", "attnfuse").train()(**inputs).logits.sum().backward()
         found = generate(t5("attnfuse"), inputs, 3)
     assert fused(names) == names[MATH] == 0 and torch.equal(found, generate(t5(), inputs, 3))
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.parametrize("oddity", ["strided heads", "three dimensions", "learned mask"])
+def test_odd_arguments_never_reach_the_math_kernel(oddity, has_gradients, as_on_a_gpu):
+    q, k, v = torch.randn(3, 2, 2, 9, 9)
+    mask = torch.randn((2, 9, 9) if oddity == "three dimensions" else (2, 2, 9, 9))
+    mask.requires_grad_(oddity == "learned mask")
+    if oddity == "strided heads":
+        q, k, v, mask = q.mT, k.mT, v.mT, mask.mT
+    with torch.set_grad_enabled(has_gradients), ops_run() as names:
+        found, _ = attention.attend(torch.nn.Module(), q, k, v, mask)
+    assert names[MATH] == 0 and fused(names) == (has_gradients and mask.requires_grad)
+    torch.testing.assert_close(found.transpose(1, 2), (q @ k.mT / 3 + mask).softmax(-1) @ v)
 
 
 @pytest.mark.parametrize(
