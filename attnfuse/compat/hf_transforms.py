@@ -24,3 +24,8 @@ def is_entered_by(node: fx.Node) -> bool:
 def is_inspected_by_dynamo() -> bool:
     """Whether this thread is inside the compiler, which asks real inputs about their layout."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+def is_in_backward() -> bool:
+    """A layer that runs there is being recomputed for activation checkpointing."""
+    return torch._C._current_graph_task_id() != -1

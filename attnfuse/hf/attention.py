@@ -64,7 +64,7 @@ class _DenseCall:
         kwargs: dict[str, Any],
     ) -> None:
         self.module, self.given, self.kwargs = module, (query, key, value), kwargs
-        self.mask = masks.opened(mask, query, key)
+        self.mask = masks.opened(mask, module, query, key)
         self.is_causal = mask is None and _is_causal(module, query, kwargs)
         if isinstance(self.mask, masks.Recipe) and self.mask.pattern is not None:
             self.is_causal, self.mask = self.mask.pattern == "causal", None
@@ -92,7 +92,7 @@ class _DenseCall:
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = self.given
-        if not torch.is_autocast_enabled(query.device.type):
+        if query.is_meta or not torch.is_autocast_enabled(query.device.type):
             return query, key, value
         dtype = torch.get_autocast_dtype(query.device.type)
         return query.to(dtype), key.to(dtype), value.to(dtype)

@@ -79,7 +79,8 @@ class Compiler:
             around = functools.partial(self._compiling, entry)
             compiled = self._compiled[kind] = private.compile_with(entry, self.backend, around)
         compiles, start = progress.thread.compiles, time.perf_counter()
-        deferred = functools.partial(masks.deferred, prefer=self.backend.options.get("prefer"))
+        reader, prefer = getattr(forward, "__self__", forward), self.backend.options.get("prefer")
+        deferred = functools.partial(masks.deferred, reader=reader, prefer=prefer)
         result = compiled(forward, *masks.replaced(args, kwargs, deferred), recorded)
         returned_weights.a_block_has_run()
         if progress.thread.compiles != compiles:  # the kernels are built in the first run

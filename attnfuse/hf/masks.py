@@ -4,6 +4,7 @@ A mask is never left out, because nothing says which code will read it. To a mod
 eager attention's tensor. Only attnfuse's attention function looks behind that.
 """
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -19,8 +20,10 @@ from attnfuse.hf import conditions, routes
 Pattern = Literal["open", "causal"]
 
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point} | {
-    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
+    getattr(Tensor, name).__get__
+    for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad")
 }
+_SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 
 class Recipe:
@@ -32,6 +35,19 @@ class Recipe:
         self.condition: conditions.Condition | None = None  # where there is no pattern
         self.built: Tensor | None = None  # the model may write to it, so it is then what counts
         self.built_for_sdpa: Tensor | None = None
+        self.early_readers: set[int] = set()  # the layers that met it before it was built
+
+    def as_met_by(self, reader: object) -> "Recipe":
+        """Checkpointing must recompute a layer as it first ran, though the mask was built since."""
+        if torch.compiler.is_dynamo_compiling():
+            return self
+        if self.built is None:
+            self.early_readers.add(id(reader))
+        elif id(reader) in self.early_readers and hf_transforms.is_in_backward():
+            earlier = copy.copy(self)
+            earlier.built = None
+            return earlier
+        return self
 
     def build(self) -> Tensor:
         return masking_utils.eager_mask(**self.arguments)
@@ -63,6 +79,8 @@ class LazyMask(Tensor):
                 return super().__torch_function__(function, types, args, kwargs)
             if not kwargs and _changes_nothing(function, *args):
                 return args[0]
+            if function == _SET_REQUIRES_GRAD and not args[1]:  # as reentrant checkpointing does
+                return None
         args, kwargs = dispatch.tree_map(_for_the_model, (args, kwargs or {}))
         return function(*args, **kwargs)
 
@@ -97,6 +115,10 @@ def make(**given: Any) -> Tensor:
         recipe.pattern = "open"
     elif not _describe(recipe, given, may_look, device):
         return recipe.build()
+    return _lazy(recipe, dtype, device)
+
+
+def _lazy(recipe: Recipe, dtype: torch.dtype, device: torch.device) -> LazyMask:
     # NaN, so that anything which read the storage behind the mask's back would not go unnoticed.
     nothing = torch.full((), math.nan, dtype=dtype, device=device)
     lazy = nothing.expand(recipe.shape).as_subclass(LazyMask)
@@ -158,23 +180,25 @@ def _is_zero(first_query: int | Tensor, may_look: bool) -> bool:
     return may_look and bool((first_query == counted).all())
 
 
-def opened(mask: Tensor | None, query: Tensor, key: Tensor) -> Recipe | Tensor | None:
+def opened(mask: Tensor | None, reader: object, query: Tensor, key: Tensor) -> Recipe | Tensor | None:
     """The recipe if that still says all about this call's mask, or else the mask as a tensor."""
     if not isinstance(mask, LazyMask):
         return mask
-    recipe = mask.recipe
+    recipe = mask.recipe.as_met_by(reader)
     if recipe.built is None and recipe.shape == (query.shape[0], 1, query.shape[-2], key.shape[-2]):
         return recipe
     return recipe.for_the_model()
 
 
-def deferred(value: Any, prefer: str | None) -> Any:
+def deferred(value: Any, reader: object, prefer: str | None) -> Any:
     """What a block that `enable` compiled takes in place of a mask."""
     if type(value) is not LazyMask:
         return value
-    recipe = value.recipe
+    recipe = value.recipe.as_met_by(reader)
     if recipe.built is not None:
         return recipe.built
+    if recipe is not value.recipe:
+        value = _lazy(recipe, value.dtype, value.device)
     if not routes.masks_go_to_sdpa(value.device, value.dtype, recipe.shape[2], prefer):
         return value if recipe.shape[2] == 1 else recipe  # the backend fuses the building away
     return value if recipe.pattern else recipe.for_the_model()  # once for all the layers

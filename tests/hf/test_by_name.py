@@ -76,6 +76,34 @@ def test_a_model_that_mixes_in_a_layer_of_its_own(prepare, length, preference):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("prepare", [lambda model: model, pytest.param(enabled, marks=slow)])
+def test_checkpointed_layers_are_recomputed_as_they_ran_before_the_mask_was_built(
+    prepare, preference
+):
+    def gradient(attention, prepare=lambda model: model):
+        model, ids = causal_lm("llama", attention).train(), torch.tensor(prompts(9, 9))
+        model.model.layers[1].self_attn = OwnAttention()
+        model = prepare(model)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model(ids, labels=ids).loss.backward()
+        return model.model.embed_tokens.weight.grad
+
+    torch.testing.assert_close(gradient("attnfuse", prepare), gradient("eager"))
+
+
+def test_reentrant_checkpointing_builds_no_mask(monkeypatch):
+    monkeypatch.delattr(masks.Recipe, "build")
+    model, ids = causal_lm("gpt2", "attnfuse").train(), torch.tensor(prompts(9, 9))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model(ids, labels=ids).loss.backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+def test_the_meta_device():
+    model, ids = causal_lm("llama", "attnfuse").to("meta"), torch.tensor(prompts(9), device="meta")
+    assert model(ids).logits.shape == (1, 9, 128)
+
+
 @slow
 def test_an_encoder_decoder_and_a_vision_language_model(preference):
     for make, inputs in ((t5, prompts(7, 4)), (gemma3_with_vision, with_image(prompts(5, 7)))):
