@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from attnfuse.compat import dispatch, hf_transforms
+from attnfuse.compat import dispatch, hf_masks, hf_transforms
 from attnfuse.hf import conditions, routes
 
 # "open": every query sees every key. "causal": query i sees the keys 0 to i.
@@ -81,8 +81,12 @@ class LazyMask(Tensor):
                 return args[0]
             if function == _SET_REQUIRES_GRAD and not args[1]:  # as reentrant checkpointing does
                 return None
-        args, kwargs = dispatch.tree_map(_for_the_model, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        return _run_on_built(function, types, args, kwargs)
+
+
+def _run_on_built(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    args, kwargs = dispatch.tree_map(_for_the_model, (args, kwargs or {}))
+    return function(*args, **kwargs)
 
 
 def _for_the_model(value: Any) -> Any:
@@ -119,9 +123,9 @@ def make(**given: Any) -> Tensor:
 
 
 def _lazy(recipe: Recipe, dtype: torch.dtype, device: torch.device) -> LazyMask:
-    # NaN, so that anything which read the storage behind the mask's back would not go unnoticed.
+    # NaN, so that native code which read its storage directly would not go unnoticed.
     nothing = torch.full((), math.nan, dtype=dtype, device=device)
-    lazy = nothing.expand(recipe.shape).as_subclass(LazyMask)
+    lazy = hf_masks.stand_in(nothing.expand(recipe.shape), LazyMask, _run_on_built)
     lazy.recipe = recipe
     return lazy
 

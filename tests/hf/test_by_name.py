@@ -1,6 +1,7 @@
 """`attn_implementation="attnfuse"`."""
 
 import importlib.metadata
+import pickle
 
 import pytest
 import torch
@@ -198,6 +199,33 @@ def test_a_mask_function_that_cannot_be_read_is_run_on_tensors():
     mask = mask_of(lambda batch, head, query, key: (query - key).float().cos() > 0)
     assert type(mask) is torch.Tensor
     assert (mask[0, 0, 0] == 0).tolist() == [True, True, False, False, False, True]
+
+
+def doubled(x):
+    return x * 2
+
+
+READERS = {
+    "script": lambda mask: torch.jit.script(doubled)(mask),
+    "tensor": torch.tensor,
+    "as_subclass": lambda mask: mask.as_subclass(torch.Tensor),
+    "vmap": torch.func.vmap(doubled),
+    "numpy": lambda mask: mask.numpy(),
+    "pickle": lambda mask: pickle.loads(pickle.dumps(mask)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("reader", READERS)
+def test_any_reader_of_a_mask_gets_eagers(reader, mode):
+    padding = torch.arange(9) >= torch.tensor([[0], [4]])
+    sizes = {"batch_size": 2, "q_length": 9, "kv_length": 9, "cache_position": torch.arange(9)}
+    with mode():
+        lazy = masks.make(**sizes, attention_mask=padding)
+        built = masking_utils.eager_mask(**sizes, attention_mask=padding)
+        assert type(lazy) is masks.LazyMask
+        torch.testing.assert_close(READERS[reader](lazy), READERS[reader](built))
 
 
 def test_a_models_own_writes_to_the_mask_count(preference):
