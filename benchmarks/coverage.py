@@ -141,7 +141,7 @@ def compare_all(names: list[str], way: str, backend: str) -> tuple[list[str], in
                 agreeing.append(name)
                 comparisons += len(shares)
         print(f"{name}, {way}: {outcome}", flush=True)
-    how = f", with `backend=\"{backend}\"`" if WAYS[way][1] else ""
+    how = f', with `backend="{backend}"`' if WAYS[way][1] else ""
     lines = [
         f"{len(agreeing)} architectures of {RELEASE} agree with eager, in {comparisons} "
         f"comparisons{how}."

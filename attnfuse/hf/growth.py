@@ -132,7 +132,8 @@ class Generation:
             if buffers.copies is not None or not _is_writable(buffers.keys):
                 self._give_up(layer)
             elif not buffers.has_space(tokens):
-                layer.buffers = _Buffers(*buffers.filled(buffers.start), tokens)
+                keys, values = buffers.filled(buffers.start)
+                layer.buffers = _Buffers(keys, values, tokens)
 
     def after_block(self, layer: Any) -> None:
         """A hook or an attention function may have kept what `update` returned."""

@@ -184,7 +184,9 @@ def _is_zero(first_query: int | Tensor, may_look: bool) -> bool:
     return may_look and bool((first_query == counted).all())
 
 
-def opened(mask: Tensor | None, reader: object, query: Tensor, key: Tensor) -> Recipe | Tensor | None:
+def opened(
+    mask: Tensor | None, reader: object, query: Tensor, key: Tensor
+) -> Recipe | Tensor | None:
     """The recipe if that still says all about this call's mask, or else the mask as a tensor."""
     if not isinstance(mask, LazyMask):
         return mask

@@ -22,7 +22,8 @@ class _Enabled:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle can name only the original class."""
-        make, arguments, *rest = super().__reduce_ex__(max(protocol, 2))
+        reduced: Any = super().__reduce_ex__(max(protocol, 2))
+        make, arguments, *rest = reduced
         if _is_ours(type(self)) and arguments == (type(self),):
             make, arguments = _new, (type(self).__bases__[1],)
         return make, arguments, *rest
@@ -74,9 +75,10 @@ def enter(module: nn.Module, role: Any) -> None:
             move(module)
 
 
-def move(module: nn.Module) -> None:
+def move(module: Any) -> None:
     if not isinstance(module, _Enabled):
-        object.__setattr__(module, "__class__", _subclass(type(module)))
+        kind: Any = type(module)
+        object.__setattr__(module, "__class__", _subclass(kind))
 
 
 def leave(module: Any) -> None:
