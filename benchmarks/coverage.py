@@ -3,6 +3,7 @@
 import argparse
 import copy
 import itertools
+import logging
 import os
 import sys
 import warnings
@@ -165,6 +166,7 @@ def main() -> int:
     parser.add_argument("--page", type=Path, help="a Markdown file whose figures to replace")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    logging.getLogger("attnfuse").setLevel(logging.ERROR)
     # Either would give the right answer, and so hide that no kernel was compared.
     warnings.filterwarnings("error", "attnfuse: (running unfused|an internal error)")
     families = {family: names.split() for family, names in architectures.FAMILIES.items()}

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 
+import attnfuse
 from tests.hf.models import causal_lm, enabled, left_padded, prompts
 from tests.probes import fused, graphs_compiled, ops_run
 
@@ -66,3 +67,14 @@ def test_a_compiled_block_may_compute_on_its_mask(preference):
     for block in ours.transformer.h:
         block.compile(backend="aot_eager")
     torch.testing.assert_close(ours(ids).logits, causal_lm("bloom")(ids).logits)
+
+
+@torch.no_grad()
+def test_an_export_with_automatic_lengths_takes_a_long_prompt(preference):
+    model = causal_lm("llama", use_cache=False, num_hidden_layers=1)
+    short, long = (torch.tensor(prompts(length)) for length in (9, 300))
+    module = attnfuse.export(model, (short,), dynamic_shapes=({1: torch.export.Dim.AUTO},)).module()
+    with ops_run() as names:
+        found = module(long).logits
+    torch.testing.assert_close(found, model(long).logits, rtol=1e-4, atol=1e-4)
+    assert fused(names) + names["aten::scaled_dot_product_attention"] == 1
