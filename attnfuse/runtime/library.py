@@ -50,7 +50,7 @@ def _below_autograd(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         if in_forward_mode() and may_have_tangents(tensors_in(args)):
-            raise NotImplementedError(f"attnfuse: {op} has no forward-mode derivative")
+            raise NotImplementedError(f"attnfuse: {op} got a tangent, but has no forward-mode AD")
         result = run(*args)
         for n in written:
             if n < len(args) and args[n] is not None:

@@ -94,6 +94,7 @@ def guard_shared_offsets(written: torch.Tensor) -> None:
     """Call from traced code, before a write to a tensor that may be a view of a graph's input."""
     if torch.compiler.is_dynamo_compiling():
         comptime(_guard_shared_offsets)
+        del written  # a use: torch 2.16 drops the arguments that a frame's own code never uses
 
 
 def _guard_shared_offsets(context: Any) -> None:

@@ -49,7 +49,7 @@ def from_source(space: Space, view: Value, point: Point) -> tuple[Expr, Point]:
         return TRUE, point
     covered, point = from_source(space, view.parent, point)
     op, shape = view.op, space.sizes.shape(view)
-    if 0 in shape:
+    if any(space.sizes.same(size, 0) for size in shape):
         return FALSE, (ORIGIN,) * len(shape)
     if op.name in SAME:
         return covered, point
