@@ -15,6 +15,7 @@ import torch
 
 from attnfuse.ir.work import Work
 from attnfuse.kernels import cache
+from attnfuse.kernels.architectures import nvidia_architecture
 from attnfuse.kernels.cpu import isa
 from attnfuse.runtime import library, lowerings, timing
 
@@ -87,5 +88,6 @@ def _kind(device: torch.device, dtype: torch.dtype) -> str:
         return "amx" if dtype != torch.float32 and isa.has_amx() else isa.chosen().name
     if device.type != "cuda":
         return device.type
-    major = torch.cuda.get_device_capability(device)[0]
-    return "gfx942" if torch.version.hip else {9: "sm_90", 10: "sm_100"}.get(major, "sm_80")
+    if torch.version.hip:
+        return "gfx942"
+    return nvidia_architecture(torch.cuda.get_device_capability(device))

@@ -8,6 +8,7 @@ import torch
 from attnfuse.compat.faults import triton_interpreter
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Program, Site
+from attnfuse.kernels.architectures import nvidia_architecture
 from attnfuse.kernels.lowering import Unavailable
 
 
@@ -53,9 +54,7 @@ def _gpu(device: torch.device) -> Target:
 def nvidia_target(capability: tuple[int, int], processors: int) -> Target:
     if capability < (8, 0):
         raise Unavailable("the Triton kernels need a GPU of compute capability 8.0 or later")
-    # The other generations, desktop Blackwell among them, have Ampere's matrix instructions.
-    architecture = {9: "sm_90", 10: "sm_100"}.get(capability[0], "sm_80")
-    return Target(architecture, processors, capability >= (8, 9))
+    return Target(nvidia_architecture(capability), processors, capability >= (8, 9))
 
 
 def fp32_precision(target: Target) -> str:

@@ -59,6 +59,7 @@ _HOPPER: dict[Work, _Row] = {
 }
 _ROWS: dict[str, dict[Work, _Row]] = {
     "sm_80": _AMPERE,
+    "sm_86": _AMPERE,
     "sm_90": _HOPPER,
     "sm_100": _AMPERE,
     # Its wavefronts are twice as wide, and it has 64 KiB of shared memory.
@@ -77,6 +78,8 @@ TABLES = {
     }
     for architecture, rows in _ROWS.items()
 }
+# FlexAttention's measured size. Its others for sm_80, sm_86 and sm_120 spill in these kernels.
+TABLES["sm_80"]["prefill 256"] = Tiles(32, 64, 4, 3)
 # With no addresses to keep in registers, some tiles can be larger.
 TABLES["sm_90"] |= {
     "prefill 64 tma": Tiles(64, 128, 4, 3, tma=True),

@@ -30,6 +30,7 @@ from tests.kernels.triton.jobs import JOBS
 
 GPUS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Target("sm_80", 108)),
+    "sm_86": (GPUTarget("cuda", 86, 32), Target("sm_86", 82)),
     "sm_90": (GPUTarget("cuda", 90, 32), Target("sm_90", 132, converts_fp8=True)),
     "sm_100": (GPUTarget("cuda", 100, 32), Target("sm_100", 148, converts_fp8=True)),
     "gfx942": (GPUTarget("hip", "gfx942", 64), Target("gfx942", 304)),

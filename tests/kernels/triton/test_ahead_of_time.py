@@ -11,8 +11,8 @@ import pytest
 
 from tests.kernels.triton.jobs import BEYOND, POINTWISE, TABLE, VARIED
 
-# The most that one program may use. The sm_80 table also serves sm_86, sm_89 and sm_120.
-SHARED_KIB = {"sm_80": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
+# The most that one program may use. The sm_86 table also serves sm_89 and sm_120.
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 SAMPLE = ("prefill-128", "paged-prefill", "paged-decode", "prefill-f32-64", "summary", "update")
 slow = pytest.mark.slow
 
