@@ -51,8 +51,21 @@ def _obstacle(name: str, device: torch.device) -> str | None:
 
 def keep_reference_out_of_graphs(device: torch.device) -> None:
     """For an op that may be compiled. The reference waits for the GPU, which a capture forbids."""
-    if device.type == "cuda" and torch.cuda.is_available() and why_no_kernels(device):
+    is_gpu = device.type == "cuda" and torch.cuda.is_available()
+    if is_gpu and (forced() == "reference" or why_no_kernels(device)):
         cuda_graphs.exclude_ops("attnfuse")
+
+
+def _refusing_capture(kernel: Any, why: object) -> Any:
+    """For a fallback that shows only after the graph was planned, or in the user's own capture."""
+    problem = f"attnfuse: a CUDA graph cannot hold the PyTorch reference, which runs because {why}"
+
+    def run(*args: Any) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"{problem}. Run this without CUDA graphs")
+        return kernel(*args)
+
+    return run
 
 
 def choose(device: torch.device, name: str | None) -> str:
@@ -89,7 +102,8 @@ def prepare(
 
     def instead(why: object) -> Any:
         warn_of_fallback(program, "on the PyTorch reference", why)
-        return make(lowering("reference"))
+        reference = make(lowering("reference"))
+        return _refusing_capture(reference, why) if device.type == "cuda" else reference
 
     def run(*args: Any) -> Any:
         nonlocal kernel

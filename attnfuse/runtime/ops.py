@@ -11,7 +11,7 @@ from torch import Tensor
 from attnfuse.compat.dispatch import assert_on_device
 from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir.program import Site, Summary, Update
-from attnfuse.runtime import launch
+from attnfuse.runtime import launch, lowerings
 from attnfuse.runtime.autograd import define_gradients
 from attnfuse.runtime.library import define, library
 
@@ -32,6 +32,7 @@ def _fake_attention(
     program: str, tensors: list[Tensor], ints: list[int], summary: Tensor | None
 ) -> Tensor:
     site = launch.parse(program, Site)
+    lowerings.keep_reference_out_of_graphs(tensors[0].device)
     return tensors[0].new_empty(site.out.sizes(ints), dtype=site.result_dtype)
 
 
@@ -65,6 +66,7 @@ def _fake_summary(
     program: str, tensors: list[Tensor], ints: list[int], flat: bool = False
 ) -> Tensor:
     shape = launch.parse(program, Summary).shape(ints)
+    lowerings.keep_reference_out_of_graphs(tensors[0].device)
     return tensors[0].new_empty([math.prod(shape) + _SPARE] if flat else shape, dtype=torch.uint8)
 
 
@@ -72,6 +74,7 @@ def _fake_update(
     program: str, caches: list[Tensor], tensors: list[Tensor], ints: list[int]
 ) -> None:
     launch.parse(program, Update)
+    lowerings.keep_reference_out_of_graphs(caches[0].device)
 
 
 def _checked_index(index: Tensor, size: int, name: str) -> Tensor:

@@ -120,3 +120,16 @@ def test_nothing_is_compared_during_a_capture(comparisons):
     graph.replay()
     assert not comparisons
     assert_accurate(out.cpu(), one.dense(**one.doubled()), one.dense(**one.tensors))
+
+
+@pytest.mark.skipif(DEVICE.type == "cpu", reason="only a CUDA build has graphs")
+def test_the_reference_refuses_a_capture_and_says_why(monkeypatch):
+    miscompile(monkeypatch, "attend")
+    arguments = case().arguments(DEVICE)
+    with pytest.warns(RuntimeWarning, match=WRONG):
+        ops.attention_with_stats(*arguments)
+    with (
+        pytest.raises(RuntimeError, match=r"wrong result.*without CUDA graphs"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        ops.attention_with_stats(*arguments)

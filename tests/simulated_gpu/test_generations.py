@@ -18,15 +18,21 @@ ROUTES = {
     "by name": lambda: llama("attnfuse"),
     "enabled": lambda: attnfuse.hf.enable(llama("sdpa")),
 }
+SIZES = {
+    **{"hidden_size": 128, "intermediate_size": 64, "vocab_size": 64, "head_dim": 64},
+    **{"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1},
+    **{"pad_token_id": 0, "initializer_range": 0.2},
+}
+
+
+def made(config, attention):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return model.to("cuda", torch.float16).eval()
 
 
 def llama(implementation):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 128, "intermediate_size": 64, "vocab_size": 64, "head_dim": 64}
-    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.LlamaConfig(pad_token_id=0, initializer_range=0.2, **sizes, **counts)
-    made = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
-    return made.to("cuda", torch.float16).eval()
+    return made(transformers.LlamaConfig(**SIZES), implementation)
 
 
 def generate(model, cache, **options):
@@ -61,3 +67,18 @@ def test_on_our_kernels(route, cache, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_PREFER", "attnfuse")
     assert_stocks_tokens(route, cache)
     assert bool(triton_driver.launches["attend"]) == (CAPABILITY >= 80)
+
+
+def test_a_soft_cap_by_name_in_cuda_graphs():
+    """SDPA has no soft cap, so on a GPU without our kernels the reference may have to run."""
+
+    def gemma(implementation):
+        options = {"layer_types": ["full_attention"] * 2, "attn_logit_softcapping": 2.0}
+        return made(
+            transformers.Gemma2Config(**SIZES, **options, tie_word_embeddings=False), implementation
+        )
+
+    expected = generate(gemma("eager"), "static", disable_compile=True)
+    graphs.replays.clear()
+    assert generate(gemma("attnfuse"), "static") == expected
+    assert graphs.replays

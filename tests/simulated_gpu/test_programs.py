@@ -38,7 +38,9 @@ class Block(nn.Module):
     def forward(self, x):
         q, k, v = self.project(x).unflatten(2, (3, 2, 32)).permute(2, 0, 3, 1, 4)
         scores = q @ k.mT / 4
-        scores = (scores / self.cap).tanh() * self.cap if self.cap else scores
+        if not self.cap:
+            return scores.softmax(-1) @ v
+        scores = (scores / self.cap).tanh() * self.cap
         position = torch.arange(x.shape[1], device=x.device)
         return scores.masked_fill(position > position[:, None], -torch.inf).softmax(-1) @ v
 
