@@ -165,7 +165,8 @@ class _DenseCall:
         if summary_program is not None:
             summary = ops.mask_summary(summary_program, [x.detach() for x in operands], ints, True)
         if trains:  # backward reads the op's own result, and the model may write to what it gets
-            return ops.snapshot(ops.attention_with_stats(program, operands, ints, summary)[0])
+            result = ops.attention_with_stats(program, operands, ints, summary)[0]
+            return ops.snapshot(result) if result.dtype == value.dtype else result.to(value.dtype)
         if is_direct:  # the dispatcher would take a fifth of a short step's call
             return ops.attention.direct(program, operands, ints, summary)
         return ops.attention(program, operands, ints, summary)

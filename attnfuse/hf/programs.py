@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -71,6 +72,7 @@ def _batched(
         with_stats,
         weight=batch.dropout(dropout),
     )
+    site = replace(site, unrounded=with_stats and site.dtype != torch.float32)
     summary = visibility(site).summary
     return text.dumps(site), None if summary is None else text.dumps(summary)
 

@@ -44,6 +44,20 @@ def test_an_offset_of_the_keys_costs_the_queries_no_digits(preference, diagonal)
     assert ours < 2 * eager
 
 
+def test_nor_does_it_by_name_in_transformers():
+    from attnfuse.hf import attention
+
+    def by_name(q, k, v):
+        return attention.attend(torch.nn.Module(), q, k, v, scaling=0.25)[0].transpose(1, 2)
+
+    def plain(q, k, v):
+        return (q @ k.mT / 4).softmax(-1) @ v
+
+    by_name.__wrapped__ = plain
+    ours, eager = map(relative_error_of_the_queries_gradient, (by_name, plain))
+    assert ours < 2 * eager
+
+
 @pytest.mark.parametrize(
     "largest",
     [lambda s: s.max(-1, keepdim=True).values, lambda s: s.amax(-1, keepdim=True)],
