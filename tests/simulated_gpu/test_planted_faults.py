@@ -112,6 +112,18 @@ def test_a_copy_arrives_only_when_it_is_awaited():
     assert run_assembly(text.format("")) == [-1] * 128
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("add.rn.f32.f16 x, h, x;", lambda i: i + i),
+        ("fma.rn.f32.f16 x, h, h, x;", lambda i: i * i + i),
+    ],
+)
+def test_operands_of_two_types(text, expected):
+    before = ".reg .f32 x; .reg .b16 h; cvt.rn.f32.s32 x, $1; cvt.rn.f16.f32 h, x;"
+    assert run_assembly(f"{before} {text} cvt.rzi.s32.f32 $0, x;") == [*map(expected, range(128))]
+
+
 @pytest.mark.parametrize("grid", [(1, 65536), (1, 1, 65536)])
 def test_a_grid_past_the_limit(grid):
     with pytest.raises(RuntimeError, match="the grid is too large"):

@@ -68,7 +68,21 @@ inline Action plain_float32(Instruction& instruction) {
   });
 }
 
+// As in `fma.f32.f16`, from sm_100 on. The last operand is float32, and the others are halves.
+inline Action mixed_precision(Instruction& instruction) {
+  const std::string& opcode = instruction.opcode;
+  if (opcode != "add" && opcode != "sub" && opcode != "fma")
+    throw Lacking("this instruction on mixed types");
+  FloatResult result(instruction);
+  FloatFunction function = float_function(opcode);
+  Kind half = instruction.types[1].kind;
+  return computes(instruction, [=, is_fma = opcode == "fma"](u64 a, u64 b, u64 c) {
+    return result(function(decoded(half, a), is_fma ? decoded(half, b) : as_float(b), as_float(c)));
+  });
+}
+
 inline Action float_arithmetic(Instruction& instruction) {
+  if (instruction.types.size() > 1) return mixed_precision(instruction);
   Type type = instruction.type();
   FloatResult result(instruction);
   bool flushes = instruction.has("ftz") && type.kind != Kind::F64,
