@@ -1,20 +1,22 @@
-"""As on Windows, which has no owners of files, no Triton and no C++ kernels."""
+"""As on Windows and macOS, which have no Triton. Windows has no owners of files either."""
 
 import os
 import subprocess
 import sys
 
-AS_ON_WINDOWS = """
+import pytest
+
+NO_TRITON = """
 import os, platform, sys
 sys.modules["triton"] = None
 import torch, torch._dynamo
-platform.system = lambda: "Windows"
-del os.geteuid, os.getegid
 """
+WINDOWS = "platform.system = lambda: 'Windows'; del os.geteuid, os.getegid"
+MACOS_WITHOUT_XCODE = "platform.system = lambda: 'Darwin'; os.environ['PATH'] = ''"
 
 
-def run(script, pytestconfig, **variables):
-    command = [sys.executable, "-W", "always", "-c", AS_ON_WINDOWS + script]
+def run(system, script, pytestconfig, **variables):
+    command = [sys.executable, "-W", "always", "-c", NO_TRITON + system + script]
     options = {"cwd": pytestconfig.rootpath, "env": os.environ | variables, "text": True}
     done = subprocess.run(command, capture_output=True, **options)
     assert done.returncode == 0, done.stderr
@@ -31,11 +33,18 @@ assert cache.store("a", b"1") == cache.lookup("a") == home / "kernels" / "a"
 os.environ["ATTNFUSE_CACHE_DIR"] = str(home.with_name("public"))
 assert home.with_name("public") not in cache.store("a", b"1").parents
 """
-    said = run(script, pytestconfig, HOME=str(tmp_path.resolve() / "home"))
+    said = run(WINDOWS, script, pytestconfig, HOME=str(tmp_path.resolve() / "home"))
     assert said.count("RuntimeWarning") == 1 and "it is not in your home" in said
 
 
-def test_attention_runs_as_stock_does_and_says_why(pytestconfig):
+@pytest.mark.parametrize(
+    ("system", "reason"),
+    [
+        pytest.param(WINDOWS, "the C++ kernels cannot be built for Windows", id="Windows"),
+        pytest.param(MACOS_WITHOUT_XCODE, "no C++ compiler was found", id="macOS"),
+    ],
+)
+def test_attention_runs_as_stock_does_and_says_why(system, reason, pytestconfig, tmp_path):
     script = """
 import attnfuse
 from attnfuse import serving
@@ -48,4 +57,4 @@ with ops_run() as names:
     serving.flash_attn_func(q, q, q, causal=True)
 assert names["aten::scaled_dot_product_attention"] == 1
 """
-    assert "because the C++ kernels cannot be built for Windows" in run(script, pytestconfig)
+    assert reason in run(system, script, pytestconfig, ATTNFUSE_CACHE_DIR=str(tmp_path))
