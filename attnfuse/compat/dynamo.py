@@ -96,3 +96,8 @@ def written_inputs(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
     """The inputs that the graph edits in place, with their examples."""
     inputs = {n: n.meta.get("example_value") for n in module.graph.find_nodes(op="placeholder")}
     return {n: x for n, x in inputs.items() if isinstance(x, torch.Tensor) and version(x)}
+
+
+def is_never_written(node: fx.Node) -> bool:
+    """By the graph, through any view. An inference tensor does not tell."""
+    return not example(node).is_inference() and not version(example(node))

@@ -98,10 +98,3 @@ def teach_inductor(op: Any) -> None:
         return call(*args, **kwargs)
 
     lowering.lowerings[op] = lower
-
-
-def computed_once(tensor: Any, strides: list[int]) -> Any:
-    """Keeps Inductor from working a tensor out again in each loop that reads it."""
-    from torch._inductor import inductor_prims
-
-    return inductor_prims.force_stride_order(tensor, strides)

@@ -20,3 +20,14 @@ def packed_linear(weight: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def multiplies(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has a product of this half precision for this CPU."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    ops = torch.ops.mkldnn
+    ask = (
+        ops._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else ops._is_mkldnn_fp16_supported
+    )
+    return bool(ask())

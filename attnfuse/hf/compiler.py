@@ -30,7 +30,7 @@ class _Backend:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         returned_weights.check(module)
-        linears.rewrite(module, for_inductor=self.compiler_name == "attnfuse")
+        linears.rewrite(module)
         return _BACKENDS[self.compiler_name](module, inputs, None, self.options)
 
     def reset(self) -> None:

@@ -1,58 +1,20 @@
-"""Sending float32 linear layers on a CPU to the best that PyTorch has. No weight is copied.
+"""Sending a model's linear layers on a CPU to `runtime/linear.py`."""
 
-One row is bound by memory, and is spelled as a product and a sum for Inductor to generate. More
-rows go to oneDNN on the CPUs where it is known to be faster than `F.linear`.
-"""
-
-import functools
-import math
+import operator
 import threading
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from attnfuse.compat import dispatch, dynamo, hf_transforms, inductor, onednn
+from attnfuse.compat import dispatch, dynamo, hf_transforms
 from attnfuse.hf.interrupts import with_cleanup
-from attnfuse.kernels.cpu import isa
-from attnfuse.runtime import library
+from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.runtime import linear
 
 _SMALL = 2**16  # in a weight with fewer elements, the call costs more than the product
-# By vendor and instruction set: (rows, multiplications), from which on oneDNN was measured to take
-# under 0.85 of MKL's time. The two round differently, so a table chooses and never a timing.
-_ONEDNN_WINS = {("AuthenticAMD", "avx512_bf16"): ((3, 2**21), (1, 2**23))}
-
-
-def fastest(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if torch.backends.mkldnn.enabled and not torch.are_deterministic_algorithms_enabled():
-        rows = math.prod(x.shape[:-1])
-        for least_rows, least_work in thresholds():
-            if rows >= least_rows and rows * weight.numel() >= least_work:
-                return onednn.onednn_linear(x.contiguous(), weight, bias)
-    return F.linear(x, weight, bias)
-
-
-@functools.cache
-def thresholds() -> tuple[tuple[int, int], ...]:
-    """This CPU's row of the table."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()):
-        return ()
-    try:
-        words = Path("/proc/cpuinfo").read_text().split()
-        vendor = words[words.index("vendor_id") + 2]  # after the colon
-    except (OSError, ValueError):
-        return ()
-    return _ONEDNN_WINS.get((vendor, isa.supported()[0]), ())
-
-
-linear = library.define(
-    "linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor",
-    fastest,
-    lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
-)
 
 
 class _OutputForward:
@@ -68,7 +30,7 @@ class _OutputForward:
         is_special = torch.compiler.is_compiling() or torch.is_grad_enabled()
         is_special = is_special or torch.is_autocast_enabled("cpu")
         if not is_special and dispatch.are_plain(tensors) and _suits(*tensors):
-            return fastest(input, weight, bias)
+            return linear.apply(input, weight, bias)
         return F.linear(input, weight, bias)
 
 
@@ -76,9 +38,9 @@ _lock = threading.RLock()
 
 
 def with_output_layer(layer: Any, model: Callable[[], Any]) -> Any:
-    """Run `model` with this layer on `fastest`. Between calls it is a plain `nn.Linear`, since
+    """Run `model` with this layer on our product. Between calls it is a plain `nn.Linear`, since
     quantisers look for exactly that type, and a lasting `forward` would keep its weight alive."""
-    if type(layer) is not nn.Linear or torch.is_grad_enabled() or not thresholds():
+    if type(layer) is not nn.Linear or torch.is_grad_enabled():
         return model()
 
     def run() -> Any:
@@ -98,46 +60,90 @@ def with_output_layer(layer: Any, model: Callable[[], Any]) -> Any:
     return with_cleanup(run, end)
 
 
-def rewrite(module: fx.GraphModule, for_inductor: bool) -> None:
+class _Layer(NamedTuple):
+    call: fx.Node
+    input: fx.Node
+    weight: fx.Node
+    bias: fx.Node | None
+    is_transposed: bool = False  # the weight is [inputs, outputs]
+
+
+def rewrite(module: fx.GraphModule) -> None:
+    """Layers that share their input become one call, in the place of the first."""
     if _is_transformed(module):
         return
-    for node in module.graph.find_nodes(op="call_function", target=F.linear):
-        x, weight, bias = (*node.args, None, None)[:3]
-        tensors = [dynamo.example(arg) for arg in node.args if arg is not None]
-        result = dynamo.example(node)
-        if node.kwargs or not all(map(dispatch.is_plain_fake, [*tensors, result])):
-            continue
-        if result.requires_grad or result.dtype != torch.float32 or not _suits(*tensors):
-            continue
-        is_one_row = all(isinstance(size, int) and size == 1 for size in result.shape[:-1])
-        if for_inductor and is_one_row:
-            spelled = functools.partial(_one_row, result.shape, tensors[1].shape[1])
-            dynamo.replace_by(node, spelled, x, weight, bias)
+    groups: dict[Any, list[_Layer]] = {}
+    for layer in filter(None, map(_as_layer, module.graph.nodes)):
+        may_move = not layer.is_transposed and _may_run_earlier(layer)
+        groups.setdefault(layer.input if may_move else layer, []).append(layer)
+    # The latest go first, since one layer's result may be a later one's input.
+    for first, *others in reversed(groups.values()):
+        if others:
+            _replace_together([first, *others])
         else:
-            dynamo.replace_by(node, linear, x, weight, bias)
+            call = _transposed if first.is_transposed else linear.linear
+            dynamo.replace_by(first.call, call, first.input, first.weight, first.bias)
     module.recompile()
 
 
+def _as_layer(node: fx.Node) -> _Layer | None:
+    args: Any = node.args
+    if node.op != "call_function" or node.kwargs:
+        return None
+    if node.target is F.linear:
+        layer = _Layer(node, *(*args, None)[:3])
+    elif node.target is torch.addmm:  # as GPT-2's Conv1D spells it
+        layer = _Layer(node, args[1], args[2], args[0], is_transposed=True)
+    else:
+        return None
+    result, x, weight, *bias = (dynamo.example(arg) for arg in layer[:4] if arg is not None)
+    if not all(map(dispatch.is_plain_fake, [result, x, weight, *bias])):
+        return None
+    is_plain = not result.requires_grad and result.dtype == x.dtype  # autocast would change it
+    return (
+        layer if is_plain and _suits(x, weight, *bias, outputs=int(layer.is_transposed)) else None
+    )
+
+
+def _may_run_earlier(layer: _Layer) -> bool:
+    parameters = [node for node in (layer.weight, layer.bias) if node is not None]
+    return all(node.op == "placeholder" for node in parameters) and all(
+        map(dynamo.is_never_written, [layer.input, *parameters])
+    )
+
+
+def _replace_together(layers: list[_Layer]) -> None:
+    first = layers[0].call
+    graph, weights, biases = first.graph, [x.weight for x in layers], [x.bias for x in layers]
+    with graph.inserting_before(first):
+        call = graph.call_function(linear.linears, (first.args[0], weights, biases))
+        call.meta = first.meta | {"example_value": [dynamo.example(x.call) for x in layers]}
+        results = [graph.call_function(operator.getitem, (call, n)) for n in range(len(layers))]
+    for layer, result in zip(layers, results):
+        result.meta = layer.call.meta
+        layer.call.replace_all_uses_with(result)
+        graph.erase_node(layer.call)
+
+
+def _transposed(x: Any, weight: Any, bias: Any) -> Any:
+    return linear.linear(x, weight.t(), bias)
+
+
 def _is_transformed(module: fx.GraphModule) -> bool:
-    """oneDNN's product has no rule for forward mode or `torch.func`, which a block may use."""
+    """The products have no rule for forward mode or `torch.func`, which a block may use."""
     nodes = module.graph.nodes
     return hf_transforms.active() is not None or any(map(hf_transforms.is_entered_by, nodes))
 
 
-def _suits(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
+def _suits(x: Tensor, weight: Tensor, *bias: Tensor, outputs: int = 0) -> bool:
+    """`outputs` says which dimension of the weight they are."""
     return (
-        all(t.is_cpu and t.dtype == torch.float32 for t in (x, weight, *bias))
+        x.dtype in FLOAT_DTYPES
+        and all(t.is_cpu and t.dtype == x.dtype for t in (x, weight, *bias))
         and all(t.layout == torch.strided and not t.is_nested for t in (x, weight))
         and weight.ndim == 2 <= x.ndim
         and all(isinstance(size, int) for size in weight.shape)
         and weight.numel() >= _SMALL
-        and weight.is_contiguous()
-        and x.shape[-1] == weight.shape[1]
-        and all(t.shape == weight.shape[:1] and t.is_contiguous() for t in bias)
+        and x.shape[-1] == weight.shape[1 - outputs]
+        and all(t.shape == (weight.shape[outputs],) for t in bias)
     )
-
-
-def _one_row(shape: torch.Size, inputs: int, x: Any, weight: Any, bias: Any) -> Any:
-    row = inductor.computed_once(x.reshape(inputs), [1])
-    result = (weight * row).sum(-1).view(*shape)
-    return result if bias is None else result + bias

@@ -2,30 +2,15 @@ import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
+import transformers
 
-from attnfuse.compat import onednn
 from attnfuse.hf import linears
+from tests.compare import assert_same
 from tests.hf.models import causal_lm, enabled, generate, prompts
 from tests.probes import ops_run
 
 WIDE = {"hidden_size": 256, "intermediate_size": 258, "head_dim": 64, "vocab_size": 300}
 WIDE |= {"num_hidden_layers": 1, "tie_word_embeddings": True, "initializer_range": 0.05}
-ALWAYS = ((1, 1),)
-
-
-@pytest.mark.parametrize("shape", [(0, 300), (1, 1, 300), (2, 7, 300), (200, 300)])
-@pytest.mark.parametrize("thresholds", [(), ALWAYS])
-def test_either_choice_gives_the_product(shape, thresholds, monkeypatch):
-    monkeypatch.setattr(linears, "thresholds", lambda: thresholds)
-    x, weight, bias = (
-        torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]),
-        torch.randn(250, 300),
-        torch.randn(250),
-    )
-    exact = F.linear(x.double(), weight.double(), bias.double())
-    found = linears.linear(x, weight, bias)
-    torch.testing.assert_close(found.double(), exact, rtol=1e-4, atol=1e-4)
-    assert found.is_contiguous()
 
 
 @pytest.mark.parametrize(
@@ -47,7 +32,7 @@ def test_weights_are_never_copied_so_any_change_is_seen(backend):
     assert ours.lm_head.weight is ours.model.embed_tokens.weight
     with ops_run() as names:
         generate(ours, rows, 2)
-    assert names["attnfuse::linear"] == (5 if backend == "attnfuse" else 10)
+    assert (names["attnfuse::linears"], names["attnfuse::linear"]) == (2, 4)  # k and v are small
 
 
 def test_training_and_autocast_keep_pytorchs_own():
@@ -58,27 +43,52 @@ def test_training_and_autocast_keep_pytorchs_own():
         assert ours(ids).logits.dtype == torch.bfloat16
 
 
-def test_the_choice_follows_the_table_alone(monkeypatch):
-    monkeypatch.setattr(linears, "thresholds", lambda: ((3, 2**21), (1, 2**23)))
-    monkeypatch.setattr(onednn, "onednn_linear", lambda *operands: None)
-    for rows, outputs, is_onednn in ((2, 2048, 0), (3, 512, 0), (4, 512, 1), (1, 8192, 1)):
-        found = linears.fastest(torch.ones(rows, 1024), torch.ones(outputs, 1024), None)
-        assert (found is None) == is_onednn
-
-
 @torch.no_grad()
-def test_the_output_layer_is_served_and_is_plain_between_calls(monkeypatch):
-    monkeypatch.setattr(linears, "thresholds", lambda: ALWAYS)
+def test_the_output_layer_is_served_and_is_plain_between_calls():
     ours, ids = enabled(causal_lm("llama", "sdpa", **WIDE)), torch.tensor(prompts(6))
     ours(ids)
     with ops_run() as names:
         ours(ids)
-    assert names["mkldnn::_linear_pointwise"] == 1
+    assert not names["aten::linear"]
     assert type(ours.lm_head) is torch.nn.Linear and "forward" not in vars(ours.lm_head)
 
 
 @torch.no_grad()
-def test_tangents_are_kept(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_weights_with_a_line_for_each_input_are_served(dtype):
+    sizes = {"n_embd": 256, "n_layer": 1, "n_head": 4, "vocab_size": 300}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    model, ids = transformers.GPT2LMHeadModel(config).to(dtype).eval(), torch.tensor(prompts(6))
+    ours = enabled(model)
+    assert_same(ours(ids).logits, model(ids).logits)
+    with ops_run() as names:
+        ours(ids)
+    assert names["attnfuse::linear"] == 4 and not names["aten::addmm"]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_layers_do_not_share_an_input_that_is_written_between_them(mode):
+    def function(x, a, b):
+        x = x + 1
+        before = F.linear(x, a)
+        x[0].mul_(2)
+        return before, F.linear(x, b), F.linear(before, a), F.linear(before, b)
+
+    def backend(module, inputs):
+        linears.rewrite(module)
+        return module.forward
+
+    with mode():
+        args = torch.randn(2, 256), *torch.randn(2, 256, 256) / 16
+        compiled = torch.compile(function, backend=backend)
+        assert_same(compiled(*args), function(*args))
+        with ops_run() as names:
+            compiled(*args)
+    assert (names["attnfuse::linear"], names["attnfuse::linears"]) == (2, 1)
+
+
+@torch.no_grad()
+def test_tangents_are_kept():
     def tangent(model):
         x = model.model.embed_tokens(torch.tensor(prompts(6)))
         model(inputs_embeds=x)  # a graph with no tangents must not be used again
@@ -86,7 +96,6 @@ def test_tangents_are_kept(monkeypatch):
             dual = forward_ad.make_dual(x, torch.ones_like(x).cumsum(1).sin())
             return forward_ad.unpack_dual(model(inputs_embeds=dual).logits).tangent
 
-    monkeypatch.setattr(linears, "thresholds", lambda: ALWAYS)
     model = causal_lm("llama", **WIDE)
     with pytest.warns(RuntimeWarning, match="uncompiled, as it is under forward-mode AD"):
         torch.testing.assert_close(tangent(enabled(model)), tangent(model))

@@ -25,7 +25,12 @@ _INSTALL = "install g++ or clang++ (`apt install g++`, `xcode-select --install`)
 # No fast-math, and no fused operation that was not asked for: NaN, infinity and rounding matter.
 _FLAGS = ("-std=c++17", "-O2", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-w")
 _LEAN = ("-fno-exceptions", "-fno-rtti", "-fvisibility=hidden", "-fno-stack-protector", "-pipe")
-_WORK = {"forward": "attention", "update": "cache write", "summary": "mask summary"}
+_WORK = {
+    "forward": "attention",
+    "update": "cache write",
+    "summary": "mask summary",
+    "linear": "linear layer",
+}
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 # A failure is kept too, or a growing cache would start the compiler at every step.

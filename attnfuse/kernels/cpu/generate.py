@@ -1,5 +1,7 @@
 """A program as one C++ file: its structs, and an entry point that hands them to a template."""
 
+from collections.abc import Sequence
+
 from attnfuse.ir.build import axis
 from attnfuse.ir.expr import TRUE
 from attnfuse.ir.primitives import Op
@@ -44,12 +46,15 @@ def source_file(
         check_struct(f"Check{n}", check, program, arguments, isa.lanes)
         for n, check in enumerate(checks(program))
     ]
-    return _FILE.format(
-        template=template,
-        structs="\n\n".join(struct.text() for struct in structs + verifiers),
-        checks=", ".join(struct.name for struct in verifiers),
-        names=", ".join(struct.name for struct in structs),
-    )
+    text = "\n\n".join(struct.text() for struct in structs + verifiers)
+    return file_text(template, [s.name for s in structs], text, [s.name for s in verifiers])
+
+
+def file_text(
+    template: str, types: Sequence[str], structs: str = "", verifiers: Sequence[str] = ()
+) -> str:
+    names, checks = ", ".join(types), ", ".join(verifiers)
+    return _FILE.format(template=template, structs=structs, checks=checks, names=names)
 
 
 def summary_struct(summary: Summary, arguments: Arguments, isa: InstructionSet) -> Struct:

@@ -38,7 +38,7 @@ def addresses(tensors: Sequence[torch.Tensor | None]) -> list[int]:
 
 
 def caller(
-    run: Entry, numbers: bytes, program: Program, ints: Sequence[int]
+    run: Entry, numbers: bytes, program: Program | None = None, ints: Sequence[int] = ()
 ) -> Callable[[int, list[int]], None]:
     """A function of the thread count and the tensors' addresses. It releases the GIL."""
     parallel = _parallel()
@@ -46,7 +46,7 @@ def caller(
     def call(threads: int, pointers: list[int]) -> None:
         status = run(_layout(len(pointers))(parallel, threads, *pointers), numbers)
         if status.code:
-            if status.code == _OUT_OF_MEMORY:
+            if status.code == _OUT_OF_MEMORY or program is None:
                 raise MemoryError("attnfuse: there is no memory for a kernel's scratch space")
             raise index_error(checks(program)[status.code - 1].node, ints, status.index)
 

@@ -5,23 +5,13 @@
 #pragma once
 
 #include "gemm.h"
-#include "launch.h"
+#include "streams.h"
 
 namespace attnfuse {
 
-constexpr int LINE = 64;       // bytes to a cache line
 constexpr int CHUNK = 48;      // rows whose scores are held at once
 constexpr int DEPTH = 128;     // terms of a dot product that are summed in turn
 constexpr float MARGIN = 104;  // as in ir/transforms/visibility.py
-
-template <class F, int... I>
-INLINE void each(F f, std::integer_sequence<int, I...>) {
-  (f(Nth<I>{}), ...);
-}
-template <int N, class F>
-INLINE void each(F f) {
-  each(f, Indices<N>{});
-}
 
 // Where each product's features lie in a row of scratch memory.
 template <class P>

@@ -7,7 +7,7 @@
 
 namespace attnfuse {
 
-constexpr int DIRECT_ROWS = 12, GROUP = 4;
+constexpr int DIRECT_ROWS = 12;
 
 // Whether an entry with this many rows takes this path. It rounds differently from the staged one,
 // so the choice ignores how the rows are cut, and backward can repeat it.
@@ -34,17 +34,6 @@ struct Group {
   float* lines[MOST_MEMBERS];        // TILE dots or weights to a row
   float* rows[MOST_MEMBERS][GROUP];  // the queries, or the results
 };
-
-// Calls f(Nth<M>, first) for groups of M rows that together make [0, count).
-template <class Visit>
-INLINE void each_group(int count, Visit f) {
-  for (int i = 0; i < count; i += GROUP) {
-    if (count - i >= 4) f(Nth<4>{}, i);
-    else if (count - i == 3) f(Nth<3>{}, i);
-    else if (count - i == 2) f(Nth<2>{}, i);
-    else f(Nth<1>{}, i);
-  }
-}
 
 // What the stored numbers of product I come out divided by.
 template <int I, class P>

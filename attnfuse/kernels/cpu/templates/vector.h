@@ -71,6 +71,15 @@ struct Nth {
 template <int N>
 using Indices = std::make_integer_sequence<int, N>;
 
+template <class F, int... I>
+INLINE void each(F f, std::integer_sequence<int, I...>) {
+  (f(Nth<I>{}), ...);
+}
+template <int N, class F>
+INLINE void each(F f) {
+  each(f, Indices<N>{});
+}
+
 template <class To, class From>
 INLINE To bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -129,6 +138,16 @@ INLINE Vector<u16> half_of(Shorts x, std::integer_sequence<int, I...>) {
   return Vector<u16>{x[Start + I]...};
 #endif
 }
+
+// Two ways to keep a compiler from running out of registers. It would load an operand again for
+// each use, or keep one that is cheaper to load again.
+INLINE vf in_register(vf x) {
+#if X86
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // a * b + c. The compiler may fuse nothing by itself: a score must round as it is written.
 INLINE vf fma(vf a, vf b, vf c) {
@@ -246,6 +265,7 @@ INLINE vf from_half(Vector<u16> x) {
 
 // A lane can hold two bf16 numbers in the place of one float, and multiply both at once.
 #if ISA_BF16
+constexpr bool MULTIPLIES_BF16 = true;
 INLINE void add_pairs(vf& sum, vf a, vf b) {
 #if __clang__  // its builtin's types change with every few releases
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -292,6 +312,7 @@ INLINE vf look_up(const WordTable& table, Bytes bytes) {
   return vf(vu(words) | (vu(twice) & 0x80008000));
 }
 #else
+constexpr bool MULTIPLIES_BF16 = false;
 void add_pairs(vf& sum, vf a, vf b);  // never called
 Two zip(vf a, vf b);
 vf pack_pairs(vf a, vf b);
@@ -339,11 +360,13 @@ INLINE vf fold(const vf* parts) {
   }
 }
 
-template <int S = W / 2>
-INLINE float sum_of_lanes(vf x) {
-  if constexpr (S == 0) return x[0];
-  else return sum_of_lanes<S / 2>(x + shuffle<Odd<S>>(x, x));
+// For each of the first N lanes, the sum of it and of every Nth lane after it.
+template <int S, int N>
+INLINE vf sum_of_lanes(vf x) {
+  if constexpr (S < N) return x;
+  else return sum_of_lanes<S / 2, N>(x + shuffle<Odd<S>>(x, x));
 }
+INLINE float sum_of_lanes(vf x) { return sum_of_lanes<W / 2, 1>(x)[0]; }
 template <int S = W / 2>
 INLINE float greatest_lane(vf x) {
   if constexpr (S == 0) return x[0];

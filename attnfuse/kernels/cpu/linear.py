@@ -1,0 +1,65 @@
+"""Linear layers on a few rows: the call of `templates/linear.h`."""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from attnfuse.compat.dispatch import empty_on_cpu
+from attnfuse.ir.expr import DTYPE_NAMES
+from attnfuse.ir.program import FLOAT_DTYPES
+from attnfuse.kernels.cpu import compiler, isa, runtime
+from attnfuse.kernels.cpu.generate import file_text
+from attnfuse.kernels.geometry import contiguous
+
+MOST_ROWS = 16
+Biases = Sequence[Tensor | None]
+# (input, weights, biases) -> each layer's result
+Product = Callable[[Tensor, Sequence[Tensor], Biases], list[Tensor]]
+
+
+def fits(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> bool:
+    tensors = [x, *weights, *(bias for bias in biases if bias is not None)]
+    return (
+        x.dtype in FLOAT_DTYPES
+        and all(t.is_cpu and t.dtype == x.dtype and t.numel() and t.ndim for t in tensors)
+        and math.prod(x.shape[:-1]) <= MOST_ROWS
+        and all(weight.shape[1:] == x.shape[-1:] for weight in weights)
+        and any(all(weight.stride(dim) == 1 for weight in weights) for dim in (0, 1))
+        and all(
+            bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous())
+            for weight, bias in zip(weights, biases, strict=True)
+        )
+    )
+
+
+def product(x: Tensor, weights: Sequence[Tensor]) -> Product:
+    """For calls that `fits` accepts, with these shapes and strides. Raises Unavailable."""
+    dtype, is_dense = x.dtype, x.is_contiguous()
+    by_inputs = any(weight.stride(1) != 1 for weight in weights)
+    numbers = [math.prod(x.shape[:-1]), x.shape[-1], x.shape[-1], by_inputs, len(weights)]
+    for weight in weights:
+        numbers += weight.shape[0], weight.stride(int(by_inputs))
+    call = runtime.caller(_entry(dtype, isa.chosen()), struct.pack(f"{len(numbers)}q", *numbers))
+    shapes = [(*x.shape[:-1], weight.shape[0]) for weight in weights]
+    layouts = [(shape, contiguous(shape)) for shape in shapes]
+
+    def run(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> list[Tensor]:
+        x = x if is_dense else x.contiguous()
+        results = [empty_on_cpu(shape, strides, dtype) for shape, strides in layouts]
+        pointers = [x.data_ptr()]
+        for weight, bias, result in zip(weights, biases, results):
+            pointers += weight.data_ptr(), 0 if bias is None else bias.data_ptr(), result.data_ptr()
+        call(runtime.thread_count(), pointers)
+        return results
+
+    return run
+
+
+@cache
+def _entry(dtype: torch.dtype, instructions: isa.InstructionSet) -> runtime.Entry:
+    source = file_text("linear", [DTYPE_NAMES[dtype]])
+    return runtime.entry_point(compiler.load(source, instructions))
