@@ -1,7 +1,7 @@
 """What other weights, statistics and integer caches cost beside a bare softmax."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from benchmarks import decode
 from benchmarks.costs import Table
 from benchmarks.machine import Machine
-from benchmarks.race import OURS, compiled, race
+from benchmarks.prefill import Job
+from benchmarks.race import OURS, Contenders, Row, compiled, race
 
 _LENGTH, _SIZE = 2048, 64
 
@@ -72,39 +73,31 @@ def _nibbles(x: Tensor) -> Tensor:
     return torch.stack([x & 15, x >> 4], -1).flatten(-2).float() - 8
 
 
-@torch.no_grad()
-def quantised(machine: Machine) -> Table:
+def quantised(machine: Machine) -> Iterator[Job]:
     """One step of 8 sequences x 8 KV heads x 8,192 keys, with 4 query heads of 128 to each KV head.
-    The integer caches have a scale for each token, and are read in plain PyTorch. Each takes turns
-    with attnfuse on a bfloat16 cache, and with the same code under Inductor."""
+    The integer caches have a scale for each token, and are read in plain PyTorch. Brackets give
+    the time over that on a bfloat16 cache."""
+    yield functools.partial(_quantised, "int8", Tensor.float, torch.int8, decode.HEAD_SIZE)
+    yield functools.partial(_quantised, "4 bits", _nibbles, torch.uint8, decode.HEAD_SIZE // 2)
+
+
+def _quantised(name: str, read: Callable[[Tensor], Tensor], dtype: torch.dtype, width: int) -> Row:
     shape, size = (8, 8, 8192), decode.HEAD_SIZE
     q, scales = torch.randn(8, 8 * decode.GROUP, 1, size), torch.rand(*shape, 1) / 64
     halves = [q.bfloat16(), *(torch.randn(*shape, size, dtype=torch.bfloat16) for _ in "kv")]
-    table = [["cache", "ms", "of bfloat16's time", "speed-up over Inductor"]]
-    formats = {
-        "int8": (Tensor.float, torch.int8, size),
-        "4 bits": (_nibbles, torch.uint8, size // 2),
+    k, v = (torch.randint(256, (*shape, width), dtype=torch.uint8).view(dtype) for _ in "kv")
+
+    def step(attend: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, read(k) * scales, read(v) * scales).view(q.shape)
+
+    wide = f"{OURS}, bf16 cache"
+    contenders: Contenders = {
+        OURS: functools.partial(compiled(step, OURS), decode.attend, q, k, v),
+        wide: functools.partial(compiled(decode.attend, OURS), *halves),
+        "Inductor": functools.partial(compiled(step), decode.folded, q, k, v),
     }
-    for name, (read, dtype, width) in formats.items():
-        args = [
-            q,
-            *(torch.randint(256, (*shape, width), dtype=torch.uint8).view(dtype) for _ in "kv"),
-        ]
-
-        def step(attend: Any, q: Tensor, k: Tensor, v: Tensor, read: Any = read) -> Tensor:
-            return attend(q, read(k) * scales, read(v) * scales).view(q.shape)
-
-        functions = {
-            OURS: functools.partial(compiled(step, OURS), decode.attend),
-            "Inductor": functools.partial(compiled(step), decode.folded),
-        }
-        torch.testing.assert_close(*(f(*args) for f in functions.values()), rtol=2e-3, atol=2e-3)
-        plain = compiled(decode.attend, OURS)
-        ours, stock, half = _seconds(
-            name, functions | {"bf16": lambda *_, f=plain: f(*halves)}, args
-        )
-        table.append([name, f"{ours * 1e3:.1f}", f"{ours / half:.2f}", f"**{stock / ours:.1f}**"])
-    return table
+    work: Any = {"flops": 4 * q.numel() * shape[2], "reads": (k, v, scales)}
+    return race(name, contenders, unlike=[wide], **work)
 
 
 def _seconds(name: str, functions: dict[str, Any], args: list[Tensor]) -> list[float]:

@@ -35,7 +35,7 @@ def contiguous(machine: Machine) -> Iterator[Job]:
     peers have those heads folded into rows; attnfuse is given `repeat_kv`."""
     for dtype in dict.fromkeys((machine.dtype, torch.bfloat16)):
         yield functools.partial(_contiguous, (8, 8, 8192), dtype)
-    for shape in ((1, 1, 2**18), (1, 8, 32)):
+    for shape in ((1, 1, 2**18), (1, 8, 512), (1, 8, 32)):
         yield functools.partial(_contiguous, shape, machine.dtype)
 
 
@@ -52,7 +52,7 @@ def _contiguous(shape: tuple[int, int, int], dtype: torch.dtype) -> Row:
     }
     name = f"{' x '.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}"
     contenders = {who: functools.partial(f, q, k, v) for who, f in functions.items()}
-    return race(name, dict(contenders), bytes_read=k.nbytes + v.nbytes)
+    return race(name, dict(contenders), flops=4 * q.numel() * shape[2], reads=(k, v))
 
 
 def _static_step(core, q, new, pool, position):  # type: ignore[no-untyped-def]

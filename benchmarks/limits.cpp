@@ -9,11 +9,13 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 using Vector = float __attribute__((vector_size(kLanes * 4), aligned(4)));
+using Bits = int __attribute__((vector_size(kLanes * 4), aligned(1)));
 constexpr int kChains = 12;  // enough to hide the latency, and few enough for 16 registers
 constexpr int kStreams = 4;  // one stream a core leaves bandwidth unused
 
-// Returns the floating-point operations done. `sink` keeps the work alive.
-extern "C" double multiply_add(int64_t steps, int threads, float* sink) {
+// `sink` keeps the work alive.
+extern "C" void compute(double operations, int threads, float* sink) {
+  const int64_t steps = operations / (2.0 * kChains * kLanes * threads);
 #pragma omp parallel num_threads(threads)
   {
     Vector sums[kChains], factor = Vector{} + sink[0], term = Vector{} + sink[1];
@@ -25,22 +27,22 @@ extern "C" double multiply_add(int64_t steps, int threads, float* sink) {
     for (int n = 1; n < kChains; ++n) sums[0] += sums[n];
     for (int lane = 0; lane < kLanes; ++lane) sink[2] += sums[0][lane];
   }
-  return 2.0 * steps * kChains * kLanes * threads;
 }
 
-// Returns the bytes read.
-extern "C" double stream(const float* data, int64_t count, int threads, float* sink) {
-  const int64_t length = count / kLanes / kStreams / threads;
-#pragma omp parallel for num_threads(threads)
-  for (int thread = 0; thread < threads; ++thread) {
-    const Vector* start = reinterpret_cast<const Vector*>(data) + thread * kStreams * length;
-    Vector sums[kStreams] = {};
-    for (int64_t at = 0; at < length; ++at) {
-      for (int n = 0; n < kStreams; ++n) sums[n] += start[n * length + at];
+// Reads each of these stretches of memory once.
+extern "C" void read_all(const Bits* const* starts, const int64_t* bytes, int64_t count,
+                         int threads, float* sink) {
+#pragma omp parallel num_threads(threads)
+  {
+    Bits seen{};
+    for (int64_t stretch = 0; stretch < count; ++stretch) {
+      const Bits* data = starts[stretch];
+      const int64_t length = bytes[stretch] / sizeof(Bits) / kStreams;
+#pragma omp for nowait
+      for (int64_t at = 0; at < length; ++at) {
+        for (int n = 0; n < kStreams; ++n) seen |= data[n * length + at];
+      }
     }
-    for (int n = 0; n < kStreams; ++n) {
-      for (int lane = 0; lane < kLanes; ++lane) sink[2] += sums[n][lane];
-    }
+    for (int lane = 0; lane < kLanes; ++lane) sink[2] += seen[lane];
   }
-  return 4.0 * length * kStreams * kLanes * threads;
 }

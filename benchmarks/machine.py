@@ -1,17 +1,15 @@
 """What the machine is, and how fast it can multiply and read."""
 
-import ctypes
-import os
 import platform
 import re
-import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+from benchmarks import limits
 
 
 @dataclass(frozen=True)
@@ -38,25 +36,19 @@ def measure(device: str) -> Machine:
     return _cpu() if device == "cpu" else _gpu()
 
 
-def _best_rate(work: Callable[[], float]) -> float:
+def _best_rate(amount: float, work: Callable[[], object]) -> float:
     def rate() -> float:
         start = time.perf_counter()
-        return work() / (time.perf_counter() - start)
+        work()
+        return amount / (time.perf_counter() - start)
 
     return max(rate() for _ in range(12))
 
 
 def _cpu() -> Machine:
-    flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-    with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("limits.cpp"), f"{folder}/limits.so"
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", built], check=True)
-        library = ctypes.CDLL(built)
-    library.multiply_add.restype = library.stream.restype = ctypes.c_double
-    threads, sink, data = torch.get_num_threads(), (ctypes.c_float * 3)(0.5, 1), torch.ones(2**28)
-    start, count = ctypes.c_void_p(data.data_ptr()), ctypes.c_int64(len(data))
-    flops = _best_rate(lambda: library.multiply_add(ctypes.c_int64(2**25), threads, sink))
-    bandwidth = _best_rate(lambda: library.stream(start, count, threads, sink))
+    threads, data = torch.get_num_threads(), torch.ones(2**27)
+    flops = _best_rate(2e9 * threads, limits.computing(2e9 * threads))
+    bandwidth = _best_rate(data.nbytes, limits.reading([data]))
     instructions = torch.backends.cpu.get_cpu_capability()
     return Machine("cpu", f"{_cpu_name()}, {instructions}, {threads} threads", flops, bandwidth)
 
@@ -73,12 +65,11 @@ def _gpu() -> Machine:
     square = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
     data = torch.ones(2**29, device="cuda")
 
-    def repeated(run: Callable[[], object], amount: float) -> float:
+    def ten_times(run: Callable[[], object]) -> None:
         for _ in range(10):
             run()
         torch.cuda.synchronize()
-        return 10 * amount
 
-    flops = _best_rate(lambda: repeated(lambda: square @ square, 2 * 8192**3))
-    bandwidth = _best_rate(lambda: repeated(data.sum, data.nbytes))
+    flops = _best_rate(10 * 2 * 8192**3, lambda: ten_times(lambda: square @ square))
+    bandwidth = _best_rate(10 * data.nbytes, lambda: ten_times(data.sum))
     return Machine("cuda", torch.cuda.get_device_name(), flops, bandwidth)

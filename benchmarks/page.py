@@ -12,7 +12,7 @@ def table(rows: list[Row], machine: Machine) -> list[list[str]]:
     lines = [["work (ms)", *names, "speed-up", "of the limit", "attention's"]]
     for row in rows:
         times = [_cell(row, name) if name in row.seconds else "" for name in names]
-        least = max(row.flops / machine.flops, row.bytes_read / machine.bandwidth)
+        least = row.least or max(row.flops / machine.flops, row.bytes_read / machine.bandwidth)
         also = f" ({row.speedup_over_compiled:.2f})" if row.speedup_over_compiled else ""
         share = f"{least / row.seconds[OURS]:.0%}" if least else ""
         lines.append([row.name, *times, f"**{row.speedup:.2f}**{also}", share])
@@ -49,7 +49,8 @@ def plot(rows: list[Row], machine: Machine, path: Path) -> None:
     axes, width = figure.subplots(), 0.84 / len(names)
     for place, name in enumerate(names):
         shares = [
-            r.flops / r.seconds[name] / machine.flops if name in r.seconds else 0 for r in rows
+            (r.least or r.flops / machine.flops) / r.seconds[name] if name in r.seconds else 0
+            for r in rows
         ]
         left = [n + (place + 0.5) * width - 0.42 for n in range(len(rows))]
         colour = (

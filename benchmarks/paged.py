@@ -44,6 +44,7 @@ class Batch:
         self.k, self.v = (torch.randn(shape, dtype=dtype) for _ in "kv")
         self.starts = torch.tensor([0, *self.queries]).cumsum(0).int()
         self.filled = torch.tensor(self.keys).int()
+        self.flops = 4 * self.q.numel() * max(self.keys)  # of decodes that are equally long
 
     def paged(self, k: Tensor, v: Tensor) -> Any:
         sizes = {"max_seqlen_q": max(self.queries), "max_seqlen_k": max(self.keys)}
@@ -92,7 +93,7 @@ def _decode(dtype: torch.dtype) -> Row:
         "SDPA": batch.sdpa,
     }
     name = f"decode, {str(dtype).removeprefix('torch.')}"
-    return race(name, contenders, bytes_read=k.nbytes + v.nbytes)
+    return race(name, contenders, flops=batch.flops, reads=(batch.k, batch.v))
 
 
 def _fp8() -> Row:
@@ -105,7 +106,7 @@ def _fp8() -> Row:
         "SDPA": batch.sdpa,
     }
     name = f"decode, fp8 ({k.nbytes >> 19} MiB, against {batch.k.nbytes >> 19})"
-    return race(name, contenders, bytes_read=k.nbytes + v.nbytes)
+    return race(name, contenders, flops=batch.flops, reads=(k, v))
 
 
 def _shared(dtype: torch.dtype) -> Row:
@@ -114,8 +115,8 @@ def _shared(dtype: torch.dtype) -> Row:
     return race(
         "16 decodes with one prefix",
         {OURS: lambda: batch.paged(batch.k, batch.v), "SDPA": batch.sdpa},
-        flops=4 * batch.q.numel() * batch.keys[0],
-        bytes_read=2 * batch.k[0].nbytes * len(batch.table.unique()),
+        flops=batch.flops,
+        reads=[pool[: len(batch.table.unique())] for pool in (batch.k, batch.v)],
     )
 
 

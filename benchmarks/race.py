@@ -3,11 +3,13 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from benchmarks import limits
 
 OURS = "attnfuse"
 BY_NAME = f"{OURS}, by name"
@@ -23,6 +25,7 @@ class Row:
     seconds: dict[str, float] = field(default_factory=dict)  # the median, for each contender
     flops: float = 0.0  # of unmasked work only
     bytes_read: float = 0.0
+    least: float = 0.0  # the seconds that a CPU's limits allow, measured in turns with the rest
 
     @property
     def speedup(self) -> float:
@@ -57,10 +60,12 @@ def race(
     budget: float = 3.0,
     unlike: Collection[str] = (),
     rest: float = 0.0,
-    **work: float,
+    flops: float = 0.0,
+    reads: Sequence[torch.Tensor] = (),
 ) -> Row:
     """A peer that cannot run is left out, and said so. Disagreement is an error, except of the
-    contenders in `unlike`, which do other work. Each turn follows a `rest`, in seconds."""
+    contenders in `unlike`, which do other work. Each turn follows a `rest`, in seconds. The work
+    is at least `flops` operations, and reading the tensors `reads`."""
     results, calls = {}, {}
     for who, run in contenders.items():
         try:
@@ -76,13 +81,21 @@ def race(
         if who not in unlike:
             _require_agreement(results[OURS], result, f"{name}: {who}")
     del results, result
+    bounds: Contenders = {}
+    if torch.get_default_device().type == "cpu":
+        bounds |= {"arithmetic": limits.computing(flops)} if flops else {}
+        bounds |= {"memory": limits.reading(reads)} if reads else {}
+    calls |= {who: max(1, round(_SHORTEST_TURN / _timed(run, 1))) for who, run in bounds.items()}
+    contenders = contenders | bounds
     turns: dict[str, list[float]] = {who: [] for who in calls}
     deadline = time.perf_counter() + budget
     while len(next(iter(turns.values()))) < 3 or time.perf_counter() < deadline:
         for who, count in calls.items():
             time.sleep(rest)
             turns[who].append(_timed(contenders[who], count))
-    row = Row(name, {who: statistics.median(times) for who, times in turns.items()}, **work)
+    seconds = {who: statistics.median(times) for who, times in turns.items()}
+    least = max([seconds.pop(who) for who in bounds], default=0.0)
+    row = Row(name, seconds, flops, sum(tensor.nbytes for tensor in reads), least)
     print(f"{name}: " + ", ".join(f"{n} {t * 1e3:.4g} ms" for n, t in row.seconds.items()))
     sys.stdout.flush()
     torch.compiler.reset()
