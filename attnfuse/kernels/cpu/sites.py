@@ -193,6 +193,9 @@ class SiteStruct(Struct):
         self.returns("sink", const(-math.inf) if site.sink is None else site.sink, self.row)
         self.constant("bool", "SOFTMAX", site.softmax)
         self.constant("bool", "WEIGHTED", site.weight is not ONE)
+        self.constant("bool", "WEIGHT_READS_KEY", site.key in site.weight.axes)
+        beside_dots = walk(seen.unmasked_score, stop=lambda x: x.op == Op.DOT)
+        self.constant("bool", "SCORE_READS_KEY", site.key in beside_dots)
         self.constant("bool", "HAS_SINK", site.sink is not None)
         self.constant("bool", "SUMMARIZED", seen.summary is not None)
         if seen.summary is not None:

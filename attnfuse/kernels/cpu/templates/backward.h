@@ -114,12 +114,11 @@ struct Backward : Block<P> {
     if constexpr (I < VALUE && !P::ALWAYS_STAGED)
       if (direct) {
         Matrix staged = part(F::in_pairs(I) ? paired_queries : queries, F::ROWS, I);
-        Bundle<P> alone{1, {this}};
-        Group group{0, 1};
-        for (int i = 0; i < active; i++) {
-          group.lines[0] = dots[I] + i * TILE, group.rows[0][0] = staged.row(picked[i]);
-          dot_directly<I, 1>(alone, group);
-        }
+        Groups<P> groups;
+        groups.count = active, groups.members = 1, groups.first_place = 0;
+        for (int i = 0; i < active; i++)
+          groups.each[i] = {this, dots[I] + i * TILE, {staged.row(picked[i])}};
+        dot_directly<I, 1>(groups);
         return;
       }
     Matrix staged = part(P::PAIRED[I] ? paired_queries : queries, F::ROWS, I);
@@ -145,7 +144,7 @@ struct Backward : Block<P> {
       if constexpr (P::WANTS_QUERY[I]) {
         Matrix sums = part(d_queries, F::ROWS, I);
         sums.picked = B::picked + chunk.first;
-        this->template each_band<I>(chunk, [&](Range band, Range depth) {
+        this->template each_band<I>(chunk, [&](Range band, Range depth, auto) {
           multiply<PLAIN>(d_dots, part(upright, TILE, I), sums, band, features, depth, true);
         });
       }

@@ -9,9 +9,11 @@
 
 namespace attnfuse {
 
-constexpr int CHUNK = 48;      // rows whose scores are held at once
-constexpr int DEPTH = 128;     // terms of a dot product that are summed in turn
-constexpr float MARGIN = 104;  // as in ir/transforms/visibility.py
+constexpr int CHUNK = 48;                // rows whose scores are held at once
+constexpr int DEPTH = 128;               // terms of a dot product that are summed in turn
+constexpr int SEGMENT = TILE / STREAMS;  // keys that a tile takes from each stream
+constexpr int STRETCH = 8;               // such tiles whose keys are all read before their values
+constexpr float MARGIN = 104;            // as in ir/transforms/visibility.py
 
 // Where each product's features lie in a row of scratch memory.
 template <class P>
@@ -26,6 +28,11 @@ struct Features {
   // bf16, or else from fp8 to floats.
   static constexpr bool in_pairs(int i) { return P::PAIRED[i] && P::STORED_BYTES[i] > 0; }
   static constexpr bool in_bytes(int i) { return !P::PAIRED[i] && P::STORED_BYTES[i] == 1; }
+  static constexpr bool has_keys_innermost() {
+    for (int run : P::FEATURE_RUN)
+      if (run) return true;
+    return false;
+  }
   // Enough rows to pay for staging a tile, and few enough to stay in the second-level cache.
   static constexpr int ROWS = clamp(150000 / ALL / CHUNK, 1, 12) * CHUNK;
 };
@@ -63,6 +70,7 @@ struct Block : Features<P> {
   Row rows[F::ROWS];
 
   i64 start;   // the tile's first key
+  i64 gap;     // from the first key of one of its segments to that of the next
   u64 seen;    // its keys that are in some row's range
   Range hull;  // the least range that holds those
   bool whole;  // whether every active row's range holds all its keys
@@ -72,8 +80,8 @@ struct Block : Features<P> {
   } steady;  // keys that every row sees whole, so that their tiles need no new list
   int picked[F::ROWS];
   Span spans[F::ROWS];
-  Key places[2 * TILE];  // of its keys, then of the next tile's
-  i64 located;           // the number of that next tile
+  Key places[(STRETCH + 1) * TILE];  // of its keys, then of the next tiles'
+  i64 located;                       // the number of that next tile
 
   void begin(const P& program, i64 entry, i64 first_row, i64 most_rows) {
     p = program;
@@ -133,14 +141,42 @@ struct Block : Features<P> {
   OUTLINE bool enter(i64 tile, const Block* before = nullptr) {
     if (!list_rows(tile)) return false;
     if constexpr (P::STEPS_BY_HEAD)
-      if (before) return follow(*before), true;
+      if (before) return follow(*before, 2), true;
     if (located == tile) __builtin_memcpy(places, places + TILE, TILE * sizeof(Key));
-    else locate(tile, places);
-    locate(located = tile + 1, places + TILE);
+    else locate<TILE, 1>(start, places);
+    located = tile + 1;
+    locate<TILE, 1>(start + TILE, places + TILE);
     return true;
   }
+
+  // How many tiles from `tile` on every row sees whole, and just as it sees the first.
+  i64 whole_tiles(i64 tile, i64 stop) const {
+    for (int i = 0; i < count && stop > tile; i++) {
+      const Row& row = rows[i];
+      stop = row.first > tile * TILE ? tile : min(stop, row.stop / TILE);
+      if (P::SUMMARIZED && row.summary && stop > tile) {
+        i64 alike = tile;
+        while (alike < stop && row.summary[alike] == (row.summary[tile] | SOME_VISIBLE)) alike++;
+        stop = alike;
+      }
+    }
+    return max(stop - tile, i64(0));
+  }
+  // Locates tiles that take a segment from each of the streams, which begin at `first` and lie
+  // `gap` apart. In `places` the streams take turns key by key, which is the order of reading.
+  OUTLINE void locate_in_streams(i64 first, int tiles, const Block* before) {
+    if constexpr (P::STEPS_BY_HEAD)
+      if (before) return follow(*before, tiles);
+    for (int tile = 0; tile < tiles; tile++)
+      for (int stream = 0; stream < STREAMS; stream++)
+        locate<SEGMENT, STREAMS>(first + stream * gap + tile * SEGMENT,
+                                 places + tile * TILE + stream);
+    located = -1;
+  }
+  INLINE i64 key_at(int k) const { return start + k / SEGMENT * gap + k % SEGMENT; }
+
   INLINE bool list_rows(i64 tile) {
-    start = tile * TILE;
+    start = tile * TILE, gap = SEGMENT;
     return (start >= steady.first && start + TILE <= steady.stop) || pick(tile);
   }
   INLINE bool pick(i64 tile) {
@@ -171,26 +207,26 @@ struct Block : Features<P> {
     hull = {__builtin_ctzll(seen), TILE - __builtin_clzll(seen)};
     return true;
   }
-  INLINE void follow(const Block& before) {
+  INLINE void follow(const Block& before, int tiles) {
     const Key step = p.head_step(e);
     UNROLL_BY(4)
-    for (int k = 0; k < 2 * TILE; k++) places[k] = p.moved(before.places[k], step);
+    for (int k = 0; k < tiles * TILE; k++) places[k] = p.moved(before.places[k], step);
     located = before.located;
   }
   // Past the last key, a place repeats it, so that any of them can be read.
-  OUTLINE void locate(i64 tile, Key* __restrict to) const {
+  template <int Count, int Stride>
+  OUTLINE void locate(i64 first, Key* __restrict to) const {
     const P p = this->p;
     const auto e = this->e;
-    i64 base = tile * TILE;
-    int length = clamp(keys - base, 1, TILE), k = 0;
+    int length = clamp(keys - first, 1, Count), k = 0;
     if constexpr (P::RUN > 2)
       for (; k + P::RUN <= length; k += P::RUN) {
-        Key first = p.place(e, base + k), second = p.place(e, base + k + 1);
+        Key one = p.place(e, first + k), next = p.place(e, first + k + 1);
         UNROLL
-        for (int i = 0; i < P::RUN; i++) to[k + i] = p.along(first, second, i);
+        for (int i = 0; i < P::RUN; i++) to[(k + i) * Stride] = p.along(one, next, i);
       }
-    for (; k < length; k++) to[k] = p.place(e, min(base + k, keys - 1));
-    for (Key last = to[length - 1]; k < TILE; k++) to[k] = last;
+    for (; k < length; k++) to[k * Stride] = p.place(e, min(first + k, keys - 1));
+    for (Key last = to[(length - 1) * Stride]; k < Count; k++) to[k * Stride] = last;
   }
 
   Range hull_of(int first, int stop) const {
@@ -200,17 +236,23 @@ struct Block : Features<P> {
       range = {min(range.first, spans[i].first), max(range.stop, spans[i].stop)};
     return range;
   }
-  // Calls f(rows, keys) for each band of a chunk's rows, with the keys that the band needs. Between
-  // the bands, the next tile's keys of product I are sent for, so that staging finds them
-  // cached.
+  // Calls f(rows, keys, meanwhile) for each band of a chunk's rows, with the keys that the band
+  // needs. The next tile's keys of product I are sent for, so that staging finds them cached.
+  // Scattered pages come slowly, and would stall the arithmetic if they were sent for all at once.
   template <int I, class Visit>
   INLINE void each_band(Range chunk, Visit f) const {
-    int bands = ceil_div(active, BAND), share = ceil_div(TILE, bands + 1);
+    const int bands = ceil_div(active, BAND), share = ceil_div(TILE, bands + !P::SHARES_PAGES);
     for (int i = chunk.first; i < chunk.stop; i += BAND) {
-      int end = TILE - (bands - 1 - i / BAND) * share;
-      for (int k = max(end - share, 0); k < end; k++) prefetch<I>(TILE + k);
-      int stop = min(i + BAND, chunk.stop);
-      f(Range{i - chunk.first, stop - chunk.first}, hull_of(i, stop));
+      const int end = TILE - (bands - 1 - i / BAND) * share, stop = min(i + BAND, chunk.stop);
+      const Range band{i - chunk.first, stop - chunk.first};
+      int next = max(end - share, 0);
+      auto send_one = [&]() INLINED {
+        if (next < end) prefetch<I>(TILE + next++);
+        return next < end;
+      };
+      if constexpr (P::SHARES_PAGES) f(band, hull_of(i, stop), send_one);
+      while (next < end) send_one();
+      if constexpr (!P::SHARES_PAGES) f(band, hull_of(i, stop), nullptr);
     }
   }
   INLINE vi within(Range span, int k) const {
@@ -224,7 +266,7 @@ struct Block : Features<P> {
   }
   template <int I>
   INLINE vf key(const Key& place, i64 d) const {
-    if constexpr (P::STORED_BYTES[I] > 0) return widen(read(p.stored(Nth<I>{}, e, place) + d, W));
+    if constexpr (P::STORED_BYTES[I] > 0) return widen_at(p.stored(Nth<I>{}, e, place) + d);
     else
       return padded<P::HEAD[I]>(d, [&](int n) INLINED { return p.key(Nth<I>{}, e, place, d, n); });
   }
@@ -322,13 +364,13 @@ struct Block : Features<P> {
   INLINE void multiply_keys(Matrix queries, float* transposed, Range chunk, float* dots) const {
     constexpr int depth = ceil_div(max(P::HEAD[I], 1), P::PAIRED[I] ? 2 : 1);
     queries.picked = picked + chunk.first;
-    each_band<I>(chunk, [&](Range band, Range columns) INLINED {
+    each_band<I>(chunk, [&](Range band, Range columns, auto meanwhile) INLINED {
       // In stretches, because one long sum would gather more rounding error than eager's.
       ROLLED
       for (int d = 0; d < depth; d += DEPTH)
         multiply_band<P::PAIRED[I] ? PAIRED : PLAIN>(queries, {transposed, TILE}, {dots, TILE},
                                                      band, columns, {d, min(d + DEPTH, depth)},
-                                                     d > 0);
+                                                     d > 0, meanwhile);
     });
   }
 };

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "across.h"
-#include "prefetch.h"
 
 namespace attnfuse {
 
@@ -17,8 +16,7 @@ constexpr bool is_direct(i64 rows) {
 }
 
 constexpr int MOST_MEMBERS = 16;
-constexpr int STRETCH = 16;  // keys whose values are read through before the next ones
-constexpr int TURN = 4;      // the same in a bundle, where each key is a stream of its own
+constexpr int TURN = 16;  // keys whose values are read through before the next ones
 
 // Blocks that are in the same tile, with the same hull and number of active rows. They take turns
 // every few keys, so that heads which lie together in each token are read nearly in memory order.
@@ -28,12 +26,73 @@ struct Bundle {
   Block<P>* blocks[MOST_MEMBERS];
 };
 
-// One group's rows in each member of a bundle.
+// Up to GROUP rows of one block. The groups of a bundle take turns, and all have as many rows.
+template <class P>
 struct Group {
-  int number, count;                 // among the groups that pass over the tile
-  float* lines[MOST_MEMBERS];        // TILE dots or weights to a row
-  float* rows[MOST_MEMBERS][GROUP];  // the queries, or the results
+  const Block<P>* block;
+  float* lines;        // TILE dots or weights to a row
+  float* rows[GROUP];  // the queries, or the results
 };
+constexpr int MOST_GROUPS = MOST_MEMBERS * DIRECT_ROWS / GROUP;
+
+template <class P>
+struct Groups {
+  int count, members;
+  int first_place;  // of the tile, in a block's `places`
+  Group<P> each[MOST_GROUPS];
+
+  // While a key of product I is read, the one this many places further on is sent for.
+  template <int I>
+  INLINE int lead() const {
+    return min(STREAMS * int(ceil_div(AHEAD, max(members * P::BYTES[I], 1))), TILE);
+  }
+};
+
+// The features of one key of product I, from the dth on.
+template <int I, class P>
+class Cursor {
+  using F = Features<P>;
+  static constexpr bool STORED = P::STORED_BYTES[I] > 0;
+  const Block<P>* block;
+  const typename P::Key* place;
+  size_t d;
+  const void* first;
+
+  INLINE auto stored() const {
+    if constexpr (STORED) return block->p.stored(Nth<I>{}, block->e, *place);
+  }
+
+ public:
+  // A read takes STEP features, and gives PARTS vectors.
+  static constexpr int PER_VECTOR = F::in_pairs(I) ? 2 * W : W;
+  static constexpr int PARTS =
+      P::STORED_BYTES[I] == 1 && P::HEAD[I] % (2 * PER_VECTOR) == 0 ? 2 : 1;
+  static constexpr int STEP = PARTS * PER_VECTOR;
+
+  Cursor() = default;
+  INLINE Cursor(const Block<P>& block, const typename P::Key& place, size_t d)
+      : block(&block), place(&place), d(d) {
+    if constexpr (STORED) first = in_register(stored() + d);
+  }
+  INLINE Two read(size_t offset) const {
+    if constexpr (!STORED) {
+      return {block->template key<I>(*place, d + offset), vf{}};
+    } else {
+      const auto* p = static_cast<decltype(stored())>(first) + offset;
+      if constexpr (F::in_pairs(I) && PARTS == 2) return read_twice_as_many_pairs(p);
+      else if constexpr (F::in_pairs(I)) return {read_pairs(p), vf{}};
+      else if constexpr (F::in_bytes(I)) return widen_two(p);
+      else return {widen_at(p), vf{}};
+    }
+  }
+};
+
+// The bytes that this many features of product I take, or zero if that is not known.
+template <int I, class P>
+constexpr i64 bytes_of(i64 features) {
+  constexpr i64 head = max(P::HEAD[I], 1), bytes = P::BYTES[I];
+  return bytes % head ? size_t(features * bytes) / head : features * (bytes / head);
+}
 
 // What the stored numbers of product I come out divided by.
 template <int I, class P>
@@ -45,155 +104,182 @@ constexpr float shrinkage() {
   return 1;
 }
 
-// A group's dots. Lanes run along the features, PANEL keys at a time, and W keys' sums are folded
-// into one vector. A dot's bits depend on neither M nor the bundle.
+// The groups' dots. Lanes run along the features, PANEL keys at a time, and W keys' sums are folded
+// into one vector. A dot's bits depend on neither M nor the other groups.
 template <int I, int M, class P>
-OUTLINE void dot_directly(const Bundle<P>& bundle, const Group& group) {
-  constexpr bool paired = Features<P>::in_pairs(I), bytes = Features<P>::in_bytes(I);
-  constexpr int STEP = paired || bytes ? 2 * W : W;
-  // Features to a prefetch.
-  constexpr int SPAN = max(STEP, P::BYTES[I] ? LINE * P::HEAD[I] / P::BYTES[I] : 0);
+OUTLINE void dot_directly(const Groups<P>& groups) {
+  using Reading = Cursor<I, P>;
+  constexpr bool paired = Features<P>::in_pairs(I);
+  constexpr int STEP = Reading::STEP;
+  constexpr int SPAN = round_up(P::BYTES[I] ? LINE * P::HEAD[I] / P::BYTES[I] : 1, STEP);
+  const Block<P>& leader = *groups.each[0].block;
   if constexpr (P::FEATURE_RUN[I] == 1)
-    if (Across<I, P> tile(*bundle.blocks[0]); tile.has_adjacent_keys())
-      return tile.template dot<M>(group.rows[0], group.lines[0]);
-  const Range hull = bundle.blocks[0]->hull;
-  const Prefetcher<I, P> prefetcher(*bundle.blocks[0], bundle.size, group.number, group.count);
-  for (int k = hull.first / W * W; k < hull.stop; k += W) {
-    vf parts[MOST_MEMBERS][M][W / PANEL];
+    if (Across<I, P> tile(leader); tile.has_adjacent_keys()) {
+      for (int g = 0; g < groups.count; g++)
+        tile.template dot<M>(groups.each[g].rows, groups.each[g].lines);
+      return;
+    }
+  const size_t lead = groups.template lead<I>();
+  const P p = leader.p;
+  const Group<P>*const begin = groups.each, *const end = begin + groups.count;
+  for (int k = leader.hull.first / W * W; k < leader.hull.stop; k += W) {
+    vf parts[MOST_GROUPS][M][W / PANEL], (*own)[M][W / PANEL] = parts;
+    const Group<P>* group = begin;
+    // One loop over the panels and the groups: with two, a compiler spills what it hoists.
     ROLLED
-    for (int part = 0; part < W / PANEL; part++) {
-      ROLLED
-      for (int member = 0; member < bundle.size; member++) {
-        const Block<P>& block = *bundle.blocks[member];
-        const auto* places = block.places + k + part * PANEL;
-        vf sums[M][PANEL];
-        UNROLL
-        for (int m = 0; m < M; m++) {
-          UNROLL
-          for (int n = 0; n < PANEL; n++) sums[m][n] = vf{};
-        }
-        auto add = [&](int n, size_t d, vf key) INLINED {
-          UNROLL
-          for (int m = 0; m < M; m++)
-            add_product<paired>(sums[m][n], at(group.rows[member][m] + d), key);
-        };
-        ROLLED
-        for (size_t d = 0; d < P::HEAD[I]; d += STEP) {
-          if (d % SPAN == 0)
-            prefetcher.template send<SPAN, PANEL>(member, k + part * PANEL, d / SPAN * PANEL);
-          UNROLL
-          for (int n = 0; n < PANEL; n++) {
-            if constexpr (P::FEATURE_RUN[I] > 1)
-              Across<I, P>(block).prefetch((k / PANEL + part) * (P::HEAD[I] / W * PANEL) +
-                                           d / W * PANEL + n);
-            if constexpr (paired) {
-              add(n, d / 2, block.template pairs<I>(places[n], d));
-            } else if constexpr (bytes) {
-              Two key = widen_two(block.p.stored(Nth<I>{}, block.e, places[n]) + d);
-              add(n, d, key.first), add(n, d + W, key.second);
-            } else {
-              add(n, d, block.template key<I>(places[n], d));
-            }
-          }
-        }
-        UNROLL
-        for (int m = 0; m < M; m++) parts[member][m][part] = fold<1, PANEL>(sums[m]);
+    for (size_t part = 0, first = groups.first_place + k; part < W / PANEL;) {
+      const Block<P>& block = *group->block;
+      const auto* places = in_register(block.places + first);
+      Reading keys[PANEL];
+      uintptr_t ahead[PANEL];
+      vf sums[M][PANEL] = {};
+      UNROLL
+      for (int n = 0; n < PANEL; n++) {
+        keys[n] = {block, places[n], 0};
+        ahead[n] = uintptr_t(p.address(Nth<I>{}, block.e, (places + lead)[n]));
       }
+      auto step = [&](size_t d) INLINED {
+        Two x[PANEL];
+        UNROLL
+        for (int n = 0; n < PANEL; n++) {
+          if constexpr (P::FEATURE_RUN[I] > 1)
+            Across<I, P>(block).prefetch(first / PANEL * (P::HEAD[I] / W * PANEL) + d / W * PANEL +
+                                         n);
+          x[n] = keys[n].read(d);
+        }
+        UNROLL
+        for (int i = 0; i < Reading::PARTS * M; i++) {
+          const int half = i / M, m = i % M;
+          const float* features = (float*)((char*)group->rows[m] + d * (paired ? 2 : 4));
+          const vf query = in_register(at(features + half * W));
+          UNROLL
+          for (int n = 0; n < PANEL; n++)
+            add_product<paired>(sums[m][n], query, half ? x[n].second : x[n].first);
+        }
+      };
+      ROLLED
+      for (size_t span = 0; span < P::HEAD[I]; span += SPAN) {
+        UNROLL
+        for (int n = 0; n < PANEL; n++)
+          send_for<bytes_of<I, P>(SPAN)>(ahead[n] + bytes_of<I, P>(span));
+        UNROLL_BY(4)
+        for (size_t d = 0; d < SPAN; d += STEP)
+          if (P::HEAD[I] % SPAN == 0 || span + d < P::HEAD[I]) step(span + d);
+      }
+      UNROLL
+      for (int m = 0; m < M; m++) (*own)[m][part] = fold<1, PANEL>(sums[m]);
+      if (own++; ++group == end) group = begin, own = parts, part++, first += PANEL;
     }
     ROLLED
-    for (int member = 0; member < bundle.size; member++) {
+    for (int g = 0; g < groups.count; g++) {
       UNROLL
       for (int m = 0; m < M; m++)
-        at(group.lines[member] + m * TILE + k) =
-            fold<PANEL, W / PANEL>(parts[member][m]) * shrinkage<I, P>();
+        at(groups.each[g].lines + m * TILE + k) =
+            fold<PANEL, W / PANEL>(parts[g][m]) * shrinkage<I, P>();
     }
   }
 }
 
 // Adds weights[m][key] * value over a few keys to N vectors of each result, from feature d on.
 // Values in pairs take weights in pairs.
-template <int M, int N, class P, class Prefetch>
-INLINE void weigh_panel(const Block<P>& block, const Group& group, int member, Range keys, size_t d,
-                        Prefetch prefetch) {
+template <int M, int N, class P>
+INLINE void weigh_panel(const Group<P>& group, int first_place, Range keys, size_t d, size_t lead) {
   constexpr int VALUE = P::PRODUCTS;
-  constexpr bool paired = Features<P>::in_pairs(VALUE), bytes = Features<P>::in_bytes(VALUE);
-  constexpr int STEP = paired ? 2 : 1;
-  const float* weights = group.lines[member];
-  const u64 seen = block.seen;
+  using Reading = Cursor<VALUE, P>;
+  constexpr bool paired = Features<P>::in_pairs(VALUE);
+  constexpr int AT_ONCE = paired ? 2 : 1;
+  const Block<P>& block = *group.block;
+  const auto *place = block.places + first_place + keys.first,
+             *stop = place + (keys.stop - keys.first);
+  const float* weights = group.lines + keys.first / AT_ONCE;
+  const size_t offset = bytes_of<VALUE, P>(d);
+  const bool has_unseen = ~block.seen;
+  // Floats are summed in two levels, to be as exact as eager. bf16 has no use for those digits.
   vf sums[M][N];
   UNROLL
   for (int m = 0; m < M; m++) {
     UNROLL
-    for (int n = 0; n < N; n++) sums[m][n] = vf{};
+    for (int n = 0; n < N; n++) sums[m][n] = paired ? at(group.rows[m] + d + n * W) : vf{};
   }
-  ROLLED
-  for (size_t k = keys.first; k < size_t(keys.stop); k += STEP) {
-    prefetch(Nth<STEP>{});
-    auto add = [&](int n, vf value) INLINED {
-      UNROLL
-      for (int m = 0; m < M; m++)
-        add_product<paired>(sums[m][n], splat(weights[m * TILE + k / STEP]), value);
-    };
-    // What no row looks at may be stale, and must not be multiplied even by zero.
+  do {
+    UNROLL
+    for (int n = 0; n < AT_ONCE; n++)
+      send_for<bytes_of<VALUE, P>(N * W)>(
+          uintptr_t(block.p.address(Nth<VALUE>{}, block.e, (place + lead)[n])) + offset);
+    vf values[N];
     if constexpr (paired) {
-      auto *even = block.p.stored(Nth<VALUE>{}, block.e, block.places[k]) + d,
-           *odd = block.p.stored(Nth<VALUE>{}, block.e, block.places[k + 1]) + d;
+      auto *even = block.p.stored(Nth<VALUE>{}, block.e, place[0]) + d,
+           *odd = block.p.stored(Nth<VALUE>{}, block.e, place[1]) + d;
       alignas(64) static std::remove_pointer_t<decltype(even)> zeros[N * W]{};
-      if (__builtin_expect((seen >> k & 3) != 3, 0))
-        even = seen >> k & 1 ? even : zeros, odd = seen >> k & 2 ? odd : zeros;
+      if (__builtin_expect(has_unseen, 0)) {
+        const u64 seen = block.seen >> (in_register(place) - block.places) % TILE;
+        even = seen & 1 ? even : zeros, odd = seen & 2 ? odd : zeros;
+      }
       UNROLL
       for (int n = 0; n < N; n += 2) {
-        Two value = zip(read_pairs(even + n * W), read_pairs(odd + n * W));
-        add(n, value.first), add(n + 1, value.second);
+        Two zipped = read_zipped(even + n * W, odd + n * W);
+        values[n] = zipped.first, values[n + 1] = zipped.second;
       }
-    } else if (__builtin_expect(seen >> k & 1, 1)) {
-      if constexpr (bytes) {
-        UNROLL
-        for (int n = 0; n < N; n += 2) {
-          Two value = widen_two(block.p.stored(Nth<VALUE>{}, block.e, block.places[k]) + d + n * W);
-          add(n, value.first), add(n + 1, value.second);
-        }
-      } else {
-        UNROLL
-        for (int n = 0; n < N; n++) add(n, block.template key<VALUE>(block.places[k], d + n * W));
+    } else {
+      const Reading value(block, *place, d);
+      UNROLL
+      for (int n = 0; n < N; n += Reading::PARTS) {
+        Two x = value.read(n * W);
+        values[n + Reading::PARTS - 1] = x.second, values[n] = x.first;
       }
     }
-  }
+    UNROLL
+    for (int m = 0; m < M; m++) {
+      UNROLL
+      for (int n = 0; n < N; n++)
+        add_product<paired>(sums[m][n], splat(weights[m * TILE]), values[n]);
+    }
+  } while (weights++, (place += AT_ONCE) < stop);
   UNROLL
   for (int m = 0; m < M; m++) {
-    float* result = group.rows[member][m] + d;
+    float* result = group.rows[m] + d;
     UNROLL
-    for (int n = 0; n < N; n++) at(result + n * W) += sums[m][n] * shrinkage<VALUE, P>();
+    for (int n = 0; n < N; n++)
+      at(result + n * W) =
+          paired ? sums[m][n] : at(result + n * W) + sums[m][n] * shrinkage<VALUE, P>();
   }
 }
 
-// Adds the tile's weighted values to a group's results.
+// Adds the tile's weighted values to the groups' results.
 template <int M, class P>
-OUTLINE void weigh_directly(const Bundle<P>& bundle, const Group& group) {
-  constexpr int VECTORS = ceil_div(P::HEAD[P::PRODUCTS], W), REST = VECTORS % PANEL;
-  if constexpr (P::FEATURE_RUN[P::PRODUCTS] == 1)
-    if (Across<P::PRODUCTS, P> tile(*bundle.blocks[0]); tile.has_adjacent_keys())
-      return tile.template weigh<M>(group.lines[0], group.rows[0]);
-  const Range hull = bundle.blocks[0]->hull;
-  const Prefetcher<P::PRODUCTS, P> prefetcher(*bundle.blocks[0], bundle.size, group.number,
-                                              group.count);
-  constexpr int bytes = P::STORED_BYTES[P::PRODUCTS];  // narrow values go twice as far
-  const int turn = bundle.size > 1 ? TURN << (bytes == 1 || bytes == 2) : STRETCH << (bytes == 1);
+OUTLINE void weigh_directly(const Groups<P>& groups) {
+  constexpr int VALUE = P::PRODUCTS, VECTORS = ceil_div(P::HEAD[VALUE], W);
+  constexpr int N = M <= 2 || PANEL == 4 ? 4 : 2, REST = VECTORS % N;
+  const Block<P>& leader = *groups.each[0].block;
+  if constexpr (P::FEATURE_RUN[VALUE] == 1)
+    if (Across<VALUE, P> tile(leader); tile.has_adjacent_keys()) {
+      for (int g = 0; g < groups.count; g++)
+        tile.template weigh<M>(groups.each[g].lines, groups.each[g].rows);
+      return;
+    }
+  const Range hull = leader.hull;
+  const int turn = groups.members > 1 ? STREAMS : TURN;
+  const int lead = max(groups.template lead<VALUE>(), turn);
   for (int start = hull.first / W * W; start < hull.stop; start += turn) {
-    Range keys{start, min(start + turn, hull.stop + hull.stop % 2)};
     ROLLED
-    for (int member = 0; member < bundle.size; member++) {
-      const Block<P>& block = *bundle.blocks[member];
-      size_t piece = 0;
-      auto prefetch = [&](auto count) INLINED {
-        prefetcher.template send<PANEL * W, count.value>(member, start, piece);
-        piece += count.value;
-      };
-      ROLLED
-      for (int v = 0; v + PANEL <= VECTORS; v += PANEL)
-        weigh_panel<M, PANEL>(block, group, member, keys, v * W, prefetch);
-      if constexpr (REST > 0)
-        weigh_panel<M, REST>(block, group, member, keys, (VECTORS - REST) * W, prefetch);
+    for (int g = 0; g < groups.count; g++) {
+      const Group<P>& group = groups.each[g];
+      // What no row looks at may be stale, and must not be multiplied even by zero.
+      u64 left = group.block->seen & ~u64(0) >> (TILE - turn) << start;
+      if constexpr (Features<P>::in_pairs(VALUE)) {
+        left = (left | left >> 1) & 0x5555555555555555;
+        left |= left << 1;
+      }
+      while (left) {
+        const u64 rest = left & (left + (left & -left));  // without its first run of keys
+        const Range keys{__builtin_ctzll(left), TILE - __builtin_clzll(left ^ rest)};
+        ROLLED
+        for (int v = 0; v + N <= VECTORS; v += N)
+          weigh_panel<M, N>(group, groups.first_place, keys, v * W, lead);
+        if constexpr (REST > 0)
+          weigh_panel<M, REST>(group, groups.first_place, keys, (VECTORS - REST) * W, lead);
+        left = rest;
+      }
     }
   }
 }

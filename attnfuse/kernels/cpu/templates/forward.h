@@ -2,6 +2,7 @@
 #pragma once
 
 #include "direct.h"
+#include "order.h"
 #include "schedule.h"
 
 namespace attnfuse {
@@ -9,6 +10,7 @@ namespace attnfuse {
 // A row's weights are exp(score - base), and the base moves only when a score passes it by this
 // much. Most tiles then need no reduction across lanes and no rescaling.
 constexpr float SLACK = 6;
+constexpr int FEWEST_STREAMED = 4;  // tiles; shorter streams would lie too close together
 
 // What one row has gathered from one split of its keys.
 template <class P>
@@ -57,6 +59,10 @@ struct Forward : Block<P> {
   using B::p, B::e, B::rows, B::count, B::picked, B::spans, B::active, B::start, B::keys;
   static constexpr int VALUE = F::VALUE;
 
+  // Where keys lie innermost, a vector is of neighbouring keys, which are then read in order.
+  static constexpr bool STREAMED = !P::ALWAYS_STAGED && !F::has_keys_innermost();
+  static constexpr bool READS_KEY = P::WEIGHT_READS_KEY || P::SCORE_READS_KEY;
+
   bool direct;
   alignas(64) float dots[P::PRODUCTS][CHUNK * TILE];  // the first becomes scores, then weights
   float *transposed, *values, *queries;
@@ -89,9 +95,13 @@ struct Forward : Block<P> {
       if (auto own = bundle[m].tiles(); own.stop)
         first = min(first, own.first), stop = max(stop, own.stop);
     if (!stop) return;
-    i64 tiles = stop - first;
-    for (i64 tile = first + tiles * split / splits; tile < first + tiles * (split + 1) / splits;
-         tile++) {
+    const i64 tiles = stop - first, end = first + tiles * (split + 1) / splits;
+    for (i64 tile = first + tiles * split / splits; tile < end; tile++) {
+      if constexpr (STREAMED)
+        if (i64 done = bundle->direct ? attend_in_streams(bundle, members, tile, end) : 0) {
+          tile += done - 1;
+          continue;
+        }
       Bundle<P> alike;
       alike.size = 0;
       const B* before = nullptr;
@@ -115,35 +125,85 @@ struct Forward : Block<P> {
 
   OUTLINE static void attend_tile(const Bundle<P>& bundle) {
     if (!member(bundle, 0).direct) member(bundle, 0).attend_staged();
-    else if constexpr (!P::ALWAYS_STAGED) attend_directly(bundle);
+    else if constexpr (!P::ALWAYS_STAGED) attend_directly(bundle, 1);
   }
 
-  static void attend_directly(const Bundle<P>& bundle) {
-    const int active = bundle.blocks[0]->active;
-    each<P::PRODUCTS>([&](auto i) {
-      constexpr int I = decltype(i)::value;
-      each_group(active, [&](auto m, int first) {
-        dot_directly<I, decltype(m)::value>(bundle, group_of(bundle, I, first));
-      });
-    });
-    for (int n = 0; n < bundle.size; n++)
-      member(bundle, n).template exponentiate<F::in_pairs(VALUE)>({0, active});
-    each_group(active, [&](auto m, int first) {
-      weigh_directly<decltype(m)::value>(bundle, group_of(bundle, VALUE, first));
-    });
+  // Takes the tiles from `tile` on that are seen whole, as streams that lie far apart. Returns how
+  // many they were.
+  OUTLINE static i64 attend_in_streams(Forward* blocks, int members, i64 tile, i64 stop) {
+    // One head's keys lie in order already, and gain less than sorting their scores would cost.
+    if (READS_KEY && members == 1) return 0;
+    for (int m = 0; m < members; m++) stop = tile + blocks[m].whole_tiles(tile, stop);
+    const i64 tiles = stop - tile, most = min(STRETCH, CHUNK / blocks->count);
+    if (tiles < FEWEST_STREAMED) return 0;
+    Bundle<P> bundle;
+    bundle.size = members;
+    for (int m = 0; m < members; m++)
+      blocks[m].list_rows(tile), blocks[m].gap = tiles * SEGMENT, bundle.blocks[m] = blocks + m;
+    for (i64 done = 0; done < tiles; done += most) {
+      const int stretch = min(most, tiles - done);
+      for (int m = 0; m < members; m++)
+        blocks[m].locate_in_streams(blocks[m].start, stretch + 1, m ? blocks + m - 1 : nullptr);
+      attend_directly(bundle, stretch);
+    }
+    return tiles;
   }
-  // The active rows from `first` on, for one product or the values.
-  OUTLINE static Group group_of(const Bundle<P>& bundle, int product, int first) {
-    Group group;
-    group.number = first / GROUP, group.count = ceil_div(bundle.blocks[0]->active, GROUP);
+
+  // The scores of these tiles come first, and then their values.
+  OUTLINE static void attend_directly(const Bundle<P>& bundle, int tiles) {
+    const int active = bundle.blocks[0]->active;
+    const int size = ceil_div(active, ceil_div(active, GROUP));
+    alignas(64) float spare[F::VALUES + 1];
+    Groups<P> groups;
+    auto to_next_tile = [&] {
+      groups.first_place += TILE;
+      for (int g = 0; g < groups.count; g++) groups.each[g].lines += active * TILE;
+    };
+    each<P::PRODUCTS>([&](auto i) {
+      list_groups(bundle, i.value, size, nullptr, groups);
+      for (int tile = 0; tile < tiles; tile++, to_next_tile())
+        each_group(size, [&](auto m, int) { dot_directly<decltype(i)::value, m.value>(groups); });
+    });
+    if (active % size) __builtin_memset(spare, 0, sizeof spare);
+    list_groups(bundle, VALUE, size, spare, groups);
+    for (int tile = 0; tile < tiles; tile++, to_next_tile()) {
+      for (int n = 0; n < bundle.size; n++) member(bundle, n).find_weights(tile * active);
+      each_group(size, [&](auto m, int) { weigh_directly<m.value>(groups); });
+    }
+  }
+  // For one product or the values. A block's last group may repeat rows of the one before, and
+  // their results then go to `spare`.
+  OUTLINE static void list_groups(const Bundle<P>& bundle, int product, int size, float* spare,
+                                  Groups<P>& groups) {
+    groups.count = 0, groups.members = bundle.size, groups.first_place = 0;
     for (int n = 0; n < bundle.size; n++) {
       Forward& f = member(bundle, n);
       Matrix rows = product == VALUE ? f.results() : f.queries_of(product);
-      group.lines[n] = f.dots[product == VALUE ? 0 : product] + first * TILE;
-      for (int m = 0; m < min(GROUP, f.active - first); m++)
-        group.rows[n][m] = rows.row(f.picked[first + m]);
+      for (int next = 0; next < f.active; next += size) {
+        const int first = min(next, f.active - size);
+        Group<P>& group = groups.each[groups.count++];
+        group.block = &f, group.lines = f.dots[product == VALUE ? 0 : product] + first * TILE;
+        for (int m = 0; m < size; m++)
+          group.rows[m] = spare && first + m < next ? spare : rows.row(f.picked[first + m]);
+      }
     }
-    return group;
+  }
+  // In streams, dots and weights are in the order of reading, and scores in that of their keys.
+  INLINE void find_weights(int first_line) {
+    constexpr bool paired = F::in_pairs(VALUE);
+    if (!STREAMED || B::gap == SEGMENT) return exponentiate<paired>({0, active}, first_line);
+    bool ordered = READS_KEY;
+    for (int i = 0; i < active; i++) ordered |= !spans[i].full;
+    if (ordered) exponentiate_in_order(first_line);
+    else exponentiate<paired>({0, active}, first_line);
+    start += SEGMENT;
+  }
+  OUTLINE void exponentiate_in_order(int first_line) {
+    for (int n = 0; n < P::PRODUCTS; n++)
+      for (int i = 0; i < active; i++) by_stream(dots[n] + (first_line + i) * TILE);
+    exponentiate<false>({0, active}, first_line);
+    for (int i = 0; i < active; i++)
+      in_turns<F::in_pairs(VALUE)>(dots[0] + (first_line + i) * TILE);
   }
 
   void stage() {
@@ -183,8 +243,8 @@ struct Forward : Block<P> {
       for (int k = run; k < run + min(P::RUN, 2); k++) {  // the rest of a run is evenly spaced
         const auto place = p.place(e, start + k);
         each<VALUE + 1>([&](auto i) {
-          difference |= uintptr_t(p.stored(i, e, place)) ^
-                        uintptr_t(p.stored(i, other.e, other.places[k]));
+          difference |=
+              uintptr_t(p.stored(i, e, place)) ^ uintptr_t(p.stored(i, other.e, other.places[k]));
         });
       }
     return !difference;
@@ -220,21 +280,20 @@ struct Forward : Block<P> {
     constexpr bool paired = P::PAIRED[VALUE];
     Matrix weights{dots[0], TILE}, staged{values, F::VALUES}, sums = results();
     sums.picked = picked + chunk.first;
-    this->template each_band<VALUE>(chunk, [&](Range band, Range depth) INLINED {
+    this->template each_band<VALUE>(chunk, [&](Range band, Range depth, auto meanwhile) INLINED {
       if (paired) depth = {depth.first / 2, (depth.stop + 1) / 2};
       multiply_band<paired ? PAIRED : PLAIN>(weights, staged, sums, band, {0, P::HEAD[VALUE]},
-                                             depth, true);
+                                             depth, true, meanwhile);
     });
   }
 
   // Turns dots into scores, and those into the factors on the values.
   template <bool Paired>
-  OUTLINE void exponentiate(Range chunk) {
+  OUTLINE void exponentiate(Range chunk, int first_line = 0) {
     const P p = B::p;  // copies, which the stores below cannot alias
     const auto e = B::e;
-    const i64 start = B::start;
     for (int i = chunk.first; i < chunk.stop; i++) {
-      const int line = (i - chunk.first) * TILE;
+      const int line = (first_line + i - chunk.first) * TILE;
       Partial<P>& partial = partials[picked[i]];
       vf scores[TILE / W];
       const bool spans_all = spans[i].stop - spans[i].first == TILE;
@@ -242,12 +301,12 @@ struct Forward : Block<P> {
         const auto row = rows[picked[i]].at;
         UNROLL_BY(4)
         for (int k = 0; k < TILE; k += W)
-          scores[k / W] = p.unmasked_score(e, row, start + k, W, dots_at(line + k).of);
+          scores[k / W] = p.unmasked_score(e, row, B::key_at(k), W, dots_at(line + k).of);
       } else if (P::SUMMARIZED && spans_all) {
         const auto row = rows[picked[i]].at;
         UNROLL_BY(4)
         for (int k = 0; k < TILE; k += W)
-          scores[k / W] = p.score(e, row, start + k, W, dots_at(line + k).of);
+          scores[k / W] = p.score(e, row, B::key_at(k), W, dots_at(line + k).of);
       } else {
         score_in_part(i, line);
         UNROLL
@@ -298,17 +357,18 @@ struct Forward : Block<P> {
     for (int k = 0; k < TILE; k += W) {
       vf score = splat(P::SOFTMAX ? -INF : 0.0f);
       if (k < span.stop && k + W > span.first) {
-        int n = lanes_left(start + k, keys);
+        const i64 j = B::key_at(k);
+        const int n = lanes_left(j, keys);
         Dots x = dots_at(line + k);
-        vf found = span.full ? p.unmasked_score(e, row, start + k, n, x.of)
-                             : p.score(e, row, start + k, n, x.of);
+        vf found = span.full ? p.unmasked_score(e, row, j, n, x.of) : p.score(e, row, j, n, x.of);
         score = B::within(span, k) ? found : score;
       }
       at(dots[0] + line + k) = score;
     }
   }
   INLINE vf weighted(int i, int k, vf x) const {
-    return B::whole ? x * p.weight(e, rows[picked[i]].at, start + k, W) : weighted_in_part(i, k, x);
+    return B::whole ? x * p.weight(e, rows[picked[i]].at, B::key_at(k), W)
+                    : weighted_in_part(i, k, x);
   }
   OUTLINE vf weighted_in_part(int i, int k, vf x) const {
     if (k >= spans[i].stop) return vf{};

@@ -25,10 +25,13 @@ enum Form {
   TRANSPOSED,  // a is read transposed, and b's rows are picked
 };
 
+// A product calls its `meanwhile` this many steps apart, until that returns false.
+constexpr int STRIDE = 16;
+
 // The order of each sum is the same for every M and N, so a row's bits depend on that row alone.
-template <Form F, int M, int N>
+template <Form F, int M, int N, class Meanwhile = std::nullptr_t>
 INLINE void multiply_inline(const Matrix& a, const Matrix& b, const Matrix& c, int row, int column,
-                            Range depth, bool add) {
+                            Range depth, bool add, Meanwhile meanwhile = nullptr) {
   const float* left[M];
   vf sums[M][N];
   UNROLL
@@ -40,17 +43,22 @@ INLINE void multiply_inline(const Matrix& a, const Matrix& b, const Matrix& c, i
   const float* panel = b.data + column;
   i64 a_step = F == TRANSPOSED ? a.stride : 1, b_step = b.stride, k = depth.first;
   do {
-    const float* line = panel + (F == TRANSPOSED ? b.picked[k] : k) * b_step;
-    vf right[N];
-    UNROLL
-    for (int n = 0; n < N; n++) right[n] = at(line + n * W);
-    UNROLL
-    for (int m = 0; m < M; m++) {
-      vf x = splat(left[m][k * a_step]);
+    i64 stop = depth.stop;
+    if constexpr (!std::is_null_pointer_v<Meanwhile>)
+      if (meanwhile()) stop = min(stop, k + STRIDE);
+    do {
+      const float* line = panel + (F == TRANSPOSED ? b.picked[k] : k) * b_step;
+      vf right[N];
       UNROLL
-      for (int n = 0; n < N; n++) add_product<F == PAIRED>(sums[m][n], x, right[n]);
-    }
-  } while (++k < depth.stop);
+      for (int n = 0; n < N; n++) right[n] = at(line + n * W);
+      UNROLL
+      for (int m = 0; m < M; m++) {
+        vf x = splat(left[m][k * a_step]);
+        UNROLL
+        for (int n = 0; n < N; n++) add_product<F == PAIRED>(sums[m][n], x, right[n]);
+      }
+    } while (++k < stop);
+  } while (k < depth.stop);
   UNROLL
   for (int m = 0; m < M; m++) {
     float* result = c.row(row + m) + column;
@@ -93,14 +101,14 @@ OUTLINE void multiply(const Matrix& a, const Matrix& b, const Matrix& c, Range r
 }
 
 // The same for at most one band. Whole blocks are done in the caller, who knows the strides.
-template <Form F>
+template <Form F, class Meanwhile>
 INLINE void multiply_band(Matrix a, Matrix b, Matrix c, Range rows, Range columns, Range depth,
-                          bool add) {
+                          bool add, Meanwhile meanwhile) {
   if (rows.stop - rows.first == BAND) {
     ROLLED
     for (columns.first &= -W; columns.stop - columns.first > (PANEL - 1) * W;
          columns.first += PANEL * W)
-      multiply_inline<F, BAND, PANEL>(a, b, c, rows.first, columns.first, depth, add);
+      multiply_inline<F, BAND, PANEL>(a, b, c, rows.first, columns.first, depth, add, meanwhile);
   }
   if (__builtin_expect(columns.first < columns.stop, 0))
     multiply<F>(Matrix(a), Matrix(b), Matrix(c), rows, columns, depth, add);

@@ -159,7 +159,6 @@ class ByOutputs {
 template <class T>
 class ByInputs {
   using S = Step<T, false>;
-  static constexpr int STREAMS = 4;
   const Layers<T>& layers;
   const Layer<T> layer;
   const i64 pieces, width;

@@ -1,6 +1,7 @@
 // Finding the batch entries whose first keys are the same memory, as when requests share pages.
 //
-// Only a few keys are compared here. Whoever reads a tile once for several entries checks all of it.
+// Only a few keys are compared here. Whoever reads a tile once for several entries checks all of
+// it.
 #pragma once
 
 #include "direct.h"

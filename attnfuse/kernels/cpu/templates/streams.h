@@ -1,8 +1,8 @@
 // Reading memory as fast as it comes, for products with a few rows: decoding, and linear layers.
 //
-// A core needs several streams that lie far apart, each in memory order. The inner loops send for as
-// many bytes as they read, a fixed way ahead: bursts would stall the arithmetic, and pauses would
-// idle the memory.
+// A core needs several streams that lie far apart, each in memory order. The inner loops send for
+// as many bytes as they read, a fixed way ahead: bursts would stall the arithmetic, and pauses
+// would idle the memory.
 #pragma once
 
 #include <initializer_list>
@@ -12,19 +12,14 @@
 namespace attnfuse {
 
 constexpr int LINE = 64;  // bytes to a cache line
-#ifndef XAHEAD
-#define XAHEAD 2048
-#endif
-#ifndef XNEAR
-#define XNEAR true
-#endif
-constexpr i64 AHEAD = XAHEAD;
+constexpr i64 AHEAD = 1024;
+constexpr int STREAMS = 4;
 constexpr int GROUP = 4;  // rows that share what has been loaded into registers
 
 template <int Bytes>
 INLINE void send_for(uintptr_t first) {
   UNROLL
-  for (int i = 0; i < Bytes; i += LINE) prefetch_at(first + i, XNEAR);
+  for (int i = 0; i < Bytes; i += LINE) prefetch_at(first + i, true);
 }
 
 // Calls f(Nth<M>, first) for groups of M rows that together make [0, count).
@@ -36,6 +31,10 @@ INLINE void each_group(int count, Visit f) {
     else if (count - i == 2) f(Nth<2>{}, i);
     else f(Nth<1>{}, i);
   }
+}
+
+INLINE Two interleaved(vf even, vf odd) {
+  return {shuffle<Interleaved<0>>(even, odd), shuffle<Interleaved<W / 2>>(even, odd)};
 }
 
 // 2 W stored numbers as vectors to multiply, in the order that takes the fewest instructions. That
@@ -51,11 +50,7 @@ struct Step {
     else if constexpr (!INTERLEAVED) return widen(attnfuse::read(p + Part * W, W));
     else return vf(Part ? vu(read_pairs(p)) & 0xFFFF0000 : vu(read_pairs(p)) << 16);
   }
-  INLINE static Two in_order(Two x) {
-    if constexpr (!INTERLEAVED) return x;
-    return {shuffle<Interleaved<0>>(x.first, x.second),
-            shuffle<Interleaved<W / 2>>(x.first, x.second)};
-  }
+  INLINE static Two in_order(Two x) { return INTERLEAVED ? interleaved(x.first, x.second) : x; }
 };
 
 // A copy of one step, with zeros past the end of its line.

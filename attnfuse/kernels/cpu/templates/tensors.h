@@ -106,6 +106,12 @@ INLINE vl widen(Raw<i16> x) { return to_long(vi(extend(x.words) << 16) >> 16); }
 INLINE vl widen(Raw<i32> x) { return to_long(vi(x.words)); }
 INLINE vl widen(Raw<i64> x) { return bits<vl>(x); }
 
+template <class T>
+INLINE vf widen_at(const T* p) {
+  if constexpr (std::is_same_v<T, bf16>) return vf(as_high_words(p));
+  else return widen(read(p, W));
+}
+
 INLINE vf bytes_as_floats(Raw<u8> x) { return to_float(vi(extend(x.words))); }
 INLINE vf bytes_as_floats(Raw<i8> x) { return to_float(extend_signed(x.words)); }
 
@@ -118,10 +124,16 @@ INLINE vf unpack(const u8* p, i64 first) {
     bool second = first >= Half;
     x = vu(extend(read(p + (second ? first - Half : first), W).words)) >> 4 * (second != HighFirst);
   } else {
-    u32 words[2] = {};
-    __builtin_memcpy(words, p + size_t(first) / 2, W / 2);
-    x = lane_numbers() < 8 ? vu{} + words[0] : vu{} + words[1];
-    x >>= vu((lane_numbers() & 7) ^ int(HighFirst)) * 4;
+    p += size_t(first) / 2;
+    const vu shifts = vu(lane_numbers() ^ int(HighFirst)) * 4;
+#if ISA_BF16
+    asm("vpmultishiftqb %2%{1to8%}, %1, %0" : "=v"(x) : "v"(shifts), "m"(*(const char (*)[8])p));
+#else
+    u32 low = 0, high;
+    __builtin_memcpy(&low, p, min(W / 2, 4));
+    if constexpr (W > 8) __builtin_memcpy(&high, p + 4, 4);
+    x = (W > 8 ? lane_numbers() < 8 ? vu{} + low : vu{} + high : vu{} + low) >> (shifts & 31);
+#endif
   }
   auto number = [](vu x) INLINED { return to_float(vi((x & 15) ^ Flip) - Zero); };
 #if ISA_AVX512  // a table of 16, which heeds only the low bits of an index
@@ -154,11 +166,27 @@ constexpr WordTable bf16_table() {
   return table;
 }
 template <class T>
+constexpr WordTable AS_BF16 = bf16_table<std::is_same_v<T, e4m3> ? 3 : 2>();
+
+template <class V>
+INLINE V read_whole(const void* p) {
+  V x;
+  __builtin_memcpy(&x, p, sizeof x);
+  return x;
+}
+template <class T>
 INLINE vf read_pairs(const T* p) {
-  static constexpr WordTable table = bf16_table < std::is_same_v<T, e4m3> ? 3 : 2 > ();
-  Bytes bytes;
-  __builtin_memcpy(&bytes, p, sizeof bytes);
-  return look_up(table, bytes);
+  return look_up_in_order(AS_BF16<T>, read_part<Wide>(p, 2 * W)).first;
+}
+template <class T>
+INLINE Two read_twice_as_many_pairs(const T* p) {
+  return look_up_in_order(AS_BF16<T>, read_whole<Wide>(p));
+}
+// Pairs of one of 2 W numbers at a, and the same one at b.
+template <class T>
+INLINE Two read_zipped(const T* a, const T* b) {
+  if constexpr (sizeof(T) == 2) return zip(read_pairs(a), read_pairs(b));
+  else return look_up_zipped(AS_BF16<T>, read_whole<Bytes>(a), read_whole<Bytes>(b));
 }
 #endif
 

@@ -147,6 +147,11 @@ INLINE vf in_register(vf x) {
 #endif
   return x;
 }
+template <class T>
+INLINE const T* in_register(const T* p) {
+  asm("" : "+r"(p));
+  return p;
+}
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // a * b + c. The compiler may fuse nothing by itself: a score must round as it is written.
@@ -218,7 +223,7 @@ INLINE V read_part(const void* p, int bytes) {
     u64 mask = (u64(1) << bytes) - 1;
     asm("vmovdqu8 %1, %0%{%2%}%{z%}"
         : "=v"(result)
-        : "m"(*(const char(*)[sizeof(V)])p), "Yk"(mask));
+        : "m"(*(const char (*)[sizeof(V)])p), "Yk"(mask));
     return result;
   }
 #endif
@@ -263,6 +268,22 @@ INLINE vf from_half(Vector<u16> x) {
 #endif
 #endif
 
+// The W words at p, each as the high half of a lane.
+INLINE vu as_high_words(const void* p) {
+#if ISA_AVX2  // loading both halves of a register is free, which leaves one instruction of two
+  using Wide = Vector<i8, 4 * W>;
+  auto source = [](int i) INLINED { return i8(i % 4 < 2 ? -1 : i / 4 * 2 + i % 2); };
+  Wide x, order = tabulate<Wide>(source, Indices<4 * W>{});
+  asm("vbroadcasti128 %1, %0" : "=v"(x) : "m"(*(const char (*)[2 * W]) p));
+  asm("vpshufb %2, %1, %0" : "=v"(x) : "v"(x), FOLDED(order));
+  return vu(x);
+#else
+  Vector<u16> x;
+  __builtin_memcpy(&x, p, sizeof x);
+  return extend(x) << 16;
+#endif
+}
+
 // A lane can hold two bf16 numbers in the place of one float, and multiply both at once.
 #if ISA_BF16
 constexpr bool MULTIPLIES_BF16 = true;
@@ -282,11 +303,11 @@ INLINE void add_pairs(vf& sum, vf a, vf b) {
 INLINE Two zip(vf a, vf b) {
   Shorts order =
       tabulate<Shorts>([](int i) INLINED { return u16(i / 2 + i % 2 * 2 * W); }, Indices<2 * W>{});
-  auto pick = [&](Shorts chosen) INLINED {
-    asm("vpermi2w %2, %1, %0" : "+v"(chosen) : "v"(a), "v"(b));
-    return vf(chosen);
+  auto pick = [&](vf x, Shorts chosen) INLINED {
+    asm("vpermt2w %2, %1, %0" : "+v"(x) : "v"(chosen), "v"(b));
+    return x;
   };
-  return {pick(order), pick(order + W)};
+  return {pick(a, order), pick(a, order + W)};
 }
 // Pairs of neighbours among the lanes of a, then of b.
 INLINE vf pack_pairs(vf a, vf b) {
@@ -298,18 +319,35 @@ INLINE vf pack_pairs(vf a, vf b) {
 struct alignas(64) WordTable {
   u8 low[128], high[128];
 };
-// For each of 2 W bytes, the word of its low seven bits, with its sign.
-INLINE vf look_up(const WordTable& table, Bytes bytes) {
-  using Wide = Vector<u8, 4 * W>;
-  Wide twice, order = tabulate<Wide>([](int i) INLINED { return u8(i / 2); }, Indices<4 * W>{});
-  asm("vpermb %g1, %2, %0" : "=v"(twice) : "v"(bytes), "v"(order));
-  Wide words = twice;
-  auto replace = [&](const u8* entries, u64 chosen) INLINED {
-    const Wide* halves = reinterpret_cast<const Wide*>(entries);
-    asm("vpermi2b %2, %1, %0%{%3%}" : "+v"(words) : "v"(halves[0]), "v"(halves[1]), "Yk"(chosen));
+using Wide = Vector<u8, 4 * W>;
+// For each of 4 W bytes, the word of its low seven bits, with its sign. Word n of the result comes
+// from the byte i that has word_of(i) == n.
+constexpr int word_of(int i) { return i / 16 * 8 + i % 8 + i / 8 % 2 * 2 * W; }
+INLINE Two look_up(const WordTable& table, Wide bytes) {
+  auto entries = [&](const u8* column) INLINED {
+    const Wide* halves = reinterpret_cast<const Wide*>(column);
+    Wide found = bytes;
+    asm("vpermi2b %2, %1, %0" : "+v"(found) : "v"(halves[0]), FOLDED(halves[1]));
+    return found;
   };
-  replace(table.low, 0x5555555555555555), replace(table.high, 0xAAAAAAAAAAAAAAAA);
-  return vf(vu(words) | (vu(twice) & 0x80008000));
+  const Wide low = entries(table.low),
+             high = Wide(vu(entries(table.high)) | (vu(bytes) & 0x80808080));
+  Two words;
+  asm("vpunpcklbw %2, %1, %0" : "=v"(words.first) : "v"(low), "v"(high));
+  asm("vpunpckhbw %2, %1, %0" : "=v"(words.second) : "v"(low), "v"(high));
+  return words;
+}
+// The same for bytes in order, and for pairs of one byte of a and the same byte of b.
+INLINE Two look_up_in_order(const WordTable& table, Wide bytes) {
+  Wide order = tabulate<Wide>([](int i) INLINED { return u8(word_of(i)); }, Indices<4 * W>{});
+  asm("vpermb %1, %2, %0" : "=v"(bytes) : FOLDED(bytes), "v"(order));
+  return look_up(table, bytes);
+}
+INLINE Two look_up_zipped(const WordTable& table, Bytes a, Bytes b) {
+  auto source = [](int i) INLINED { return u8(word_of(i) / 2 + word_of(i) % 2 * 4 * W); };
+  Wide order = tabulate<Wide>(source, Indices<4 * W>{});
+  asm("vpermi2b %g2, %g1, %0" : "+v"(order) : "v"(a), "v"(b));
+  return look_up(table, order);
 }
 #else
 constexpr bool MULTIPLIES_BF16 = false;
@@ -348,6 +386,12 @@ INLINE void transpose(vf (&rows)[W]) {
   }
 }
 
+// Within each four lanes: every other lane of a, from lane Start on, and then of b.
+template <int Start>
+struct Alternate {
+  static constexpr int from(int i) { return (i & ~3) + (i & 2 ? W : 0) + i % 2 * 2 + Start; }
+};
+
 // Sums of lanes for N vectors at once. With S = 1 and N = W, lane i is the sum of parts[i]; the
 // work can be staged by folding N results of one call in another, with S multiplied by N.
 template <int S, int N>
@@ -356,7 +400,8 @@ INLINE vf fold(const vf* parts) {
     return parts[0];
   } else {
     vf a = fold<S, N / 2>(parts), b = fold<S, N / 2>(parts + N / 2);
-    return shuffle<Even<S * N / 2>>(a, b) + shuffle<Odd<S * N / 2>>(a, b);
+    if constexpr (S * N <= 4) return shuffle<Alternate<0>>(a, b) + shuffle<Alternate<1>>(a, b);
+    else return shuffle<Even<S * N / 2>>(a, b) + shuffle<Odd<S * N / 2>>(a, b);
   }
 }
 
