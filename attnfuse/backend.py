@@ -118,7 +118,9 @@ def _warn_of_quadratic_flex(outcome: Outcome) -> None:
     """FlexAttention promises linear memory, which is lost if neither compiler can take a call."""
     for plan in (done.plan for done in outcome.rewrites):
         unfused = [(site.softmax.owner, site.decline) for site in plan.left_alone]
-        unread = [(fusion.candidate.product.owner, fusion.unread_step) for fusion in plan.fusions]
+        unread = [
+            (fusion.candidate.product.owner, fusion.choice.unread_step) for fusion in plan.fusions
+        ]
         for call, decline in [*unfused, *unread]:
             if decline is not None and flex.is_beyond_inductor(call):
                 why, where = words.declined(decline)[0], code.location(call)

@@ -138,7 +138,7 @@ def _follow_dtypes(done: Rewrite) -> None:
             for node in find(Op.LOAD, site.value)
             if node.value.dtype == fusion.root.dtype
         ]
-        if fusion.is_ours and read:
+        if fusion.choice.is_ours and read:
             result, like = done.node_of[fusion.root], done.node_of[read[0]]
             with done.after.inserting_after(result):
                 cast = done.after.call_function(exported_ops.like_a_product, (result, like))

@@ -15,12 +15,13 @@ TREES = {
     )
     for path in sorted(PACKAGE.rglob("*.py"))
 }
-BASE = {"errors", "compat"}
+BASE = {"errors", "compat", "stored"}
 RUNTIME = BASE | {"ir", "kernels", "runtime"}
 # For each part, and for each folder that may not use all its neighbours.
 MAY_IMPORT = {
     "errors": set(),
     "compat": set(),
+    "stored": set(),
     "torch_internals": {"compat"},
     "options": BASE | {"runtime"},
     "ir": BASE,

@@ -7,6 +7,7 @@ from attnfuse.ir import limits
 from attnfuse.ir.integers import intervals, value_of
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Program, Site
+from attnfuse.ir.reductions import MOST_PLACES
 from attnfuse.ir.text import show
 from attnfuse.ir.transforms.checks import index_error
 
@@ -23,6 +24,8 @@ def check_bounds(program: Program, sizes: Sequence[Sequence[int]], ints: Sequenc
     if isinstance(program, Site):
         for feature in (program.feature, *(product.args[0] for product in program.products)):
             limits.check("head size", value_of(feature.size, ints))
+        if program.reducer.reads_keys and lengths[program.key] > MOST_PLACES:
+            raise ProgramError(f"attnfuse: a maximum's place needs at most {MOST_PLACES} keys")
         layouts = [layout for layout in (program.out, program.stats) if layout is not None]
         accesses += [("the result", part.index, tuple(part.sizes(ints))) for part in layouts]
     known = intervals([entry for _, index, _ in accesses for entry in index], ints)

@@ -35,6 +35,12 @@ class Evaluator:
                 self.known[node] = self._compute(node)
         return self.known[root]
 
+    def formulas(self, roots: Sequence[Expr], given: Mapping[Expr, Tensor]) -> list[Tensor]:
+        """Expressions of nothing but these names."""
+        apart = Evaluator(self.axes, {}, self.ints, self.device)
+        apart.known |= given
+        return [apart(root) for root in roots]
+
     def shape(self, axes: Sequence[Expr] | frozenset[Expr]) -> list[int]:
         return [self.windows[one][1] if one in axes else 1 for one in self.axes]
 

@@ -85,11 +85,11 @@ class Op(enum.Enum):
 
     # Only while a site is recognised: see `passes/recognise/weights.py`.
     SOFTMAX = ()  # of a score and perhaps a sink; `value` is True if an empty row gives zero
-    REDUCE = ()  # over the axis args[0]; `value` is a Reduction
+    REDUCE = ()  # over the axis args[0]; `value` is a RowOp
     NAN_TO_ZERO = ()  # of weights, and then the same spelled in primitives
-    RESULT = ()  # this and the next two come from the kernel that `value` describes
-    ROW_MAX = ()
-    ROW_SUM = ()
+    OUTPUT = ()  # of a kernel; `value` says which
+
+    EXP2 = ()  # only on the way to Triton
 
     # Only on the way to C++: see `kernels/cpu/addresses.py`.
     FETCH = ()  # `value` is an Operand, and args[0] an offset in elements

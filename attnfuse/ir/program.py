@@ -17,6 +17,8 @@ from attnfuse.ir import limits
 from attnfuse.ir.expr import DTYPE_NAMES, ONE, TRUE, ZERO, Expr, Operand
 from attnfuse.ir.integers import is_size, value_of
 from attnfuse.ir.primitives import PRIMITIVES, Op
+from attnfuse.ir.reducer import Reducer, reducer
+from attnfuse.ir.reductions import SOFTMAX, Reduction
 from attnfuse.ir.traversal import find, walk
 
 P = TypeVar("P", bound="Program")
@@ -89,10 +91,10 @@ class Layout:
         return [value_of(size, ints) for size in self.shape]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Site(Program):
-    """out[batch, rows, feature] = sum over key of softmax(score) * weight * value, or of
-    score * weight * value if there is no `softmax`.
+    """Reductions of each row's scores over the keys. For the usual one,
+    out[batch, rows, feature] = sum over key of softmax(score) * weight * value.
 
     Keys and values do not depend on `rows`, so all the rows of one batch entry (a query's
     position, then its head within a group) share one pass over them.
@@ -103,11 +105,11 @@ class Site(Program):
     key: Expr
     feature: Expr
     score: Expr  # of batch, rows and key; holds one or more dot(feature, query, key) nodes
-    value: Expr  # of batch, key and feature
+    value: Expr = ONE  # of batch, key and feature. With no features, no values are weighed.
     dtype: torch.dtype
     out: Layout
-    # Two float32 tensors of this layout, stacked: each row's largest score m, and the sum of
-    # exp(score - m), both with the sink. A row with no key holds -inf and 0.
+    # Float32 tensors of this layout, stacked: `Reducer.stats`. A softmax has each row's largest
+    # score m, and the sum of exp(score - m), both with the sink. With no key, they are -inf and 0.
     stats: Layout | None = None
     weight: Expr = ONE  # a factor on the probabilities, free of dots
     sink: Expr | None = None  # of batch and rows: a logit that joins the denominator alone
@@ -122,8 +124,7 @@ class Site(Program):
     key_count: Expr | None = None
     # A batch entry's bits must not depend on the other entries, the axes' sizes or the threads.
     invariant: bool = False
-    # Without it there is no sink or NaN to clear, and the stats are 0 and the scores' sum.
-    softmax: bool = True
+    reductions: tuple[Reduction, ...] = (SOFTMAX,)  # the first one weighs the values
     # Another pass computes the same scores, perhaps with queries and keys exchanged, and must get
     # the same bits. A kernel then takes each step as written, whatever the sizes.
     same_bits: bool = False
@@ -136,6 +137,18 @@ class Site(Program):
     def result_dtype(self) -> torch.dtype:
         return torch.float32 if self.unrounded else self.dtype
 
+    @property
+    def reducer(self) -> Reducer:
+        return reducer(self.reductions)
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        return self.reductions == (SOFTMAX,)
+
+    def stats_shape(self, ints: Sequence[int]) -> list[int]:
+        assert self.stats is not None
+        return [len(self.reducer.stats), *self.stats.sizes(ints)]
+
     @cached_property
     def products(self) -> tuple[Expr, ...]:
         return tuple(find(Op.DOT, self.score))
@@ -146,7 +159,10 @@ class Site(Program):
         _distinct_axes(*outer, self.key, self.feature)
         _require(self.dtype in FLOAT_DTYPES, f"the result cannot be {self.dtype}")
         _require(bool(self.products), "the score holds no dot product")
-        _require(self.softmax or (self.sink is None and self.keeps_nan is TRUE), "needs a softmax")
+        _require(self.sink is None or self.is_plain_softmax, "a sink needs a softmax alone")
+        _require(
+            self.reducer.leader is SOFTMAX or self.keeps_nan is TRUE, "keeps_nan needs a softmax"
+        )
         limits.check("score products", len(self.products))
         _scoped("score", self.score, "float", *outer, self.key, dots=True)
         _scoped("value", self.value, "float", *self.batch, self.key, self.feature)

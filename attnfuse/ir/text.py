@@ -1,6 +1,6 @@
 """Programs as canonical text, which is how they travel in the ops, dumps and compile caches.
 
-    version(1); q = tensor(f32); i = axis(n0); x0 = j <= i; Site(score=where(x0, ...), ...)
+    version(2); q = tensor(f32); i = axis(n0); x0 = j <= i; Site(score=where(x0, ...), ...)
 
 The syntax is a subset of Python's. It is parsed, never run. It is written on one line, because
 Inductor's C++ wrapper puts it between quotes as it is.
@@ -21,14 +21,16 @@ from typing import Any
 import numpy
 import torch
 
+from attnfuse import stored
 from attnfuse.errors import ProgramError
 from attnfuse.ir import build, expr, limits
 from attnfuse.ir.expr import DTYPE_NAMES, DTYPES, Expr, Operand
 from attnfuse.ir.primitives import PRIMITIVES, Op
 from attnfuse.ir.program import Layout, Program, Site, Store, Summary, Update
+from attnfuse.ir.reductions import REDUCTIONS, Reduction
 from attnfuse.ir.traversal import walk
 
-VERSION = 1
+VERSION = 2
 _HEADER = re.compile(r"version\((\d{1,9})\); ", re.ASCII)
 # Python's parser skips comments, and a quote in one would end the string in Inductor's C++.
 _FOREIGN = re.compile(r"[^\w \n;=()\[\],.+\-*/%<&|~]", re.ASCII)
@@ -103,12 +105,12 @@ def _show_part(part: Any, names: dict[Expr, str]) -> str:
         return f"[{', '.join(_show_part(item, names) for item in part)}]"
     if isinstance(part, torch.dtype):
         return DTYPE_NAMES[part]
-    if isinstance(part, bool):
+    if isinstance(part, bool | Reduction):
         return str(part)
     fields = [
         f"{field.name}={_show_part(getattr(part, field.name), names)}"
         for field in dataclasses.fields(part)
-        if field.name != "operands" and getattr(part, field.name) is not field.default
+        if field.name != "operands" and getattr(part, field.name) != field.default
     ]
     return f"{type(part).__name__}({', '.join(fields)})"
 
@@ -117,7 +119,7 @@ def _show_part(part: Any, names: dict[Expr, str]) -> str:
 def loads(text: str) -> Program:
     """The program that a text describes. Anything else raises a ProgramError."""
     limits.check("program characters", len(text))
-    text = _without_version(text)
+    text = _in_this_version(text)
     if foreign := _FOREIGN.search(text):
         raise ProgramError(f"attnfuse: malformed program: it holds the character {foreign[0]!r}")
     try:
@@ -128,17 +130,17 @@ def loads(text: str) -> Program:
     return program
 
 
-def _without_version(text: str) -> str:
-    """Read first, since a later version may change the syntax. Text with none is version 1."""
+def _in_this_version(text: str) -> str:
+    """Without its header. That is read first, since a later version may change the syntax."""
     header = _HEADER.match(text)
     if header is None:
-        return text
+        raise ProgramError("attnfuse: malformed program: it does not start with its version")
     if not 1 <= int(header[1]) <= VERSION:
         raise ProgramError(
             f"attnfuse: this program is in version {header[1]} of the format, and this release "
             f"reads up to version {VERSION}: upgrade attnfuse, or export the model again"
         )
-    return text[header.end() :]
+    return stored.upgraded_program(text[header.end() :], int(header[1]))
 
 
 class _Parser:
@@ -200,6 +202,8 @@ class _Parser:
                 return self.record(node, declared)
             case "bool", ast.Constant(bool(flag)):
                 return flag
+            case "Reduction", ast.Name(name) if name in REDUCTIONS:
+                return REDUCTIONS[name]
             case "torch.dtype", ast.Name(name) if name in DTYPES:
                 return DTYPES[name]
             case _, ast.List(items) if declared.startswith("tuple["):
@@ -212,7 +216,7 @@ class _Parser:
             case ast.Constant(bool() | int() | float() as number):
                 return expr.const(number)
             case ast.UnaryOp(ast.USub(), ast.Constant(int(number))) if number > 1:
-                return expr.const(-number)  # the lowest int64 has no positive twin
+                return expr.const(-number)  # the lowest int64 has no positive counterpart
             case ast.Name(name) if _PARAM.fullmatch(name):
                 return build.param(int(name[1:]))
             case ast.Name(name) if isinstance(self.scope.get(name), Expr):

@@ -36,21 +36,17 @@ class Seeds(NamedTuple):
     out: Tensor  # in the site's `result_dtype`
     stats: Tensor
     d_out: Tensor
-    d_total: Tensor | None  # the gradient of stats[1]
+    d_stats: Tensor  # the gradient of stats[1:]
 
 
 # (operands, summary, seeds) -> a new contiguous gradient for each wanted operand, in its dtype.
-# A row whose sum is zero or NaN and whose result is zero adds nothing.
-# Each row has delta[1] = -d_total * total, and delta[0] = d_out . out + delta[1].
-# A score's gradient is p * (weight * dp - delta[0]). In a row whose sum is exactly one, the result
-# is mostly one key's own term. The two cancel in eager, but would leave rounding noise here, of at
-# most delta[2] = sum(abs(d_out * out)) * relative_noise(site). So in such a row, where
-# weight * dp - d_out . out is within that, the gradient is p * -delta[1].
-# Without a softmax delta[0] is -d_total, and a score's gradient is weight * dp - delta[0].
+# The formulas are in `ir/reductions.py`.
+# Their NOISE is sum(abs(d_out * out)) * relative_noise(site).
 # A kernel whose sums have no set order says so by an attribute `uses_atomics`.
 GradientKernel = Callable[[Tensors, Tensor | None, Seeds], list[Tensor]]
-# (operands, summary, stats, d_out, delta, gradients): it adds to gradients that are float32 zeros.
-AddingKernel = Callable[[Tensors, Tensor | None, Tensor, Tensor, Tensor, Tensors], None]
+# (operands, summary, d_out, rows, gradients): it adds to gradients that are float32 zeros. `rows`
+# stacks the stats, their gradients, OF_RESULT and NOISE.
+AddingKernel = Callable[[Tensors, Tensor | None, Tensor, Tensor, Tensors], None]
 
 
 def relative_noise(site: Site) -> float:
@@ -59,8 +55,8 @@ def relative_noise(site: Site) -> float:
     return max([2.0**-19, *(2 * torch.finfo(half).eps for half in halves)])
 
 
-def with_deltas(site: Site, wanted: tuple[Operand, ...], add: AddingKernel) -> GradientKernel:
-    """For a lowering that leaves the deltas and the casts to PyTorch."""
+def with_row_sums(site: Site, wanted: tuple[Operand, ...], add: AddingKernel) -> GradientKernel:
+    """For a lowering that leaves the sums over features and the casts to PyTorch."""
     assert site.stats is not None
     index, positions = site.out.index, [site.operands.index(operand) for operand in wanted]
     features = [dim for dim, entry in enumerate(index) if site.feature in entry.axes]
@@ -69,19 +65,14 @@ def with_deltas(site: Site, wanted: tuple[Operand, ...], add: AddingKernel) -> G
     noise = relative_noise(site)
 
     def run(tensors: Tensors, summary: Tensor | None, seeds: Seeds) -> list[Tensor]:
-        out, stats, d_out, d_total = seeds
-        of_total = torch.zeros_like(stats[1]) if d_total is None else -d_total
-        if site.softmax:
-            of_total = of_total if d_total is None else of_total * stats[1]
+        out, stats, d_out, d_stats = seeds
+        if site.reducer.reads_result:
             terms = out.float() * d_out
-            of_result = terms.sum(features)
-            delta = torch.stack(
-                [of_result + of_total, of_total, terms.abs_().sum(features) * noise]
-            )
+            of_result = [terms.sum(features)[None], terms.abs_().sum(features)[None] * noise]
         else:
-            delta = torch.stack([of_total] * 3)
+            of_result = [torch.zeros_like(stats[:2])]
         sums = [stats.new_zeros(tensors[n].shape) for n in positions]
-        add(tensors, summary, stats, d_out, delta, sums)
+        add(tensors, summary, d_out, torch.cat([stats, d_stats, *of_result]), sums)
         return [total.to(operand.dtype) for total, operand in zip(sums, wanted)]
 
     return run

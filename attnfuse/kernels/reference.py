@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -25,6 +25,7 @@ from attnfuse.ir.program import (
     Update,
     flat_index,
 )
+from attnfuse.ir.reductions import KEY, NOISE, OF_RESULT, SCORE, TOP, WEIGHED
 from attnfuse.ir.transforms.checks import checks, index_error
 from attnfuse.ir.traversal import find, substitute, walk
 from attnfuse.kernels.geometry import Geometry
@@ -34,10 +35,15 @@ from attnfuse.kernels.lowering import (
     SummaryKernel,
     Tensors,
     UpdateKernel,
-    with_deltas,
+    with_row_sums,
 )
 
 _SCORES_AT_ONCE = 2**22
+_MERGES: dict[Op, Callable[..., Tensor]] = {
+    Op.ADD: torch.sum,
+    Op.MIN: torch.amin,
+    Op.MAX: torch.amax,
+}
 
 
 def attention(site: Site, geometry: Geometry) -> AttentionKernel:
@@ -45,12 +51,12 @@ def attention(site: Site, geometry: Geometry) -> AttentionKernel:
         _check(site, geometry, tensors)
         for at in _pieces(site, geometry, dict(zip(site.operands, tensors))):
             with torch.autocast(geometry.device.type, enabled=False):
-                weights, top, total = _weights(site, at)
+                weights, found = _reduced(site, at)
                 result = at.contract(site.key, weights, at(site.value))
             out[_places(site.out, at, result)] = result.to(out.dtype)
             if site.stats is not None and stats is not None:
-                for half, numbers in zip(stats, (top, total)):
-                    half[_places(site.stats, at, numbers)] = numbers
+                for stat, numbers in zip(stats, found):
+                    stat[_places(site.stats, at, numbers)] = numbers
 
     return run
 
@@ -59,49 +65,49 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
     site = _without_masked_slopes(site) if site.ignores_masked else site
 
     def run(
-        tensors: Tensors,
-        summary: Tensor | None,
-        stats: Tensor,
-        d_out: Tensor,
-        delta: Tensor,
-        results: Tensors,
+        tensors: Tensors, summary: Tensor | None, d_out: Tensor, rows: Tensor, results: Tensors
     ) -> None:
-        assert site.stats is not None
         operands = dict(zip(site.operands, tensors))
         with autograd_inside_an_op(), torch.autocast(geometry.device.type, enabled=False):
             leaves = [operands[o].detach().float().requires_grad_() for o in wanted]
             fixed = {o: tensor.detach() for o, tensor in operands.items()}
             for at in _pieces(site, geometry, fixed | dict(zip(wanted, leaves))):
-                top, total, shift, rest, noise = (
-                    _read(t, site.stats, at) for t in (*stats, *delta)
-                )
-                live = total > 0
-
-                def probability(score: Tensor) -> Tensor:
-                    exponent = torch.where(live, score - top, -math.inf)  # noqa: B023
-                    return exponent.exp() / torch.where(live, total, 1.0)  # noqa: B023
-
-                d_weights = at.contract(site.feature, _read(d_out, site.out, at), at(site.value))
-                p, weight = _scores(site, at), at(site.weight)
-                p = probability(p) if site.softmax else p
-                cancels = (total == 1) & ((weight * d_weights - (shift - rest)).abs() <= noise)
-                cancels &= site.softmax
-                weighed = torch.where(cancels, p.detach(), p) * weight * d_weights
-                # Its gradient at fixed stats is p * (weight * dp - delta) for each score.
-                loss = (weighed - p * torch.where(cancels, rest, shift)).sum()
-                if site.sink is not None:
-                    loss = loss - (probability(at(site.sink)) * shift).sum()
-                if loss.requires_grad:
-                    found = torch.autograd.grad(loss, leaves, materialize_grads=True)
+                pairs = [
+                    pair for pair in _cotangents(site, at, d_out, rows) if pair[0].requires_grad
+                ]
+                if pairs:
+                    sources, seeds = zip(*(torch.broadcast_tensors(*pair) for pair in pairs))
+                    found = torch.autograd.grad(sources, leaves, seeds, materialize_grads=True)
                     for result, gradient in zip(results, found):
                         result += gradient
 
-    return with_deltas(site, wanted, run)
+    return with_row_sums(site, wanted, run)
+
+
+def _cotangents(
+    site: Site, at: Evaluator, d_out: Tensor, rows: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    """The scores, the weighted values and any sink, each with its gradient."""
+    assert site.stats is not None
+    reducer, slopes = site.reducer, site.reducer.slopes
+    names = [*reducer.stored, *reducer.d_stored, OF_RESULT, NOISE]
+    seeds = {name: _read(numbers, site.stats, at) for name, numbers in zip(names, rows)}
+    row = dict(zip(slopes.row_names, at.formulas(slopes.row_values, seeds)))
+    row[KEY] = at(site.key).float()
+    d_weights = at.contract(site.feature, _read(d_out, site.out, at), at(site.value))
+    scores, weighed = _scores(site, at), at(site.weight) * d_weights
+    given = {SCORE: scores.detach(), WEIGHED: weighed.detach()}
+    probabilities, d_scores = at.formulas(slopes.careful, row | given)
+    found = [(scores, d_scores), (weighed, probabilities)]
+    if site.sink is not None:
+        given = {SCORE: at(site.sink).detach(), WEIGHED: scores.new_zeros(())}
+        found.append((at(site.sink), at.formulas(slopes.careful, row | given)[1]))
+    return found
 
 
 def _without_masked_slopes(site: Site) -> Site:
     """Autograd would multiply a masked score's cotangent of zero by slopes that may be infinite."""
-    is_masked = apply(Op.EQ, site.score, -math.inf)
+    is_masked = apply(Op.EQ, site.score, site.reducer.leader.absent)
     nodes = walk(site.score, stop=lambda node: node.op in (Op.DOT, Op.LOAD))
     leaves = [node for node in nodes if node.op in (Op.DOT, Op.LOAD) and node.kind == "float"]
     gated = {leaf: where(is_masked, apply(Op.DETACH, leaf), leaf) for leaf in leaves}
@@ -218,24 +224,29 @@ def _scores(site: Site, at: Evaluator) -> Tensor:
     return at(site.score).expand(at.shape((*site.batch, *site.rows, site.key)))
 
 
-def _weights(site: Site, at: Evaluator) -> tuple[Tensor, Tensor, Tensor]:
-    """The factor on each value, and each row's maximum and sum."""
-    scores, dim = _scores(site, at), at.axes.index(site.key)
-    if not site.softmax:
-        total = scores.sum(dim, keepdim=True)
-        return scores * at(site.weight), torch.zeros_like(total), total
-    sink = scores.new_full(at.shape(site.batch + site.rows), -math.inf)
-    if site.sink is not None:
-        sink = at(site.sink).expand_as(sink)
-    logits = torch.cat([scores, sink], dim)
-    top = logits.amax(dim, keepdim=True)
-    shifted = (logits - torch.where(top == -math.inf, 0.0, top)).exp()
-    total = shifted.sum(dim, keepdim=True)
-    probabilities = shifted.narrow(dim, 0, scores.shape[dim]) / total
+def _reduced(site: Site, at: Evaluator) -> tuple[Tensor, list[Tensor]]:
+    """The factor on each value, and each row's stats."""
+    reducer, scores, dim = site.reducer, _scores(site, at), at.axes.index(site.key)
+    # The sink is one more key. Without one, that key is absent, and still no row is empty.
+    last = scores.new_tensor(reducer.leader.absent) if site.sink is None else at(site.sink)
+    every = torch.cat([scores, last.expand(at.shape(site.batch + site.rows))], dim)
+    top = every.amax(dim, keepdim=True)
+    keys = torch.arange(every.shape[dim], device=at.device, dtype=torch.float32)
+    given = {
+        SCORE: every,
+        KEY: keys.view([-1 if axis is site.key else 1 for axis in at.axes]),
+        TOP: torch.where(top == -math.inf, 0.0, top),
+    }
+    terms = at.formulas([total.term for total in reducer.totals], given)
+    totals = [_MERGES[t.merge](x, dim, keepdim=True) for t, x in zip(reducer.totals, terms)]
+    finished = [reducer.leader.divisor, *reducer.stats.values()]
+    divisor, *stats = at.formulas(finished, dict(zip(reducer.running, totals)) | {TOP: top})
+    probabilities = terms[0].narrow(dim, 0, scores.shape[dim]) / divisor
     if site.empty_is_zero:
-        probabilities = torch.where(total == 0, 0.0, probabilities)
+        probabilities = torch.where(divisor == 0, 0.0, probabilities)
     cleared = probabilities.isnan() & ~at(site.keeps_nan)
-    return torch.where(cleared, 0.0, probabilities * at(site.weight)), top, total
+    weights = torch.where(cleared, 0.0, probabilities * at(site.weight))
+    return weights, [stat.expand_as(top) for stat in stats]
 
 
 def _places(layout: Layout, at: Evaluator, values: Tensor) -> tuple[Tensor, ...]:

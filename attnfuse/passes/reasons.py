@@ -82,15 +82,6 @@ class Reason(enum.Enum):
     SCORED_SINKS = "its extra softmax columns are scores of their own"
     SINGLE_WEIGHT = "a single weight is used outside its sum"
     SINGLE_SCORE = "a single score is used outside its softmax"
-    THROUGH_MAXIMUM = "its gradient flows through the row maximum", "detach the maximum"
-    TINY_EXTREME = (
-        "the gradient of `{}` needs the order of weights that may be too small to tell apart",
-        "detach them, or take it of their logarithms",
-    )
-    EXTREME_ON_GPU = (
-        "the gradient of `{}` needs backward's scores to equal forward's, as only a CPU's must",
-        "detach the scores if it is only logged",
-    )
     TIE = (
         "`{}` turns on which score is exactly the maximum, and a kernel may round it otherwise",
         "leave a margin, as in `scores >= top - 1e-3`",

@@ -88,7 +88,7 @@ def _sizes(done: Rewrite) -> Sizes:
 def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
     sizes = _sizes(done)
     assert fusion.root.op is not None
-    is_kept = fusion.result is None
+    is_kept = not fusion.results
     replaced = replaced_ops(done, fusion)
     made = [
         v
@@ -103,18 +103,20 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
         fusion
     ]
     (group,), scores = (
-        sizes.examples([(fusion.launcher.lenders or [fusion.launcher])[0].group]),
+        sizes.examples([(fusion.launcher.sources or [fusion.launcher])[0].group]),
         _scores(fusion),
     )
     has_heads = len(scores) > 3 and sizes.examples(scores[1:-2]) != (group,)
     members = sorted(family, key=lambda f: f is not fusion)
-    launchers = list(dict.fromkeys(x for f in members for x in (*f.launcher.lenders, f.launcher)))
+    launchers = list(dict.fromkeys(x for f in members for x in (*f.launcher.sources, f.launcher)))
     weights: set[str] = set()
     formulas = [
-        Formula(x, work, has_heads, group, weights) for x in launchers for work, _ in x.passes
+        Formula(x, *each, has_heads, group, weights) for x in launchers for each in x.passes
     ]
     calls = [call for launcher in launchers for call in launcher.calls]
-    taken = [_kernel(call, sizes, sources) for call in calls] if fusion.is_ours else ["pytorch"]
+    taken = (
+        [_kernel(call, sizes, sources) for call in calls] if fusion.choice.is_ours else ["pytorch"]
+    )
     return FusedSite(
         location=code.location(fusion.candidate.weights[0].owner),
         formula="\n".join(map(str, formulas)),
@@ -125,7 +127,7 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
         saved_bytes=sum(math.prod(sizes.examples(v.sizes)) * v.dtype.itemsize for v in made),
         before=code.statements(list(owners)),
         after=code.statements(list(owners) if is_kept else done.emitted_for[fusion.root.op]),
-        why=fusion.why,
+        why=fusion.choice.why,
     )
 
 

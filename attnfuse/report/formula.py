@@ -6,6 +6,8 @@ sum_key softmax_key(where(key <= query, dot(q[head, query], k[head // 4, key]), 
 from attnfuse.ir import text
 from attnfuse.ir.expr import ONE, Expr
 from attnfuse.ir.primitives import ROUNDINGS, Op
+from attnfuse.ir.program import Site
+from attnfuse.ir.reductions import MAXIMUM, SOFTMAX
 from attnfuse.ir.traversal import find, walk
 from attnfuse.passes.recognise.launches import Launcher
 from attnfuse.passes.recognise.rules.formulas import FORMULAS
@@ -22,9 +24,16 @@ class Formula:
     """`weights` holds the softmaxes that earlier formulas of the site have spelled out."""
 
     def __init__(
-        self, launcher: Launcher, work: KernelWork, has_heads: bool, group: int, weights: set[str]
+        self,
+        launcher: Launcher,
+        work: KernelWork,
+        site: Site,
+        has_heads: bool,
+        group: int,
+        weights: set[str],
     ) -> None:
         self.work, self.group, self.weights, self.reader = work, group, weights, launcher.reader
+        self.reductions = site.reductions
         _, query, key = find(Op.DOT, work.score)[0].args
         self.groups = query.axes - key.axes - {launcher.position}
         batch = [axis for axis in launcher.axes if axis in query.axes & key.axes]
@@ -40,11 +49,16 @@ class Formula:
         work, over = self.work, self.roles.get(self.work.key, "key")
         sink = "" if work.sink is None else f", sink={self.shown(work.sink)}"
         weights = self.shown(work.score, 5)
-        if work.softmax:
+        leader, *others = self.reductions
+        if leader is MAXIMUM:
+            return f"max_{over} {weights}"
+        if leader is SOFTMAX:
             weights = f"softmax_{over}({self.shown(work.score)}{sink})"
             self.weights.add(weights)
         factors = [self.shown(x, 5) for x in (work.weight, work.value) if x is not ONE]
-        return " * ".join([f"sum_{over} {weights}", *factors])
+        return " * ".join([f"sum_{over} {weights}", *factors]) + "".join(
+            f", with its {each.name}" for each in others
+        )
 
     def shown(self, x: Expr, above: int = 0) -> str:
         names: dict[Expr, str] = {self.keys: "keys"} if self.keys.op == Op.PARAM else {}
@@ -65,8 +79,8 @@ class Formula:
             return self.roles.get(node, "feature")
         if node.op in _UNSHOWN:
             return text.show(node.args[0], names, 6)
-        if isinstance(node.value, KernelWork):
-            return str(node.op)
+        if node.op == Op.OUTPUT:
+            return f"row_{node.value.name}"
         if node.op == Op.SOFTMAX:
             spelled = f"softmax_key({', sink='.join(text.show(arg, names) for arg in node.args)})"
             return "weight" if spelled in self.weights else spelled

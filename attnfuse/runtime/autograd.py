@@ -9,7 +9,7 @@ from torch import Tensor
 from attnfuse.compat.dispatch import arguments
 from attnfuse.runtime.library import define, library
 
-_SEEDS = "Tensor out, Tensor stats, Tensor d_out, Tensor? d_sum, int[] wanted"
+_SEEDS = "Tensor out, Tensor stats, Tensor d_out, Tensor d_stats, int[] wanted"
 
 
 def define_gradients(name: str, forward: Any, call: str, run: Callable[..., list[Tensor]]) -> Any:
@@ -27,12 +27,12 @@ def define_gradients(name: str, forward: Any, call: str, run: Callable[..., list
         ctx.save_for_backward(*(inputs[n] for n in ctx.singles), *inputs[at], *output)
 
     def backward(ctx: Any, d_out: Tensor, d_stats: Tensor) -> tuple[Any, ...]:
-        """The maximum counts as a constant, which is right for the result and the log-sum-exp."""
+        """The top counts as a constant: see `ir/reductions.py`."""
         *saved, out, stats = ctx.saved_tensors
         tensors = saved[len(ctx.singles) :]
         inputs = dict(enumerate(ctx.rest)) | dict(zip(ctx.singles, saved)) | {at: tensors}
         found = dict(
-            zip(ctx.wanted, op(*inputs.values(), out, stats, d_out, d_stats[1], ctx.wanted))
+            zip(ctx.wanted, op(*inputs.values(), out, stats, d_out, d_stats[1:], ctx.wanted))
         )
         # PyTorch takes an empty list of ints for one of tensors.
         results: list[Any] = [[] if isinstance(x, list) and not x else None for x in ctx.rest]

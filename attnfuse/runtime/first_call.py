@@ -118,7 +118,7 @@ def _expected(site: Site, geometry: Geometry, tensors: Tensors, out: Tensor) -> 
     """The result and any stats. Rows outside the sample hold NaN."""
     results = [torch.full_like(out, math.nan)]
     if site.stats is not None:
-        shape = [2, *site.stats.sizes(geometry.ints)]
+        shape = site.stats_shape(geometry.ints)
         results.append(out.new_full(shape, math.nan, dtype=torch.float32))
     stats = results[1] if site.stats is not None else None
     reference.attention(site, geometry)(tensors, None, results[0], stats)
@@ -132,7 +132,7 @@ def _forward_agrees(
     if out.numel() or stats is None:
         return _agree([out], expected[:1])
     # It weighs no values, so its stats are its result.
-    return _agree([stats[0], stats[1]], [expected[1][0], expected[1][1]])
+    return _agree(stats[:2], expected[1][:2])  # a place may differ where scores nearly tie
 
 
 def _backward_agrees(
@@ -155,10 +155,8 @@ def _backward_agrees(
         numbers = torch.empty_like(like).normal_(generator=generator)
         return numbers.masked_fill_(expected.isnan(), 0.0)
 
-    d_total = seeds.d_total
-    if d_total is not None:
-        d_total = noise(d_total, stats[1]) / seeds.stats[1].abs().clamp(min=1.0)
-    seeds = seeds._replace(d_out=noise(seeds.d_out, out), d_total=d_total)
+    d_stats = noise(seeds.d_stats, stats[1:]) / seeds.stats[1].abs().clamp(min=1.0)
+    seeds = seeds._replace(d_out=noise(seeds.d_out, out), d_stats=d_stats)
     expected = reference.gradients(sample, geometry, wanted)(tensors, None, seeds)
     # A gradient may cancel to almost nothing, and leave the rounding of numbers of the seeds' size.
     return _agree(kernel(tensors, summary, seeds), expected, least_scale=0.1)

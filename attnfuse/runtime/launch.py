@@ -70,7 +70,7 @@ def attention(
         _require(out, "out", plan.shape, site.result_dtype, device)
     stats = None
     if site.stats is not None:
-        stats = torch.empty([2, *site.stats.sizes(ints)], dtype=torch.float32, device=device)
+        stats = torch.empty(site.stats_shape(ints), dtype=torch.float32, device=device)
         if site.query_count is not None:
             stats[0], stats[1] = -math.inf, 0.0
     plan.kernel(tensors, summary, out, stats)
@@ -110,24 +110,22 @@ def gradients(
     out: Tensor,
     stats: Tensor,
     d_out: Tensor,
-    d_sum: Tensor | None,
+    d_stats: Tensor,
     wanted: Sequence[int],
     kernel: str | None = None,
     deterministic: bool = False,
 ) -> list[Tensor]:
-    """The gradients of the operands at the positions `wanted`. `d_sum` is that of stats[1]."""
+    """The gradients of the operands at the positions `wanted`. `d_stats` is that of stats[1:]."""
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     plan = _plan(Site, source, tensors, ints, kernel, _Backward(tuple(wanted), deterministic))
     site, device = plan.program, plan.geometry.device
-    d_sum = None if d_sum is None else d_sum.contiguous()
     d_out = d_out.to(site.dtype) if site.unrounded else d_out  # exact: it comes through a cast
-    seeds = Seeds(out.contiguous(), stats.contiguous(), d_out.contiguous(), d_sum)
-    rows = site.stats.sizes(ints)
+    seeds = Seeds(out.contiguous(), stats.contiguous(), d_out.contiguous(), d_stats.contiguous())
+    count, *rows = site.stats_shape(ints)
     _require(seeds.out, "the result", plan.shape, site.result_dtype, device)
     _require(seeds.d_out, "the result's gradient", plan.shape, site.dtype, device)
-    _require(seeds.stats, "the stats", [2, *rows], torch.float32, device)
-    if d_sum is not None:
-        _require(d_sum, "the sums' gradient", rows, torch.float32, device)
+    _require(seeds.stats, "the stats", [count, *rows], torch.float32, device)
+    _require(seeds.d_stats, "the stats' gradient", [count - 1, *rows], torch.float32, device)
     _require_summary(summary, plan)
     return plan.kernel(tensors, summary, seeds)
 

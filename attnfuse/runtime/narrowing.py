@@ -81,7 +81,7 @@ class _Narrowing:
         with torch.no_grad():
             if not self._pays(operands):
                 return self._plain(tensors, summary, *rest)
-            seeds = [s for s in rest[0][2:] if s is not None] if isinstance(rest[0], Seeds) else []
+            seeds = rest[0][2:] if isinstance(rest[0], Seeds) else []
             ranges = key_ranges(self._site, self._bounds, self._geometry, operands, seeds)
         try:
             self._narrowed = self._narrowed or self._build(tuple(ranges.shape))

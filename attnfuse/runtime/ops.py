@@ -51,10 +51,10 @@ def _fake_with_stats(
 
 
 def _stats_shape(program: str, ints: list[int]) -> list[int]:
-    stats = launch.parse(program, Site).stats
-    if stats is None:
+    site = launch.parse(program, Site)
+    if site.stats is None:
         raise ProgramError("attnfuse: the program does not say how to lay out its stats")
-    return [2, *stats.sizes(ints)]
+    return site.stats_shape(ints)
 
 
 def _summary(program: str, tensors: list[Tensor], ints: list[int], flat: bool = False) -> Tensor:

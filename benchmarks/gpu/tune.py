@@ -84,7 +84,9 @@ def sweep(name: str, job: Job) -> None:
         def run() -> Tensor:
             table[name], Fallbacks.warned = tiles, False  # falling back warns, which is an error
             if backward is not None:
-                return backward(tensors, None, Seeds(out, stats, out, None))[1]
+                return backward(tensors, None, Seeds(out, stats, out, torch.zeros_like(stats[1:])))[
+                    1
+                ]
             forward(tensors, None, result, stats)
             return result.transpose(1, 2)
 

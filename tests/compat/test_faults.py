@@ -57,7 +57,7 @@ def test_only_inductors_masked_attention_patterns_are_off(is_masked, monkeypatch
         return (scores + mask if is_masked else scores).softmax(-1) @ v
 
     monkeypatch.setattr(lowerings, "_BY_DEVICE", {})  # so that the site is left alone
-    monkeypatch.setattr("attnfuse.passes.recognise.sdpa.as_sdpa", lambda *args: None)
+    monkeypatch.setattr("attnfuse.passes.rewrite.sdpa.as_sdpa", lambda *args: None)
     mask = torch.zeros(1, 1, 8, 8).index_fill(2, torch.tensor(3), -torch.inf)
     with torch._inductor.config.patch(force_disable_caches=True):
         run = agree(attend, *(torch.randn(2, 4, 8, 16) for _ in "qkv"), mask, backend="attnfuse")
@@ -79,7 +79,7 @@ WRONG_AXES = {
 @pytest.mark.parametrize("name", WRONG_AXES)
 def test_inductors_attention_patterns_mind_the_axes(name, grad, monkeypatch):
     monkeypatch.setattr(lowerings, "_BY_DEVICE", {})
-    monkeypatch.setattr("attnfuse.passes.recognise.sdpa.as_sdpa", lambda *args: None)
+    monkeypatch.setattr("attnfuse.passes.rewrite.sdpa.as_sdpa", lambda *args: None)
     args = [torch.randn(2, 8, 8, 8) for _ in "qkv"]
     with torch._inductor.config.patch(force_disable_caches=True):
         agree(WRONG_AXES[name], *args, backend="attnfuse", grad=grad)

@@ -59,7 +59,7 @@ def bounds(site: Site, query: Expr) -> Bounds | None:
     """Tiles are cut along `query`, one of the rows. None if no bias could sink a tile, or the score
     has a step that has no rule here."""
     is_ragged = site.query_count is not None or site.key_count is not None
-    if is_ragged or site.invariant or not (site.softmax and _has_a_bias(site)):
+    if is_ragged or site.invariant or not (site.reducer.has_top and _has_a_bias(site)):
         return None
     key = site.key
 

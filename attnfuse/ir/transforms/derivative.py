@@ -1,16 +1,14 @@
 """A site's gradients as expressions, by reverse-mode differentiation of its programs.
 
-With p the probability, dp = sum over feature of d_out * value, and delta a row's constant,
-a backward kernel supplies these cotangents and adds every term to its operand's gradient:
+With p a key's probability, and dp = sum over feature of d_out * value, a backward kernel supplies
+these cotangents and adds every term to its operand's gradient:
 
-    D_SCORE   p * (weight * dp - delta)            at each row and key
+    D_SCORE   from the site's reductions           at each row and key
     D_WEIGHT  p * dp                               at each row and key
-    D_SINK    -exp(sink - max) / sum * delta       at each row
+    D_SINK    the same, for a key with no value    at each row
     D_QUERY   sum over key of d_dot * the key      at each row and feature
     D_KEY     sum over rows of d_dot * the query   at each key and feature
     D_VALUE   sum over rows of p * weight * d_out  at each key and feature
-
-With no softmax, p is the score itself, and D_SCORE is weight * dp - delta.
 """
 
 import math

@@ -27,6 +27,11 @@ def merge_factors(site: Site) -> Site:
     return site if site.same_bits else replace(site, score=rewrite(site.score, merged))
 
 
+def has_a_temperature(site: Site) -> bool:
+    """Whether the site's results depend on its scores only through their exponentials."""
+    return site.is_plain_softmax and not site.same_bits
+
+
 def split_temperature(masked: Expr, unmasked: Expr) -> tuple[Expr, Expr, float]:
     """The cores of a score's two forms, and a constant c > 0 with score = core * c in both. A
     softmax can then find the largest core, and take exp((core - largest) * c)."""

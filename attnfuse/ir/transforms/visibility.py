@@ -2,8 +2,8 @@
 
 A key is *hidden* when its score is at most `ceiling` whatever the key holds. A kernel leaves
 hidden keys out; if the row's maximum then fails to clear the ceiling by MARGIN, it goes back
-for them. That is how a row masked wholly by finfo.min still averages every value. With no
-softmax, a key is hidden when its score is exactly zero.
+for them. That is how a row masked wholly by finfo.min still averages every value. In a
+plain sum, a key is hidden when its score is exactly zero.
 """
 
 import math
@@ -52,7 +52,7 @@ class _Gate:
 
 @lru_cache(maxsize=1024)
 def visibility(site: Site) -> Visibility:
-    gate = (_gate if site.softmax else _zero_gate)(site.score, site.key)
+    gate = (_zero_gate if site.reducer.leader.absent == 0 else _gate)(site.score, site.key)
     visible = _conjuncts(all_of(condition for condition, _ in gate.visible))
     bounds = {c: bound for c in visible if (bound := _bound(c, site.key)) is not None}
     firsts = [first for first, _ in bounds.values() if first is not None] or [ZERO]

@@ -12,6 +12,7 @@ from attnfuse.ir.expr import ZERO, Expr, Operand
 from attnfuse.ir.integers import split_linear
 from attnfuse.ir.program import Site
 from attnfuse.ir.transforms.derivative import Term, derivative
+from attnfuse.kernels.cpu import reductions
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.isa import InstructionSet
 from attnfuse.kernels.cpu.kernel import specialize
@@ -20,9 +21,8 @@ from attnfuse.kernels.cpu.printer import Body, Struct
 from attnfuse.kernels.cpu.runtime import addresses, thread_count
 from attnfuse.kernels.cpu.sites import DOTS, STATS, SiteStruct, result_shapes
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.kernels.lowering import GradientKernel, Tensors, with_deltas
+from attnfuse.kernels.lowering import GradientKernel, Tensors, with_row_sums
 
-DELTA = Operand("<delta>", torch.float32)
 # The fields of a Partition, as backward.h reads them. The batch axes' weights follow.
 SCHEDULE = Operand("<schedule>", torch.int64)
 _SCHEDULE_FIELDS = ("parts", "splits_rows", "table_step")
@@ -55,11 +55,11 @@ class Gradients:
             struct.returns(name, load(SCHEDULE, position))
         weighted = (a * load(SCHEDULE, n) for n, a in enumerate(site.batch, len(_SCHEDULE_FIELDS)))
         struct.returns("unit", sum(weighted, ZERO), struct.entry)
-        struct.returns("top", load(STATS, 0, *site.stats.index), struct.row)
-        struct.returns("sum", load(STATS, 1, *site.stats.index), struct.row)
-        struct.returns("delta", load(DELTA, 0, *site.stats.index), struct.row)
-        struct.returns("sum_delta", load(DELTA, 1, *site.stats.index), struct.row)
-        struct.returns("noise", load(DELTA, 2, *site.stats.index), struct.row)
+        reductions.add_backward(struct, site.reducer)
+        body = struct.function("void read_seeds", struct.row, after="float* seeds")
+        rows = (load(STATS, n, *site.stats.index) for n in range(_seed_count(site)))
+        for n, seed in enumerate(body.take(*rows)):
+            body.add(f"seeds[{n}] = {body.value(seed)};")
 
         for name, d_dots in (("d_dots", terms.d_dots), ("unmasked_d_dots", terms.unmasked_d_dots)):
             given = f"{DOTS}, vf d_score, vf* result"
@@ -101,7 +101,7 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
     plan = _gradients(site, wanted)
     shapes = dict(zip(site.operands, geometry.shapes))
     extras = result_shapes(site, geometry)
-    extras[DELTA] = [3, *extras[STATS][1:]]
+    extras[STATS] = [_seed_count(site), *extras[STATS][1:]]
     extras[SCHEDULE] = [len(_SCHEDULE_FIELDS) + len(site.batch)]
     extras |= {plan.targets[operand]: shapes[operand] for operand in wanted}
     call = specialize("backward", site, geometry, extras, plan.structs, wanted).caller()
@@ -114,12 +114,7 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
         return cut, torch.tensor(fields, dtype=torch.int64, device="cpu")
 
     def run(
-        tensors: Tensors,
-        summary: Tensor | None,
-        stats: Tensor,
-        d_out: Tensor,
-        delta: Tensor,
-        results: Tensors,
+        tensors: Tensors, summary: Tensor | None, d_out: Tensor, rows: Tensor, results: Tensors
     ) -> None:
         threads = thread_count()
         cut, fields = schedule(threads)
@@ -127,7 +122,7 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
             _sums(result, plan.targets[operand].dtype, cut.parts if operand in cut.copied else 1)
             for operand, result in zip(wanted, results)
         ]
-        shared = addresses((*tensors, summary, d_out, stats, delta, fields))
+        shared = addresses((*tensors, summary, d_out, rows, fields))
         tables = []
         for part in range(cut.parts if cut.copied else 1):
             tables += shared + addresses([copies[part % len(copies)] for copies in sums])
@@ -138,10 +133,15 @@ def gradients(site: Site, geometry: Geometry, wanted: tuple[Operand, ...]) -> Gr
             if first is not result:
                 result += first
 
-    return with_deltas(site, wanted, run)
+    return with_row_sums(site, wanted, run)
 
 
 _gradients = lru_cache(maxsize=256)(Gradients)
+
+
+def _seed_count(site: Site) -> int:
+    """The stats, the gradients of all but the top, and the two sums over features."""
+    return 2 * len(site.reducer.stats) + 1
 
 
 def _sums(result: Tensor, dtype: torch.dtype, copies: int) -> list[Tensor]:

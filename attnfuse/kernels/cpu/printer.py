@@ -21,7 +21,7 @@ from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.lanes import UNIT, Lanes
 
 _SCALARS = {"bool": "bool", "int": "i64", "float": "float"}
-_VECTORS = {"bool": "vi", "int": "vl", "float": "vf"}
+VECTORS = {"bool": "vi", "int": "vl", "float": "vf"}
 _LEAVES = (Op.CONST, Op.PARAM, Op.STRIDE, Op.LITERAL, Op.LOCAL)
 # Any other primitive is a function of its own name, in integers.h or floats.h.
 _OPERATORS = {
@@ -46,6 +46,10 @@ def element_type(operand: Operand) -> str:
     return "boolean" if name == "bool" else name
 
 
+def spelled(op: Op, args: Sequence[str]) -> str:
+    return _OPERATORS[op].format(*args) if op in _OPERATORS else f"{op}({', '.join(args)})"
+
+
 def product(sizes: Iterable[Expr]) -> Expr:
     return reduce(lambda total, size: integer(Op.MUL, total, size), sizes, literal(1))
 
@@ -64,16 +68,23 @@ class Struct:
         self.name, self.arguments, self.width = name, arguments, width
         self.lower = Addresses(arguments, width, depths, supplied or {})
         self.names = (f"x{number}" for number in itertools.count())
-        self._constants: list[str] = []
+        self._statics: list[str] = []
         self._stages: list[Stage] = []
         self._functions: list[tuple[str, Body]] = []
 
-    def constant(self, kind: str, name: str, value: int | Sequence[int]) -> None:
-        if isinstance(value, int):
-            text = f"{name} = {str(value).lower()}"
+    def constant(self, kind: str, name: str, value: int | str | Sequence[int | str]) -> None:
+        def shown(x: int | str) -> str:
+            return str(x).lower() if isinstance(x, bool) else str(x)
+
+        if isinstance(value, int | str):
+            text = f"{name} = {shown(value)}"
         else:
-            text = f"{name}[] = {{{', '.join(str(item).lower() for item in value)}}}"
-        self._constants.append(f"static constexpr {kind} {text};")
+            text = f"{name}[] = {{{', '.join(map(shown, value))}}}"
+        self._statics.append(f"static constexpr {kind} {text};")
+
+    def static(self, head: str, lines: list[str]) -> None:
+        """A function that reads none of the call's arguments."""
+        self._statics += [f"INLINE static {head} {{", *_indented(lines), "}"]
 
     def stage(self, name: str, maker: str, axes: Sequence[Expr], outer: Stage | None) -> Stage:
         self._stages.append(Stage(self, name, maker, axes, outer))
@@ -103,13 +114,13 @@ class Struct:
         before: str = "",
         after: str = "",
     ) -> None:
-        kind = (_SCALARS if lane is None else _VECTORS)[x.kind]
+        kind = (_SCALARS if lane is None else VECTORS)[x.kind]
         body = self.function(f"{kind} {name}", stage, lane, before, after)
         (x,) = body.take(x)
         body.add(f"return {body.value(x) if lane is None else body.vector(x)};")
 
     def text(self) -> str:
-        lines = list(self._constants)
+        lines = list(self._statics)
         for stage in self._stages:
             lines += stage.definition()
         for head, body in self._functions:
@@ -174,7 +185,7 @@ class Body:
         self.lines.append(line)
 
     def bind(self, x: Expr, text: str) -> None:
-        kind = (_SCALARS if self.lanes.is_scalar(x) else _VECTORS)[x.kind]
+        kind = (_SCALARS if self.lanes.is_scalar(x) else VECTORS)[x.kind]
         self._known[x] = name = next(self._struct.names)
         self.add(f"const {kind} {name} = {text};")
 
@@ -287,8 +298,7 @@ class Body:
         else:
             args = [self._argument(node, position) for position in range(len(node.args))]
             is_quick = node.op == Op.LOG and Op.LOCAL in node.ops  # it decides no bucket
-            call = f"{'quick_log' if is_quick else node.op}({', '.join(args)})"
-            self.bind(node, _OPERATORS[node.op].format(*args) if node.op in _OPERATORS else call)
+            self.bind(node, f"quick_log({args[0]})" if is_quick else spelled(node.op, args))
 
     def _argument(self, node: Expr, position: int) -> str:
         arg = node.args[position]

@@ -12,6 +12,7 @@ from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import SUMMARY_ROWS, Site, Summary
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.ir.traversal import find, walk
+from attnfuse.kernels.cpu import reductions
 from attnfuse.kernels.cpu.addresses import ENTRY, FEATURE, LANE, ROW, integer, literal, local
 from attnfuse.kernels.cpu.arguments import Arguments
 from attnfuse.kernels.cpu.isa import InstructionSet
@@ -35,7 +36,7 @@ def result_of(site: Site) -> Operand:
 
 
 def result_shapes(site: Site, geometry: Geometry) -> dict[Operand, Sequence[int]]:
-    stats = [] if site.stats is None else [2, *site.stats.sizes(geometry.ints)]
+    stats = [] if site.stats is None else site.stats_shape(geometry.ints)
     return {SUMMARY: (), result_of(site): site.out.sizes(geometry.ints), STATS: stats}
 
 
@@ -191,11 +192,10 @@ class SiteStruct(Struct):
         self._score("unmasked_score", seen.unmasked_score)
         self.returns("weight", site.weight, self.row, site.key)
         self.returns("sink", const(-math.inf) if site.sink is None else site.sink, self.row)
-        self.constant("bool", "SOFTMAX", site.softmax)
         self.constant("bool", "WEIGHTED", site.weight is not ONE)
         self.constant("bool", "WEIGHT_READS_KEY", site.key in site.weight.axes)
         beside_dots = walk(seen.unmasked_score, stop=lambda x: x.op == Op.DOT)
-        self.constant("bool", "SCORE_READS_KEY", site.key in beside_dots)
+        self.constant("bool", "SCORE_READS_KEY", site.key in beside_dots or site.reducer.reads_keys)
         self.constant("bool", "HAS_SINK", site.sink is not None)
         self.constant("bool", "SUMMARIZED", seen.summary is not None)
         if seen.summary is not None:
@@ -220,6 +220,7 @@ class SiteStruct(Struct):
 
 def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Struct:
     struct = SiteStruct(site, arguments, isa)
+    reductions.add_forward(struct, site.reducer)
     struct.constant("bool", "HAS_STATS", site.stats is not None)
     struct.constant("bool", "EMPTY_IS_ZERO", site.empty_is_zero)
     struct.returns("keeps_nan", site.keeps_nan, struct.row, site.key)
@@ -228,10 +229,10 @@ def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Str
     place = body.place(*body.take(struct.result))
     body.add(f"write({place}, narrow<{element_type(result_of(site))}>(x), n);")
     if site.stats is not None:
-        body = struct.function("void write_stats", struct.row, after="float top, float sum")
-        for half, name in enumerate(("top", "sum")):
-            (fetch,) = body.take(load(STATS, half, *site.stats.index))
-            body.add(f"{body.pointer(fetch)}[{body.value(fetch.args[0])}] = {name};")
+        body = struct.function("void write_stats", struct.row, after="const vf* stats")
+        for n in range(len(site.reducer.stats)):
+            (fetch,) = body.take(load(STATS, n, *site.stats.index))
+            body.add(f"{body.pointer(fetch)}[{body.value(fetch.args[0])}] = stats[{n}][0];")
     return struct
 
 

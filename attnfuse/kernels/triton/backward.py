@@ -8,15 +8,17 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from attnfuse.ir.build import given, load
+from attnfuse.ir.build import convert, given, load
 from attnfuse.ir.expr import ONE, Expr, Operand, const
 from attnfuse.ir.integers import are_disjoint
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
+from attnfuse.ir.reductions import KEY, NOISE, OF_RESULT, SCORE, WEIGHED
 from attnfuse.ir.transforms import derivative as d
 from attnfuse.ir.transforms.derivative import Term
 from attnfuse.ir.transforms.temperature import split_temperature
 from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.ir.traversal import substitute
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Seeds, Tensors, relative_noise
 from attnfuse.kernels.triton import runtime
@@ -74,23 +76,21 @@ class Backward(Schedule):
             )
 
     def run(self, operands: Tensors, summary: Tensor | None, seeds: Seeds) -> list[Tensor]:
-        out, stats, d_out, d_total = seeds
+        out, stats, d_out, d_stats = seeds
         gradients = [allocate() for allocate in self._allocators]
-        extras = [stats[1] if d_total is None else d_total, stats.new_empty(4, *stats.shape[1:])]
-        tensors = [*operands, summary, out, stats, d_out, *extras, *gradients]
+        rows = stats.new_empty(len(self.code.site.reducer.slopes.row_values), *stats.shape[1:])
+        tensors = [*operands, summary, out, stats, d_out, d_stats, rows, *gradients]
         for own, boxes in self._boxes.items():
             tiles = self.code.choose("backward", are_aligned(boxes, tensors))
-            launches = partial(self.launches, tensors, own, d_total is not None)
+            launches = partial(self.launches, tensors, own)
             self.code.fallbacks(tiles, own).run(launches, self.device)
         return [gradient.to(operand.dtype) for gradient, operand in zip(gradients, self._wanted)]
 
-    def launches(
-        self, tensors: Sequence[Tensor | None], own: Side, has_d_total: bool, tiles: Tiles
-    ) -> list[Launch]:
+    def launches(self, tensors: Sequence[Tensor | None], own: Side, tiles: Tiles) -> list[Launch]:
         programs, count, packed = self.tiling(own, tiles.own)
         sizes = [size for size, terms in zip(self.code.sizes, self.code.terms[own]) if terms]
         parts = max([1, *(-(-size // min(padded(size), tiles.width)) for size in sizes)])
-        static = self.code.static(own, tiles, fp32_precision(self._target), packed, has_d_total)
+        static = self.code.static(own, tiles, fp32_precision(self._target), packed)
         kernel = backward.row_gradients if own == "by_row" else backward.key_gradients
         boxes = descriptors(self._boxes[own], tensors, tiles)
         return [
@@ -104,7 +104,7 @@ class Backward(Schedule):
 
 
 class BackwardCode(SiteCode):
-    """Its tensors: the operands, the summary, the four seeds, the rows' deltas, the gradients."""
+    """Its tensors: the operands, the summary, the four seeds, the rows' values, the gradients."""
 
     def __init__(
         self,
@@ -119,6 +119,7 @@ class BackwardCode(SiteCode):
         # For each kernel, the terms that start from its sum for each product.
         self.terms = {"by_row": (*found.queries, ()), "by_key": (*found.keys, found.value)}
         self._define_inputs()
+        self._define_slopes()
         self._define_cotangents()
         groups = self._groups()
         # Each term's element, and the axes of the points that add to it.
@@ -180,9 +181,7 @@ class BackwardCode(SiteCode):
             dtype = torch.float64
         return self.module.buffer(f"d {operand.name}", dtype, lambda g: g.shapes[position])
 
-    def _make_static(
-        self, own: Side, tiles: Tiles, precision: str, packed: bool, has_d_total: bool
-    ) -> Static:
+    def _make_static(self, own: Side, tiles: Tiles, precision: str, packed: bool) -> Static:
         code, found = self._code, self._derivative
         products = tuple(
             self.product(
@@ -203,7 +202,7 @@ class BackwardCode(SiteCode):
             PACKED=packed,
             PRECISION=precision,
             NOISE=max(relative_noise(self.site), _TF32_NOISE * (precision == "tf32")),
-            HAS_D_TOTAL=has_d_total and own == "by_row",
+            READS_RESULT=self.site.reducer.reads_result,
             SINK_TERMS=bool(found.sink),
             SCORE_TERMS=bool(found.score),
             VISITS_KEYS=any((*found.queries, found.score)),
@@ -214,27 +213,45 @@ class BackwardCode(SiteCode):
         site, module, b, r, single = self.site, self.module, self.b, self.r, torch.float32
         assert site.stats is not None
         out = load(self.buffer("out", site.result_dtype, site.out), *site.out.index)
-        stats, index = self.buffer("stats", single, site.stats, 2), site.stats.index
+        reducer, slopes, index = site.reducer, site.reducer.slopes, site.stats.index
+
+        def stacked(name: str, nodes: Sequence[Expr]) -> dict[Expr, Expr]:
+            assert site.stats is not None
+            buffer = self.buffer(name, single, site.stats, len(nodes))
+            return {node: load(buffer, n, *index) for n, node in enumerate(nodes)}
+
+        seeds = stacked("stats", reducer.stored)
         d_out = load(self.buffer("d_out", site.dtype, site.out), *site.out.index)
-        d_total = load(self.buffer("d_total", single, site.stats), *index)
-        derived = self.buffer("derived", single, site.stats, 4)
-        halves = [load(stats, n, *index) for n in range(2)]
-        quarters = [load(derived, n, *index) for n in range(4)]
-        for name, kind, numbers in (
-            ("forward_stats", "", [d_total]),
-            ("stats", "RowStats", quarters),
+        seeds |= stacked("d_stats", reducer.d_stored)
+        kept = stacked("rows", slopes.row_names)
+        for function, numbers in (
+            (
+                module.function("row_values", b, r, supplied(OF_RESULT, NOISE)),
+                [substitute(x, seeds) for x in slopes.row_values],
+            ),
+            (module.function("stats", b, r), list(kept.values())),
         ):
-            function = module.function(name, b, r)
-            spread = [f"primitives.spread({function(x)}, rows.exists)" for x in (*halves, *numbers)]
-            function.returns(f"{kind}({', '.join(spread)})")
-        found = [given(name) for name in ("inverse", "delta", "sum_delta", "noise")]
-        function = module.function("store_stats", b, r, supplied(*found))
-        for place, number in zip(quarters, found):
+            function.returns([f"primitives.spread({function(x)}, rows.exists)" for x in numbers])
+        function = module.function("store_stats", b, r, supplied(*kept))
+        for number, place in kept.items():
             function.store(place, number)
         self.define_tile("result", r, Product(site.feature, out, site.value, single), out)
         self.define_scores(self.score, self.seen.unmasked_score)
         self.products.append(Product(site.feature, d_out, site.value, value_dtype(site)))
         self.define_products("by_row", "by_key")
+
+    def _define_slopes(self) -> None:
+        site, slopes, module, b = self.site, self.site.reducer.slopes, self.module, self.b
+        row, key = supplied(*slopes.row_names), {KEY: convert(site.key, "float")}
+        module.define("is_ordinary", [b, row], slopes.is_ordinary)
+        module.define("has_keys", [b, row], slopes.has_keys)
+        for name, formulas in (("ordinary", slopes.ordinary), ("careful", slopes.careful)):
+            function = module.function(name, b, self.k, supplied(*row.nodes, SCORE, WEIGHED))
+            found = (function(substitute(x, key)) for x in formulas)
+            function.returns([f"primitives.spread({x}, tiles[-1])" for x in found])
+        if site.sink is not None:  # one more key, with no value
+            d_sink = substitute(slopes.careful[1], {SCORE: site.sink, WEIGHED: const(0.0)})
+            module.define("d_sink", [b, self.r, row], d_sink)
 
     def _define_cotangents(self) -> None:
         """A constant factor on a product's cotangent waits for the sum over the tiles."""

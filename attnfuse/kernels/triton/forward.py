@@ -8,11 +8,14 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from attnfuse.ir.build import given, load
-from attnfuse.ir.expr import ONE, TRUE, const
+from attnfuse.ir.build import convert, given, load
+from attnfuse.ir.expr import ONE, TRUE, Expr, const
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
-from attnfuse.ir.transforms.temperature import split_temperature
+from attnfuse.ir.reductions import HIGHER, KEY, SCORE, TOP
+from attnfuse.ir.transforms.temperature import has_a_temperature, split_temperature
 from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.ir.traversal import rewrite, substitute
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Tensors
 from attnfuse.kernels.triton import autotune, runtime, tuning
@@ -28,6 +31,16 @@ from attnfuse.kernels.triton.tuning import Tiles, padded
 
 _DECODE_ROWS = 32  # up to here, a tile has few rows and many keys
 _KEYS_PER_SPLIT, _MOST_SPLITS = 256, 64
+_MERGES = Op.ADD, Op.MIN, Op.MAX  # as `device/totals.py` numbers them
+_RATE = given("rate")  # log2(e), times any factor that the scores leave out
+
+
+def _at_a_rate(x: Expr) -> Expr:
+    """The difference comes first: one multiply-add would overflow on finfo.min, and would not give
+    the top score a weight of exactly 1."""
+    return rewrite(
+        x, lambda n: Expr(Op.EXP2, "float", (n.args[0] * _RATE,)) if n.op == Op.EXP else None
+    )
 
 
 class AttentionLauncher:
@@ -61,7 +74,7 @@ class ForwardCode(SiteCode):
         super().__init__(geometry, site, target, summarised)
         site, module = self.site, self.module
         score, unmasked_score, factor = self.score, self.seen.unmasked_score, 1.0
-        if site.softmax and not site.same_bits:
+        if has_a_temperature(site):
             score, unmasked_score, factor = split_temperature(score, unmasked_score)
         self.define_scores(score, unmasked_score)
         module.define("factor", [self.b], const(factor))
@@ -72,12 +85,13 @@ class ForwardCode(SiteCode):
         self._weighs_keys = site.key in site.weight.axes
         module.define("row_weight", [self.b, self.r], ONE if self._weighs_keys else site.weight)
         module.define("keeps_nan", [self.b, self.r, self.k], site.keeps_nan)
+        self._define_reductions()
         self._define_results()
         self.source = module.source()
         self._code, self.static = runtime.load(self.source), cache(self._make_static)
 
     def _make_static(self, tiles: Tiles, precision: str, split: bool, packed: bool) -> Static:
-        site, code = self.site, self._code
+        site, code, totals = self.site, self._code, self.site.reducer.totals
         products = tuple(self.product(code, n, "by_row", tiles) for n in range(len(self.products)))
         return Static(
             code,
@@ -88,6 +102,11 @@ class ForwardCode(SiteCode):
             SPLIT=split,
             PACKED=packed,
             PRECISION=precision,
+            TOTALS=len(totals),
+            STARTS=tuple(total.start for total in totals),
+            MERGES=tuple(_MERGES.index(total.merge) for total in totals),
+            ABSENT=site.reducer.leader.absent,
+            HAS_TOP=site.reducer.has_top,
             HAS_SINK=site.sink is not None,
             HAS_STATS=site.stats is not None,
             EMPTY_IS_ZERO=site.empty_is_zero,
@@ -95,17 +114,36 @@ class ForwardCode(SiteCode):
             **self.constants(code, "by_row", tiles) | {"WEIGHTED": self._weighs_keys},
         )
 
+    def _define_reductions(self) -> None:
+        site, reducer, module, b = self.site, self.site.reducer, self.module, self.b
+        terms = [_at_a_rate(total.term) for total in reducer.totals]
+        by_key = [substitute(term, {KEY: convert(site.key, "float")}) for term in terms]
+        module.define("terms", [b, self.k, supplied(SCORE, TOP, _RATE)], by_key)
+        if site.sink is not None:
+            of_sink = [substitute(term, {SCORE: site.sink}) for term in terms]
+            module.define("sink_terms", [b, self.r, supplied(TOP, _RATE)], of_sink)
+        rising = supplied(*reducer.running, TOP, HIGHER, _RATE)
+        module.define("moved", [b, rising], [_at_a_rate(t.moved) for t in reducer.totals])
+        for name, x, given_tiles in (
+            ("factor_on_output", _at_a_rate(reducer.factor), rising),
+            ("divisor", reducer.leader.divisor, supplied(*reducer.running, TOP)),
+        ):
+            function = module.function(name, b, given_tiles)
+            function.returns(f"primitives.spread({function(x)}, tiles[0])")
+
     def _define_results(self) -> None:
         site, module = self.site, self.module
         out, result = self.buffer("out", site.result_dtype, site.out), given("result")
         points = self.b, self.r, Point("features", (site.feature,)), supplied(result)
         module.function("store_result", *points).store(load(out, *site.out.index), result)
         if site.stats is not None:
-            stats = self.buffer("stats", torch.float32, site.stats, 2)
-            halves = given("top"), given("total")
-            function = module.function("store_stats", self.b, self.r, supplied(*halves))
-            for n, half in enumerate(halves):
-                function.store(load(stats, n, *site.stats.index), half)
+            reducer = site.reducer
+            stats = self.buffer("stats", torch.float32, site.stats, len(reducer.stats))
+            function = module.function(
+                "store_stats", self.b, self.r, supplied(*reducer.running, TOP)
+            )
+            for n, stat in enumerate(reducer.stats.values()):
+                function.store(load(stats, n, *site.stats.index), stat)
 
 
 class Forward(Schedule):
@@ -135,7 +173,15 @@ class Forward(Schedule):
         args, splits, scratch = self.arguments(tensors), grid[2], None
         static = self.code.static(tiles, fp32_precision(self._target), splits > 1, packed)
         if splits > 1:
-            size = math.prod(grid) * tiles.own * (min(padded(self.code.sizes[-1]), tiles.width) + 2)
+            size = (
+                math.prod(grid)
+                * tiles.own
+                * (
+                    min(padded(self.code.sizes[-1]), tiles.width)
+                    + 1
+                    + len(self._site.reducer.totals)
+                )
+            )
             scratch = torch.empty(size, dtype=torch.float32, device=self.device)
         arguments = args, *descriptors(self._boxes, tensors, tiles), scratch, count
         found = [Launch(forward.attend, grid, (*arguments, static), tiles.options)]

@@ -39,7 +39,7 @@ import triton
 import triton.language as tl
 
 from attnfuse.kernels.triton.device import primitives
-from attnfuse.kernels.triton.device.parts import BatchEntry, Positions, RowStats
+from attnfuse.kernels.triton.device.parts import BatchEntry, Positions
 """
 _SPELLINGS = {
     Op.ADD: "{} + {}",
@@ -53,6 +53,7 @@ _SPELLINGS = {
     Op.MIN: "tl.minimum({}, {})",
     Op.MAX: "tl.maximum({}, {})",
     Op.EXP: "primitives.exp({})",
+    Op.EXP2: "tl.exp2({})",
     Op.LOG: "tl.log({})",
     Op.SQRT: "tl.sqrt_rn({})",
     Op.FLOOR: "tl.floor({})",

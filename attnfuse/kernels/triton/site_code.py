@@ -50,8 +50,8 @@ class Product:
 
 def value_dtype(site: Site) -> torch.dtype:
     """Probabilities are rounded to half precision only for a result that is, too. Times a scale
-    for each key, or with no softmax, they could leave float16's range."""
-    if site.dtype == torch.float16 and not site.softmax:
+    for each key, or in a plain sum, they could leave float16's range."""
+    if site.dtype == torch.float16 and not site.reducer.normalises:
         return torch.float32
     loads = find(Op.LOAD, site.weight) if site.dtype == torch.float16 else ()
     is_scaled = any(node.kind == "float" and site.key in node.axes for node in loads)
@@ -171,7 +171,6 @@ class SiteCode:
             # Whether a tile is full depends on all its rows, so an invariant site has none.
             "HAS_FULL_TILES": (self.summarised or self.seen.summary is None)
             and not self.site.invariant,
-            "SOFTMAX": self.site.softmax,
             "GOES_BACK": self.seen.ceiling > -math.inf,
             "WEIGHTED": self.site.weight is not ONE,
         }

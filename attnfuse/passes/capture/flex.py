@@ -26,7 +26,7 @@ def has_blocks(node: fx.Node | None) -> bool:
 
 
 def is_beyond_inductor(node: fx.Node | None) -> bool:
-    """On a CPU, Inductor has no backward and no log-sum-exp. It fails on a float that has changed,
+    """On a CPU, Inductor has no backward and no stats. It fails on a float that has changed,
     and on a mask for another batch or other heads."""
     if node is None or not is_call(node) or not (out := dynamo.example(node)[0]).is_cpu:
         return False
@@ -37,7 +37,7 @@ def is_beyond_inductor(node: fx.Node | None) -> bool:
     sizes = zip(*([guess_of(n) for n in x.shape[:2]] for x in (args[4][2], out)))
     return (
         out.requires_grad
-        or bool(args[6].get("OUTPUT_LOGSUMEXP"))
+        or any(map(args[6].get, ("OUTPUT_LOGSUMEXP", "OUTPUT_MAX")))
         or any(_is_a_float(step) for graph in graphs for step in graph.nodes)
         or any(listed not in (1, size) for listed, size in sizes)
         or not inductor.has_flex_for_this_cpu()

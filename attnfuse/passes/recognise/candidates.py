@@ -34,7 +34,8 @@ class Flow:
     from_outside: bool = False  # an input, with no product since
     untraced: AtenOp | None = None  # the last opaque op, with no product since
     maker: AtenOp | None = None  # the last of _OTHER_SCORES, with no product since
-    bend: AtenOp | None = None  # the last op since a product that does more than scale, add or copy
+    # The last op since a product that does more than scale, add or copy.
+    nonlinear: AtenOp | None = None
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,6 @@ class Survey:
         """The products that its weights come from."""
         return set(self.flow(matrices(candidate.product)[candidate.side]).products)
 
-    def comes_free(self, statistic: AtenOp) -> bool:
-        """Whether a site's own maximum and sum are likely to give it, with no second pass."""
-        is_logged = (
-            statistic.name in ("amax", "max") and not statistic.args[0].storage.requires_grad
-        )
-        is_of_scores = not self.statistics[statistic].weights and statistic not in self.fed_back
-        return is_of_scores and (is_logged or statistic.name == "logsumexp")
-
     def is_linear_attention(self, softmax: AtenOp) -> bool:
         """Whether it weighs a product of other weights, or the other way round."""
         pairs = itertools.permutations(self.candidates, 2)
@@ -87,7 +80,10 @@ class Survey:
         flow = Flow()
         for source in map(self.flow, op.inputs):
             flow.from_outside |= source.from_outside
-            flow.untraced, flow.bend = flow.untraced or source.untraced, flow.bend or source.bend
+            flow.untraced, flow.nonlinear = (
+                flow.untraced or source.untraced,
+                flow.nonlinear or source.nonlinear,
+            )
             flow.maker = flow.maker or source.maker
             for name in ("products", "weights", "statistics"):
                 for origin, distance in getattr(source, name).items():
@@ -119,7 +115,7 @@ class Survey:
             flow.maker = op if op.name in _OTHER_SCORES else flow.maker
         is_linear = op.pure_name in (*_LINEAR, *_RELAYOUTS, *PRODUCTS, *STATISTICS)
         is_linear &= op.pure_name != "mul" or len(op.inputs) == 1  # a mask or a decay counts
-        flow.bend = op if flow.products and not is_linear else flow.bend
+        flow.nonlinear = op if flow.products and not is_linear else flow.nonlinear
         for value in op.outputs + op.written:
             self.flows[value.storage] = flow
 
@@ -137,9 +133,9 @@ class Survey:
             is_usual = (
                 side == 0 and _is_transposed(matrices(first)[1]) and not _is_transposed(values)
             )
-            if (keys > features or flow.bend) and (is_usual or not is_flat):
-                self.candidates.append(Candidate(product, side, (flow.bend or first,)))
-                self.unnormalised[flow.bend or first] = keys > features and is_usual
+            if (keys > features or flow.nonlinear) and (is_usual or not is_flat):
+                self.candidates.append(Candidate(product, side, (flow.nonlinear or first,)))
+                self.unnormalised[flow.nonlinear or first] = keys > features and is_usual
                 return
 
     def roots(self, product: AtenOp) -> Iterator[Value]:

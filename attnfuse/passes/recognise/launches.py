@@ -9,9 +9,10 @@ from torch import Tensor
 
 from attnfuse.ir import limits
 from attnfuse.ir.build import all_of, dot
-from attnfuse.ir.expr import ONE, Expr, Operand, apply, where
+from attnfuse.ir.expr import ONE, TRUE, Expr, Operand, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Layout, Site
+from attnfuse.ir.reductions import MAXIMUM, REDUCTIONS, SOFTMAX, Reduction
 from attnfuse.ir.transforms.visibility import MARGIN, hidden_unless, visibility
 from attnfuse.ir.traversal import find, rewrite, substitute, walk
 from attnfuse.passes.capture.record import derive
@@ -23,10 +24,9 @@ from attnfuse.passes.recognise import shared_stats
 from attnfuse.passes.recognise.distances import tabulate_distances
 from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.recognise.reader import Reader, needs_exact_bits
+from attnfuse.passes.recognise.shared_stats import LaunchedStats, SharedStats, Signature
 from attnfuse.passes.recognise.summaries import summary_for
 from attnfuse.passes.recognise.weights import KernelWork
-
-_STATS = (Op.ROW_MAX, Op.ROW_SUM)
 
 
 class Stop(Exception):
@@ -35,56 +35,74 @@ class Stop(Exception):
 
 def reads_an_earlier_pass(x: Expr) -> bool:
     """Whether some kernel's scores meet a maximum or a sum that another kernel found for them."""
-    works = (node.value for node in walk(x) if isinstance(node.value, KernelWork))
-    return any((w.score.ops | w.weight.ops) & {Op.SOFTMAX, Op.RESULT, *_STATS} for w in works)
+    works = (node.value.work for node in find(Op.OUTPUT, x))
+    return any((work.score.ops | work.weight.ops) & {Op.SOFTMAX, Op.OUTPUT} for work in works)
+
+
+def _reductions(work: KernelWork, names: set[str]) -> tuple[Reduction, ...]:
+    """The fewest that give these outputs."""
+    if work.sink is None and names <= {"top", *MAXIMUM.results}:
+        return (MAXIMUM,)
+    joining = (each for each in REDUCTIONS.values() if each.may_follow)
+    return work.reduction, *(each for each in joining if not names.isdisjoint(each.results))
 
 
 class Launcher:
     """`axes` are those that a result may have, outermost first."""
 
-    def __init__(
-        self, reader: Reader, axes: Sequence[Expr], known: shared_stats.Known, keeps_stats: bool
-    ) -> None:
+    def __init__(self, reader: Reader, axes: Sequence[Expr], shared: SharedStats) -> None:
         assert reader.key is not None
         self.reader, self.operands, self.space = reader, reader.operands, reader.space
-        self.key, self.axes, self.known = reader.key, list(axes), known
-        self.with_stats = keeps_stats or reader.needs_grad
+        self.key, self.axes, self.shared = reader.key, list(axes), shared
+        self.is_statistic = False  # of another site's scores
         self.same_bits = False  # of the scores, in every pass
         self.ignores_masked = False
         self.calls: list[Call] = []
         self.passes: list[tuple[KernelWork, Site]] = []  # the same, for the report
-        self.stats: shared_stats.Known = {}  # of these calls
-        self.lenders: list[Launcher] = []  # of other sites, whose stats are read
+        self.stats: dict[Signature, LaunchedStats] = {}  # of these calls
+        self.sources: list[Launcher] = []  # of other sites, whose stats are read
         self.group: Size = 1
         self.repeats_scores = False
-        self._parts: dict[Expr, Expr] = {}
+        self._loads: dict[Expr, Expr] = {}  # of the outputs
+        self._wanted: dict[KernelWork, set[str]] = {}
+
+    def expect(self, *results: Expr) -> None:
+        """Note all the outputs that these need, so that each kernel is launched once."""
+        self.same_bits |= any(map(reads_an_earlier_pass, results))
+        for work, name in (node.value for node in find(Op.OUTPUT, *results)):
+            self._wanted.setdefault(work, set()).add(name)
 
     def loaded(self, x: Expr) -> Expr:
-        """`x`, with loads in the place of kernels' parts, and its softmaxes spelled out."""
-        self.same_bits |= reads_an_earlier_pass(x)
-        parts = [node for node in walk(x) if isinstance(node.value, KernelWork)]
-        wanted = {node.value for node in parts if node.op in _STATS}
-        for node in sorted(parts, key=lambda node: node.op in _STATS):
-            if node not in self._parts:
-                self._compute(node, node.value in wanted)
-        found = substitute(x, self._parts)
+        """`x`, with loads in the place of kernels' outputs, and its softmaxes spelled out."""
+        self.expect(x)
+        for node in sorted(find(Op.OUTPUT, x), key=lambda node: node.value.name != "out"):
+            if node not in self._loads:
+                work = node.value.work
+                self._loads |= {work.output(n): load for n, load in self._outputs(work).items()}
+        found = substitute(x, self._loads)
         return rewrite(found, lambda node: self._softmax(node) if node.op == Op.SOFTMAX else None)
 
-    def _compute(self, node: Expr, wants_stats: bool) -> None:
-        work: KernelWork = node.value
-        halves = [work.part(op) for op in _STATS]
-        if node.op != Op.RESULT:
-            found = shared_stats.find_stats(work, self.reader, self.stats | self.known)
-            if found is not None and found[0].same_bits >= self.same_bits:
-                self.lenders += [] if found[0] is self else [found[0]]
-                self._parts.update(zip(halves, found[1:]))
-                return
-        site = self.site(work, None, torch.float32, wants_stats, node.op == Op.RESULT)
+    def _outputs(self, work: KernelWork) -> dict[str, Expr]:
+        names = self._wanted[work]
+        names -= {"out"} if work.output() in self._loads else set()
+        if "out" not in names:
+            if self.is_statistic:
+                self.shared.ask(work, self.reader, names, self.same_bits)
+            others = self.shared.launched if self.is_statistic else {}
+            found, loads = shared_stats.find_stats(work, self.reader, self.stats | others) or (
+                None,
+                {},
+            )
+            if found and names <= loads.keys() and found.call.program.same_bits >= self.same_bits:
+                self.sources += [] if found.launcher is self else [found.launcher]
+                return loads
+        site = self.site(work, None, torch.float32, names)
         out, stats = self.launch(work, site, self.call(work, site))
-        if node.op == Op.RESULT:
-            self._parts[node] = self._element(out, site.out.index)
-        for half, part in enumerate(halves if site.stats is not None else ()):
-            self._parts[part] = self._element(stats, site.stats.index, Index(offset=half))  # type: ignore[union-attr]
+        loads = {"out": self._element(out, site.out.index)} if "out" in names else {}
+        for n, name in enumerate(site.reducer.stats):
+            if site.stats is not None:
+                loads[name] = self._element(stats, site.stats.index, Index(offset=n))
+        return loads
 
     def _element(self, value: Value, axes: Sequence[Expr], *before: Index) -> Expr:
         return self.operands.load(value, (*before, *map(self.space.along, axes)), None)
@@ -100,7 +118,7 @@ class Launcher:
         if Op.DOT not in score.ops:
             raise Decline(Reason.NO_PRODUCT)
         work = KernelWork(self.key, score, sink=sink)
-        top, total = (self.loaded(work.part(op)) for op in _STATS)
+        total, top = (self.loaded(work.output(name)) for name in ("total", "top"))
         is_empty = apply(Op.EQ, total, 0.0)
         top = apply(Op.DETACH, top)
         exponent = score - self._computed_once(where(is_empty, 0.0, top))
@@ -137,20 +155,19 @@ class Launcher:
         return found
 
     def site(
-        self,
-        work: KernelWork,
-        axes: list[Expr] | None,
-        dtype: torch.dtype,
-        stats: bool,
-        result: bool = True,
+        self, work: KernelWork, axes: list[Expr] | None, dtype: torch.dtype, names: set[str]
     ) -> Site:
-        """Without `axes`, the result has those that the work depends on."""
-        work = work if result else replace(work, value=ONE)  # the kernel then skips that product
+        """One that gives the named outputs. Without `axes`, it has those that the work spans."""
+        asked, same_bits = self.shared.asked_of(work, self.reader)
+        names, result, learns = names | asked, "out" in names, self.reader.needs_grad
+        reductions, stats = _reductions(work, names), learns or names != {"out"}
+        # Backward finds equal maxima by their scores.
+        same_bits |= self.same_bits or (learns and "maximum" in names)
+        work = work if result else replace(work, value=ONE, weight=ONE, keeps_nan=TRUE)
         score, weight = (self._robust(self.loaded(x)) for x in (work.score, work.weight))
         if work.key is not self.key:  # along the queries, which take the keys' place
             sides = {p: p.args for p in find(Op.DOT, score)}
             score = substitute(score, {p: dot(f, k, q) for p, (f, q, k) in sides.items()})
-        stats |= self.with_stats
         products = find(Op.DOT, score)
         if work.key is self.key:
             self._require_shared_keys(products, work.value)
@@ -184,9 +201,9 @@ class Launcher:
                 sink=work.sink,
                 empty_is_zero=work.empty_is_zero,
                 keeps_nan=work.keeps_nan,
-                softmax=work.softmax,
-                same_bits=self.same_bits,
-                unrounded=self.reader.needs_grad and work.softmax and dtype != torch.float32,
+                reductions=reductions,
+                same_bits=same_bits,
+                unrounded=learns and work.reduction is SOFTMAX and dtype != torch.float32,
                 ignores_masked=self.ignores_masked,
             )
 

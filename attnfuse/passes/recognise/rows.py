@@ -1,7 +1,6 @@
 """Whole rows of scores: their statistics, and the spellings of a softmax in them."""
 
 import enum
-import math
 from collections.abc import Callable
 
 from attnfuse.ir.expr import ONE, Expr, const
@@ -9,19 +8,23 @@ from attnfuse.ir.primitives import ROUNDINGS, Op
 from attnfuse.ir.traversal import find, rebuild, walk
 
 
-class Reduction(enum.Enum):
+class RowOp(enum.Enum):
     """The `value` of a REDUCE node, whose first argument is the key axis."""
 
     SUM = enum.auto()
-    MAX = enum.auto()
+    MAX = enum.auto()  # equal maxima share its gradient
+    FIRST_MAX = enum.auto()  # the same number, with a gradient for the first of them alone
+    ARGMAX = enum.auto()  # the place of that first one
+    MAX_COUNT = enum.auto()  # how many they are
     LOGSUMEXP = enum.auto()
     ATTEND = enum.auto()  # the sum of weight * value
 
 
 STATISTICS = {  # by ATen's name
-    **dict.fromkeys(("sum", "mean"), Reduction.SUM),
-    **dict.fromkeys(("amax", "max", "amin", "min"), Reduction.MAX),
-    "logsumexp": Reduction.LOGSUMEXP,
+    **dict.fromkeys(("sum", "mean"), RowOp.SUM),
+    **dict.fromkeys(("amax", "max", "amin", "min"), RowOp.MAX),
+    **dict.fromkeys(("argmax", "argmin"), RowOp.ARGMAX),
+    "logsumexp": RowOp.LOGSUMEXP,
 }
 
 
@@ -57,10 +60,8 @@ def _maxima(x: Expr) -> set[Expr]:
 
 
 def _is_row_maximum(shift: Expr, score: Expr, *sinks: Expr) -> bool:
-    found = {
-        n.args[1] if n.op == Op.REDUCE and n.value == Reduction.MAX else (n,)
-        for n in _maxima(shift)
-    }
+    kinds = (RowOp.MAX, RowOp.FIRST_MAX)
+    found = {n.args[1] if n.op == Op.REDUCE and n.value in kinds else (n,) for n in _maxima(shift)}
     return found == {score, *((sink,) for sink in sinks)}
 
 
@@ -91,7 +92,7 @@ def _by_reciprocal(node: Expr, *factors: Expr) -> Expr | None:
 def _divided(x: Expr, total: Expr) -> Expr | None:
     """exp(s - max(s)) / sum(exp(s - max(s))) = softmax(s), also behind a weight or the values."""
     x, total = bare(x), bare(total)
-    if total.op != Op.REDUCE or total.value != Reduction.SUM or bare(total.args[1]).op != Op.EXP:
+    if total.op != Op.REDUCE or total.value != RowOp.SUM or bare(total.args[1]).op != Op.EXP:
         return None
     if x is bare(total.args[1]):
         score, shift = shifted(x.args[0])
@@ -99,7 +100,7 @@ def _divided(x: Expr, total: Expr) -> Expr | None:
     if x.op == Op.MUL and not per_key(x.args[1]):
         inner = _divided(x.args[0], total)
         return None if inner is None else inner * x.args[1]
-    if x.op == Op.REDUCE and x.value == Reduction.ATTEND:
+    if x.op == Op.REDUCE and x.value == RowOp.ATTEND:
         inner = _divided(x.args[1], total)
         return None if inner is None else rebuild(x, (x.args[0], inner, x.args[2]))
     return None
@@ -109,42 +110,4 @@ _SPELLINGS: dict[Op, Callable[..., Expr | None]] = {
     Op.SOFTMAX: _unshifted,
     Op.MUL: _by_reciprocal,
     Op.DIV: lambda node, x, total: _divided(x, total),
-}
-
-
-def maximum_cancels(result: Expr) -> bool:
-    """Whether the result is the same for any shift, so that no gradient reaches a maximum.
-
-    Each node's degree is the power of exp(-shift) that it scales with; NaN if there is none.
-    """
-    degrees: dict[Expr, float] = {}
-    shifts: set[Expr] = set()
-    for node in walk(result):
-        args = [degrees[arg] for arg in node.args if arg.kind == "float" and not arg.is_const(0)]
-        others = [degrees[arg] for arg in node.args]
-        if node.op == Op.EXP and math.isnan(others[0]):  # exp(s - c) = exp(s) * exp(-c)
-            score, shift = shifted(node.args[0])
-            shifts.add(shift)
-            degrees[node] = 1.0 if degrees[score] == 0 and len(shifts) == 1 else math.nan
-        else:
-            rule = _DEGREES.get(node.value if node.op == Op.REDUCE else node.op, _unscaled)
-            degrees[node] = rule(args if rule is _alike else others)
-    return degrees[result] == 0
-
-
-def _unscaled(degrees: list[float]) -> float:
-    return 0.0 if all(degree == 0 for degree in degrees) else math.nan
-
-
-def _alike(degrees: list[float]) -> float:
-    """c * x + c * y = c * (x + y). A zero, or a condition, goes with any degree."""
-    return math.nan if len(set(degrees)) > 1 else next(iter(degrees), 0.0)
-
-
-_DEGREES: dict[Op | Reduction, Callable[[list[float]], float]] = {
-    Op.DETACH: lambda degrees: 0.0,  # no gradient passes
-    Reduction.MAX: lambda degrees: math.nan,  # it is the shift
-    Op.DIV: lambda degrees: degrees[0] - degrees[1],
-    **dict.fromkeys((Op.MUL, Reduction.SUM, Reduction.ATTEND), sum),
-    **dict.fromkeys((Op.ADD, Op.SUB, Op.NEG, Op.WHERE, *ROUNDINGS), _alike),
 }

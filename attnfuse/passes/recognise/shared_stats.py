@@ -1,6 +1,7 @@
-"""A row's maximum and sum come free with its attention, so a statistic looks for them there."""
+"""A statistic of a site's scores joins the site's pass over them, and then reads its stats."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from attnfuse.ir.expr import Expr
@@ -12,32 +13,51 @@ from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.recognise.reader import Reader
 from attnfuse.passes.recognise.weights import KernelWork
 
+Signature = tuple[Any, ...]
+
 
 class LaunchedStats(NamedTuple):
     launcher: Any
     call: Call
     at: AtenOp  # where the call runs, unless something needs it sooner
-    value: Value  # [2, ...]
+    value: Value  # [stats, ...]
     dims: list[int | None]  # each one's place among the score's axes
 
 
-Known = dict[tuple[Any, ...], LaunchedStats]  # by signature
+@dataclass
+class SharedStats:
+    launched: dict[Signature, LaunchedStats] = field(default_factory=dict)
+    # What statistics have asked for: names of stats, and a pass whose scores others can repeat.
+    wanted: dict[Signature, set[str]] = field(default_factory=dict)
+    same_bits: set[Signature] = field(default_factory=set)
+
+    def ask(self, work: KernelWork, reader: Reader, names: set[str], same_bits: bool) -> None:
+        signature = _signature(work, reader, reader.needs_grad)
+        self.wanted.setdefault(signature, set()).update(names)
+        self.same_bits |= {signature} if same_bits else set()
+
+    def asked_of(self, work: KernelWork, reader: Reader) -> tuple[set[str], bool]:
+        served = _served(work, reader) if self.wanted else set()
+        names = {name for signature in served for name in self.wanted.get(signature, ())}
+        return names, not served.isdisjoint(self.same_bits)
 
 
 def entries(
     work: KernelWork, reader: Reader, launcher: Any, call: Call, stats: Value, index: Sequence[Expr]
-) -> Known:
+) -> dict[Signature, LaunchedStats]:
     if reader.operands.delayed_writes(work.score):
         return {}
     axes = _axes(work)
     dims = [axes.index(axis) if axis in axes else None for axis in index]
     found = LaunchedStats(launcher, call, reader.operands.at, stats, dims)
-    return {_signature(work, reader, learns): found for learns in {False, reader.needs_grad}}
+    return dict.fromkeys(_served(work, reader), found)
 
 
-def find_stats(work: KernelWork, reader: Reader, known: Known) -> tuple[Any, Expr, Expr] | None:
-    """The launcher that has them, and loads of the maximum and the sum."""
-    found, at = known.get(_signature(work, reader, reader.needs_grad)), reader.operands.at
+def find_stats(
+    work: KernelWork, reader: Reader, launched: dict[Signature, LaunchedStats]
+) -> tuple[LaunchedStats, dict[str, Expr]] | None:
+    """The call that has them, and a load of each."""
+    found, at = launched.get(_signature(work, reader, reader.needs_grad)), reader.operands.at
     if found is None:
         return None
     if at.time < found.at.time and not (
@@ -47,10 +67,10 @@ def find_stats(work: KernelWork, reader: Reader, known: Known) -> tuple[Any, Exp
         return None
     axes = _axes(work)
     point = [ORIGIN if dim is None else reader.space.along(axes[dim]) for dim in found.dims]
-    top, total = (
-        reader.operands.load(found.value, (Index(offset=n), *point), None) for n in (0, 1)
-    )
-    return found.launcher, top, total
+    return found, {
+        name: reader.operands.load(found.value, (Index(offset=n), *point), None)
+        for n, name in enumerate(found.call.program.reducer.stats)
+    }
 
 
 def _is_ready(value: Value, time: int, until: int) -> bool:
@@ -70,7 +90,12 @@ def _axes(work: KernelWork) -> list[Expr]:
     return find(Op.AXIS, *_roots(work))
 
 
-def _signature(work: KernelWork, reader: Reader, learns: bool) -> tuple[Any, ...]:
+def _served(work: KernelWork, reader: Reader) -> set[Signature]:
+    """A pass with gradients also serves a statistic that needs none."""
+    return {_signature(work, reader, learns) for learns in {False, reader.needs_grad}}
+
+
+def _signature(work: KernelWork, reader: Reader, learns: bool) -> Signature:
     """Equal for the same scores, whichever site named their axes, sizes and operands."""
     operands, numbers, nodes = reader.operands, dict[Expr, int](), list[Any]()
     for node in walk(*_roots(work)):
@@ -85,4 +110,4 @@ def _signature(work: KernelWork, reader: Reader, learns: bool) -> tuple[Any, ...
             meaning = reader.space.params[node.value] if node.op == Op.PARAM else None
         numbers[node] = len(nodes)
         nodes.append((node.op, meaning, *(numbers[arg] for arg in node.args)))
-    return work.softmax, learns, *nodes, *(numbers[root] for root in _roots(work))
+    return work.reduction, learns, *nodes, *(numbers[root] for root in _roots(work))

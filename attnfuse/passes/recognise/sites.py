@@ -8,9 +8,9 @@ The result is read at a symbolic point, which composes every view and pointwise 
 it and its operands. Which axes are batch, row and feature then follows from what depends on them.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,49 +18,49 @@ from torch import Tensor
 from attnfuse.compat import dispatch
 from attnfuse.ir.expr import Expr
 from attnfuse.ir.primitives import Op
-from attnfuse.ir.program import FLOAT_DTYPES, Site
 from attnfuse.ir.traversal import find, walk
-from attnfuse.ir.work import Work, kind_of_work
 from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.record import derive
 from attnfuse.passes.capture.trace import PRODUCTS, AtenOp, Value
 from attnfuse.passes.indexing.indices import Grid, Space, Split
-from attnfuse.passes.indexing.sizes import tidy
 from attnfuse.passes.reasons import Decline, Reason
-from attnfuse.passes.recognise import sdpa, shared_stats
 from attnfuse.passes.recognise.candidates import Candidate, Survey
-from attnfuse.passes.recognise.launches import Launcher, Stop, reads_an_earlier_pass
+from attnfuse.passes.recognise.launches import Launcher, Stop
 from attnfuse.passes.recognise.operands import Call, Operands
 from attnfuse.passes.recognise.reader import Reader, Role
-from attnfuse.passes.recognise.rows import Reduction, bare
+from attnfuse.passes.recognise.rows import RowOp
 from attnfuse.passes.recognise.rules.reductions import matrices
 from attnfuse.passes.recognise.saved import Exposure, Saved
-from attnfuse.passes.recognise.weights import KernelWork, resolve
+from attnfuse.passes.recognise.shared_stats import SharedStats
+from attnfuse.passes.recognise.weights import resolve
 from attnfuse.passes.recognise.work import require_no_more_work
 
 _MOST_ATTEMPTS = 32
+
+
+class Choice(NamedTuple):
+    """Of the kernel that runs a site."""
+
+    value: Value | None = None  # None where the user's own call of a fused kernel stays
+    is_ours: bool = True  # False if PyTorch's kernel runs it
+    why: str = ""  # that kernel does
+    unread_step: Decline | None = None  # of flex_attention, if it is built for every pair
 
 
 @dataclass(eq=False)
 class Fusion:
     candidate: Candidate
     root: Value  # the value that is replaced
-    result: Value | None  # None where the user's own call of a fused kernel stays
+    results: tuple[Value, ...]  # for the outputs of the root's op; none if that stays
     launcher: Launcher
     consumed: list[Value]  # scores and weights, which must die for the fusion to save anything
     replaced: set[AtenOp]  # the products, softmaxes and statistics that it stands in for
     delayed: list[AtenOp] = field(default_factory=list)  # writes that now run after it
-    is_ours: bool = True  # False if PyTorch's kernel runs it
-    why: str = ""  # that kernel does
-    unread_step: Decline | None = None  # of flex_attention, if it is built for every pair
+    choice: Choice = field(default_factory=Choice)
 
     @property
     def calls(self) -> list[Call]:
         return self.launcher.calls
-
-
-# (device, dtype, the kind of work) -> whether our kernel is preferred, and why
-Choose = Callable[[torch.device, torch.dtype, Work], tuple[bool, str]]
 
 
 @dataclass
@@ -69,9 +69,9 @@ class Context:
 
     exposure: Exposure
     survey: Survey
-    choose: Choose
+    choose: Callable[["SiteBuilder", Expr, Expr], Choice]  # given the result, as read and resolved
     observers: list[AtenOp] = field(default_factory=list)  # statistics of the sites' scores
-    stats: shared_stats.Known = field(default_factory=dict)  # of the sites so far
+    stats: SharedStats = field(default_factory=SharedStats)
 
     def statistics_of(self, candidate: Candidate) -> list[AtenOp]:
         sources, flows = self.survey.sources(candidate), self.survey.statistics
@@ -117,9 +117,9 @@ def _recognise_at(context: Context, candidate: Candidate, root: Value) -> Fusion
         reader.key = reader.space.axis("j", sizes.shape(matrices(candidate.product)[0])[-1])
         try:
             result = reader.computed(root, point, Role.SCORE)
-            if not any(node.value == Reduction.ATTEND for node in find(Op.REDUCE, result)):
+            if not any(node.value == RowOp.ATTEND for node in find(Op.REDUCE, result)):
                 raise Decline(Reason.UNREADABLE_PRODUCT)
-            return _SiteBuilder(context, reader, root, grid, candidate).fusion(result)
+            return SiteBuilder(context, reader, root, grid, candidate).fusion(result)
         except Decline as decline:
             raise _explained(decline, reader, context.survey, candidate) from None
 
@@ -183,7 +183,7 @@ def _explained(decline: Decline, reader: Reader, survey: Survey, candidate: Cand
     return decline
 
 
-class _SiteBuilder:
+class SiteBuilder:
     def __init__(
         self, context: Context, reader: Reader, root: Value, grid: Grid, candidate: Candidate
     ) -> None:
@@ -191,100 +191,28 @@ class _SiteBuilder:
         self.operands, self.space = reader.operands, reader.space
         self.order = root.memory_order()
         self.axes = [axis for dim in self.order for axis in grid.axes[dim]]
-        statistics = context.statistics_of(candidate)
-        self.is_observed = bool(statistics)
-        self.launcher = Launcher(reader, self.axes, {}, self.is_observed)
-        self.launcher.same_bits = not all(map(context.survey.comes_free, statistics))
+        self.launcher = Launcher(reader, self.axes, context.stats)
+        self.launcher.same_bits = context.feeds_back(candidate)
         self.launcher.ignores_masked = flex.has_blocks(candidate.product.owner)
-        self.is_ours, self.why = True, "PyTorch's kernel cannot express it as it stands"
 
     def fusion(self, result: Expr) -> Fusion:
         reader, launcher, candidate = self.reader, self.launcher, self.candidate
         assert reader.key is not None
         set_aside_projections(reader, result)
         resolved = resolve(result, reader.key, self.operands.is_learnt)
-        launcher.same_bits |= reads_an_earlier_pass(resolved)
-        if bare(resolved).op == Op.RESULT and self.root.dtype in FLOAT_DTYPES:
-            value = self._direct(bare(resolved).value)
-        else:
-            flat = self.operands.tabulate(launcher.loaded(resolved), self.axes)
-            value = derive(self.operands.trace, self._shaped_like_root, flat, False)
-        unread = None
-        if flex.is_call(candidate.product.owner):
-            value = value if self._takes_flex_attention() else None
-            if value is not None:
-                unread = self._step_built_for_every_pair(result)
-            if unread is not None and not flex.is_beyond_inductor(candidate.product.owner):
-                raise unread
+        launcher.expect(resolved)
+        choice = self.context.choose(self, result, resolved)
         consumed = consumed_by(reader, result)
         products = {v.op for v in consumed if v.op is not None and v.op.name in PRODUCTS}
         replaced = {candidate.product, *candidate.weights, *products}
         require_no_more_work(self.space.sizes, launcher.calls, replaced)
         delayed = self.operands.delayed_writes(result)
-        return Fusion(
-            candidate,
-            self.root,
-            value,
-            launcher,
-            consumed,
-            replaced,
-            delayed,
-            self.is_ours,
-            self.why,
-            unread,
-        )
+        results = (choice.value,) if choice.value else ()
+        return Fusion(candidate, self.root, results, launcher, consumed, replaced, delayed, choice)
 
-    def _step_built_for_every_pair(self, result: Expr) -> Decline | None:
-        """Of a `score_mod` or `mask_mod`. Inductor never builds one, so the call is left to it."""
-        reader = self.reader
-        for node in find(Op.LOAD, result):
-            maker = self.operands.values[node.value].root.op
-            is_of_pairs = reader.key in node.args and not reader.rows.isdisjoint(node.axes)
-            if is_of_pairs and maker is not None and flex.is_call(maker.owner):
-                return Decline(Reason.FLEX_STEP, maker.name)
-        return None
-
-    def _takes_flex_attention(self) -> bool:
-        """Whether the call is replaced, by our kernel or by SDPA, or stays with Inductor."""
-        is_taken, why = self.context.choose(self.root.device, self.root.dtype, "flex")
-        if not is_taken and flex.is_beyond_inductor(self.candidate.product.owner):
-            is_taken, why = True, "Inductor cannot compile this call for a CPU"
-        if self.is_ours or not is_taken:
-            self.is_ours, self.why = is_taken, why
-        return is_taken
-
-    def _direct(self, work: KernelWork) -> Value | None:
-        """The result, from whichever kernel is chosen."""
-        trace, launcher, node = self.operands.trace, self.launcher, self.candidate.product.owner
-        site = launcher.site(work, self.axes, self.root.dtype, stats=False)
-        call = launcher.call(work, site)
-        is_ours, why = self.context.choose(self.root.device, site.dtype, self._work(site))
-        is_usual = (
-            site.softmax and len(site.products) == len(launcher.calls) == 1 and not self.is_observed
-        )
-        if is_usual and is_ours:
-            self.why = why
-        elif is_usual and node is not None:
-            is_fused = sdpa.is_already_fused(site, self.operands, node)
-            repeats_heads = launcher.group != 1 and not node.kwargs.get("enable_gqa")
-            may_rewrite = repeats_heads or not is_fused
-            flat = sdpa.as_sdpa(site, self.operands, self.axes, is_fused) if may_rewrite else None
-            if is_fused or flat is not None:
-                self.is_ours, self.why = False, why
-                return flat and derive(trace, self._shaped_like_root, flat, False)
-        return derive(trace, self._shaped_like_root, launcher.launch(work, site, call)[0], True)
-
-    def _work(self, site: Site) -> Work:
-        extents, sizes = self.space.extents, self.space.sizes
-        rows = tidy(math.prod(extents[axis] for axis in site.rows))
-        conditions = (node.args[0] for node in find(Op.WHERE, site.score))
-        return kind_of_work(
-            trains=self.reader.needs_grad,
-            queries=sizes.symint(sizes.quotient(rows, self.launcher.group) or rows),
-            keys=sizes.symint(extents[site.key]),
-            value_size=sizes.symint(extents[site.feature]),
-            masks_rows=not set(site.rows).isdisjoint(walk(*conditions)),
-        )
+    def shaped(self, flat: Value, direct: bool) -> Value:
+        """From a dimension for each axis. `direct` says that it is a kernel's own result."""
+        return derive(self.operands.trace, self._shaped_like_root, flat, direct)
 
     def _shaped_like_root(self, flat: Tensor, direct: bool) -> Tensor:
         """With the root's shape and strides. Like it, this is no view where the user could tell."""

@@ -13,20 +13,18 @@ from torch import Tensor
 
 from attnfuse.compat import dispatch, dynamo
 from attnfuse.ir import build
-from attnfuse.ir.expr import Expr, apply, where
+from attnfuse.ir.expr import Expr
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import FLOAT_DTYPES
-from attnfuse.ir.transforms.visibility import hidden_unless
-from attnfuse.ir.traversal import walk
 from attnfuse.passes.capture.record import derive
 from attnfuse.passes.capture.trace import PRODUCTS, AtenOp
 from attnfuse.passes.indexing.indices import Grid
 from attnfuse.passes.indexing.views import replaced
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.candidates import Candidate
-from attnfuse.passes.recognise.launches import Launcher, reads_an_earlier_pass
+from attnfuse.passes.recognise.launches import Launcher
 from attnfuse.passes.recognise.reader import Reader
-from attnfuse.passes.recognise.rows import STATISTICS, Reduction, shifted
+from attnfuse.passes.recognise.rows import STATISTICS, RowOp
 from attnfuse.passes.recognise.sites import (
     Context,
     Fusion,
@@ -36,10 +34,6 @@ from attnfuse.passes.recognise.sites import (
 )
 from attnfuse.passes.recognise.weights import resolve
 
-# A softmax of scores that fall by this much from key to key has weight only at the first.
-_STEEP = 128.0
-_NO_TIES = -1e4  # for the logarithm of a count of zero, whose gradient would be NaN
-
 
 def recognise_statistic(context: Context, op: AtenOp, site: Candidate) -> Fusion:
     """`site` is the attention whose scores `op` reduces."""
@@ -47,11 +41,11 @@ def recognise_statistic(context: Context, op: AtenOp, site: Candidate) -> Fusion
     dims = op.named.get("dim")
     dims = {dim % rank - rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))}
     is_count = op.name == "sum" and source.dtype == torch.bool
-    has_indices = any(value.users for value in op.outputs[1:])
-    if rank < 2 or not dims & {-1, -2} or has_indices or op.written:
+    if rank < 2 or not dims & {-1, -2} or op.written:
         raise Decline(Reason.OTHER_REDUCTION, op.describe())
-    if not (is_count or {source.dtype, op.outputs[0].dtype} <= set(FLOAT_DTYPES)):
-        raise Decline(Reason.DTYPE, op.outputs[0].dtype)
+    dtype = source.dtype if _gives_places(op) else op.outputs[0].dtype
+    if not (is_count or {source.dtype, dtype} <= set(FLOAT_DTYPES)):
+        raise Decline(Reason.DTYPE, dtype)
     try:
         return _with_keys_at(context, op, site, dims, -1)
     except Decline as first:
@@ -71,6 +65,8 @@ def _with_keys_at(
         raise Decline(Reason.ONE_QUERY, op.describe(), "key" if along == dim else "query")
     if 0 in shape:
         raise Decline(Reason.EMPTY)
+    if _gives_places(op) and len(dims) > 1 and along != -1:  # another would be first among equals
+        raise Decline(Reason.OTHER_REDUCTION, op.describe())
     grid = Grid(replaced(shape, dim, 1))  # type: ignore[arg-type]
 
     def attempt(reader: Reader) -> Fusion:
@@ -78,7 +74,7 @@ def _with_keys_at(
         examples = dispatch.tensors_in(dynamo.example(op.owner))
         if not any(example.requires_grad for example in examples):  # as after `detach`
             reader.operands.saved, reader.needs_grad = None, False
-        reader.rounds_as_eager = context.feeds_back(site)
+        reader.rounds_as_eager = context.feeds_back(site) or _gives_places(op)
         reader.key, reader.rows = space.axis("j", shape[dim]), point[other].axes
         body = reader.read(source, replaced(point, dim, space.along(reader.key)), op.time)
         axes = [[reader.key] if n == len(shape) + dim else own for n, own in enumerate(grid.axes)]
@@ -87,29 +83,29 @@ def _with_keys_at(
                 raise obstacle
         set_aside_projections(reader, body)
         inner = axes[along][-1]
-        reduced = _reduced(op, inner, build.convert(body, "float"), reader)
-        launcher = Launcher(
-            reader, [axis for own in grid.axes for axis in own], context.stats, False
-        )
+        is_learnt = reader.operands.is_learnt
+        reduced = _reduced(op, inner, build.convert(body, "float"), is_learnt(body))
+        launcher = Launcher(reader, [axis for own in grid.axes for axis in own], context.stats)
+        launcher.is_statistic, launcher.same_bits = True, op in context.survey.fed_back
         kept = [axis for own in axes for axis in own if axis is not inner]
-        resolved = [resolve(x, reader.key, reader.operands.is_learnt) for x in reduced]
-        is_met_again = op in context.survey.fed_back or any(map(reads_an_earlier_pass, resolved))
-        launcher.same_bits = is_met_again
+        resolved = [resolve(x, reader.key, is_learnt) for x in reduced.values()]
+        launcher.expect(*resolved)
         parts = [reader.operands.tabulate(launcher.loaded(x), kept) for x in resolved]
-        sizes = list(source.sizes)
+        sizes, length = list(source.sizes), space.sizes.symint(space.extents[inner])
         sizes[along] = space.sizes.symint(space.sizes.quotient(shape[along], space.extents[inner]))
 
-        def finish(partial: Tensor, ties: Tensor | None = None) -> Any:
-            if op.name == "mean":
-                partial = partial / space.sizes.symint(space.extents[inner])
+        def finish(*tensors: Tensor) -> Any:
+            found = {name: x.reshape(sizes) for name, x in zip(reduced, tensors)}
+            partial = found["partial"] / length if op.name == "mean" else found["partial"]
+            partial = partial.to(root.dtype) if source.dtype == torch.bool else partial
+            if "counts" in found:
+                partial = _shared_by_count(op, sorted(dims), partial, found["counts"])
             options = {name: x for name, x in op.kwargs.items() if name != "dtype"}
-            partial = partial.reshape(sizes).to(
-                root.dtype if source.dtype == torch.bool else partial.dtype
-            )
-            if ties is not None:
-                partial = _with_gradient(op, dims, partial, ties.reshape(sizes))
-            whole = op.target(partial, *op.args[1:], **options)
-            return (whole if isinstance(whole, Tensor) else whole[0]).to(root.dtype).contiguous()
+            whole = dispatch.tensors_in(op.target(partial, *op.args[1:], **options))
+            if "places" in found:
+                whole[-1] = _indices(op.named["dim"], whole[-1], found["places"], length)
+            used = whole if "places" in found else whole[:1]
+            return tuple(x.to(like.dtype).contiguous() for x, like in zip(used, op.outputs))
 
         value = derive(context.exposure.trace, finish, *parts)
         consumed = consumed_by(reader, body)
@@ -120,63 +116,42 @@ def _with_keys_at(
     return attempted(context.exposure, root, grid, attempt)
 
 
-def _reduced(op: AtenOp, axis: Expr, body: Expr, reader: Reader) -> list[Expr]:
-    """Along one axis. An extreme that has a gradient is followed by its `_ties`."""
-    kind = STATISTICS[op.name]
-    if kind != Reduction.MAX:
-        return [_along(axis, kind, body)]
-    signed = body * _sign(op)
-    extreme = apply(Op.DETACH, _along(axis, kind, signed)) * _sign(op)
-    if not reader.operands.is_learnt(body):
-        return [extreme]
-    if op.outputs[0].device.type != "cpu":
-        raise Decline(Reason.EXTREME_ON_GPU, op.describe())
-    # A row's largest weight is at least one over the number of keys.
-    is_large = _sign(op) > 0 and body.op == Op.SOFTMAX and axis is reader.key
-    if not is_large and any(Op.DOT in x.ops for x in _exponentials(body)):
-        raise Decline(Reason.TINY_EXTREME, op.describe())
-    ordered = shifted(signed)[0] if axis is reader.key else signed
-    return [extreme, _ties(axis, signed, ordered, _picks_the_first(op))]
+def _reduced(op: AtenOp, axis: Expr, body: Expr, is_learnt: bool) -> dict[str, Expr]:
+    """Along one axis: the statistic, and what else `op` needs to know of a maximum."""
+    if STATISTICS[op.name] not in (RowOp.MAX, RowOp.ARGMAX):
+        return {"partial": Expr(Op.REDUCE, "float", (axis, body), STATISTICS[op.name])}
+
+    def along(kind: RowOp) -> Expr:
+        return Expr(Op.REDUCE, "float", (axis, body * _sign(op)), kind)
+
+    picks_the_first = len(op.outputs) > 1  # `max(dim)` gives its gradient to the index it returns
+    found = {"partial": along(RowOp.FIRST_MAX if picks_the_first else RowOp.MAX) * _sign(op)}
+    if _gives_places(op):
+        found["places"] = along(RowOp.ARGMAX)
+    elif is_learnt and not picks_the_first:
+        found["counts"] = along(RowOp.MAX_COUNT)
+    return found
 
 
-def _along(axis: Expr, kind: Reduction, x: Expr) -> Expr:
-    return Expr(Op.REDUCE, "float", (axis, x), kind)
+def _gives_places(op: AtenOp) -> bool:
+    return STATISTICS[op.name] == RowOp.ARGMAX or any(value.users for value in op.outputs[1:])
 
 
 def _sign(op: AtenOp) -> float:
-    return -1.0 if op.name in ("amin", "min") else 1.0
+    return -1.0 if op.name.endswith("min") else 1.0
 
 
-def _picks_the_first(op: AtenOp) -> bool:
-    """`max(dim)` gives the gradient to the index that it returns. The others share it evenly."""
-    return len(op.outputs) > 1
+def _shared_by_count(op: AtenOp, dims: list[int], extremes: Tensor, counts: Tensor) -> Tensor:
+    """`op` shares its gradient among equal parts, where eager shares it among their elements."""
+    plain = extremes.detach()
+    is_top = plain * _sign(op) == (plain * _sign(op)).amax(dims, keepdim=True)
+    counts = torch.where(is_top, counts.detach(), 0.0)
+    share = counts * is_top.sum(dims, keepdim=True) / counts.sum(dims, keepdim=True).clamp(min=1)
+    return torch.where(plain.isfinite(), plain + (extremes - plain) * share, extremes)
 
 
-def _ties(axis: Expr, x: Expr, ordered: Expr, first_only: bool) -> Expr:
-    """The logarithm of how many elements are the largest. Its gradient is that of their mean, or
-    of the first. `ordered` is `x` less anything that is the same for all of them."""
-    top = apply(Op.DETACH, _along(axis, Reduction.MAX, ordered))
-    zero = x - apply(Op.DETACH, x)
-    share = zero - build.convert(axis, "float") * _STEEP if first_only else zero
-    is_top = apply(Op.EQ, ordered, top) & (apply(Op.ABS, top) < torch.inf)
-    score = where(is_top, share, -torch.inf)
-    conditions, ceiling = hidden_unless(ordered, axis)
-    if ceiling == -torch.inf:  # so that hidden tiles are skipped
-        score = where(build.all_of(conditions), score, -torch.inf)
-    return _along(axis, Reduction.LOGSUMEXP, score)
-
-
-def _with_gradient(op: AtenOp, dims: set[int], extremes: Tensor, ties: Tensor) -> Tensor:
-    """The extremes of the parts, such that `op` on them has eager's gradient."""
-    ties = torch.where(ties.abs() < torch.inf, ties, _NO_TIES)
-    if not _picks_the_first(op):  # parts that tie share by their counts, whichever `op` takes
-        signed = extremes * _sign(op)
-        is_top = signed == signed.amax(sorted(dims), keepdim=True)
-        ties = torch.where(is_top, ties, _NO_TIES).logsumexp(sorted(dims), keepdim=True)
-    return extremes + (ties - ties.detach()) * _sign(op)
-
-
-def _exponentials(x: Expr) -> list[Expr]:
-    """Those that no logarithm undoes."""
-    nodes = walk(x, stop=lambda node: node.op in (Op.LOG, Op.REDUCE))
-    return [node for node in nodes if node.op in (Op.EXP, Op.SOFTMAX)]
+def _indices(dim: int | None, parts: Tensor, places: Tensor, length: Any) -> Tensor:
+    """From the index of a part of this length, and the place of the extreme within each part."""
+    places, dim = (places.detach().flatten(), 0) if dim is None else (places.detach(), dim)
+    picks = parts.reshape([1 if n == dim % places.ndim else s for n, s in enumerate(places.shape)])
+    return (picks * length + places.gather(dim, picks).long()).reshape(parts.shape)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 from attnfuse.passes.capture.trace import PRODUCTS, AtenOp, Value
-from attnfuse.passes.recognise.rows import STATISTICS, Reduction
+from attnfuse.passes.recognise.rows import STATISTICS, RowOp
 
 _REACH = 24  # operators between a product and its maximum, or a maximum and its use
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -58,7 +58,7 @@ def _is_maximum(value: Value, time: int) -> bool:
     op = _maker(value, time)
     while op is not None and op.name in _COPIES:
         op = _maker(op.args[0], op.time)
-    if op is None or len(op.inputs) != 1 or STATISTICS.get(op.name) != Reduction.MAX:
+    if op is None or len(op.inputs) != 1 or STATISTICS.get(op.name) != RowOp.MAX:
         return False
     earlier = {op}
     for _ in range(_REACH):

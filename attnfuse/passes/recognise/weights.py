@@ -17,15 +17,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from attnfuse.ir.expr import ONE, TRUE, Expr, apply, const, where
 from attnfuse.ir.primitives import Op
+from attnfuse.ir.reductions import MOST_PLACES, SOFTMAX, SUM, Reduction
 from attnfuse.ir.traversal import find, rewrite, substitute, walk
 from attnfuse.passes.reasons import Decline, Reason
+from attnfuse.passes.recognise.entropy import as_entropy
 from attnfuse.passes.recognise.rows import (
-    Reduction,
+    RowOp,
     bare,
-    maximum_cancels,
     normalised,
     per_key,
     shifted,
@@ -35,11 +37,18 @@ from attnfuse.passes.recognise.terms import NoTerms, WeightTerm, terms_of
 # The least weights whose logarithms join a score. A learnt one of zero still has a gradient, which
 # would underflow far below the row's maximum.
 _LEAST_WEIGHT, _LEAST_LEARNT_WEIGHT = 2.0**-126, 2.0**-60
+_OF_A_MAXIMUM = {
+    RowOp.MAX: "maximum",
+    RowOp.FIRST_MAX: "first",
+    RowOp.ARGMAX: "place",
+    RowOp.MAX_COUNT: "count",
+}
+_WITH_A_GRADIENT = ("maximum", "first")  # "top" is the same number without one
 
 
 @dataclass(frozen=True)
 class KernelWork:
-    """One kernel's work. In an expression it stands as a RESULT, ROW_MAX or ROW_SUM node."""
+    """One kernel's work. Expressions refer to it by its outputs."""
 
     key: Expr  # the axis that it sums over
     score: Expr  # it may hold a softmax, and the parts of earlier work
@@ -48,21 +57,24 @@ class KernelWork:
     keeps_nan: Expr = TRUE
     sink: Expr | None = None
     empty_is_zero: bool = True
-    softmax: bool = True
+    reduction: Reduction = SOFTMAX  # that weighs the values
 
-    def part(self, op: Op) -> Expr:
-        return Expr(op, "float", (), self)
+    def output(self, name: str = "out") -> Expr:
+        return Expr(Op.OUTPUT, "float", (), Output(self, name))
+
+
+class Output(NamedTuple):
+    work: KernelWork
+    name: str  # "out" for the weighted values, "top", or a result in `ir/reductions.py`
 
 
 def resolve(result: Expr, key: Expr, is_learnt: Callable[[Expr], bool]) -> Expr:
     """The result in terms of kernels, with no reduction left. Its softmaxes run over `key`."""
     result = rewrite(result, normalised)
     reductions = find(Op.REDUCE, result)
-    if is_learnt(result) and not maximum_cancels(result):
-        raise Decline(Reason.THROUGH_MAXIMUM)
     algebra = _Algebra(key, reductions, is_learnt)
     for node in reductions:  # the kernels first, since the statistics are read off them
-        if node.value == Reduction.ATTEND:
+        if node.value == RowOp.ATTEND:
             algebra.resolved(node)
     return algebra.resolved(result)
 
@@ -72,10 +84,8 @@ class _Algebra:
         self, key: Expr, reductions: list[Expr], is_learnt: Callable[[Expr], bool]
     ) -> None:
         self.key, self.is_learnt, self.is_normalised = key, is_learnt, len(reductions) > 1
-        self.by_score: dict[tuple[Expr, Expr, bool], KernelWork] = {}
-        self._summed_whole = {
-            bare(node.args[1]) for node in reductions if node.value == Reduction.SUM
-        }
+        self.by_score: dict[tuple[Expr, Expr, Reduction], KernelWork] = {}
+        self._summed_whole = {bare(node.args[1]) for node in reductions if node.value == RowOp.SUM}
         self._known: dict[Expr, Expr] = {}
 
     def resolved(self, x: Expr) -> Expr:
@@ -92,10 +102,13 @@ class _Algebra:
         if x.op in (Op.SOFTMAX, Op.NAN_TO_ZERO):
             raise Decline(Reason.SINGLE_WEIGHT)
         if x.op != Op.REDUCE:
-            return apply(x.op, *map(self.resolved, x.args))
+            found = apply(x.op, *map(self.resolved, x.args))
+            return rewrite(found, _with_no_gradient) if x.op == Op.DETACH else found
         key, body = x.args[:2]
-        if x.value in (Reduction.ATTEND, Reduction.SUM):
-            value = x.args[2] if x.value == Reduction.ATTEND else None
+        if x.value == RowOp.SUM and key is self.key and (e := self._entropy(body)) is not None:
+            return e
+        if x.value in (RowOp.ATTEND, RowOp.SUM):
+            value = x.args[2] if x.value == RowOp.ATTEND else None
             try:
                 terms = terms_of(body, key) if self.is_normalised or Op.SOFTMAX in body.ops else []
             except NoTerms:
@@ -107,10 +120,24 @@ class _Algebra:
             return sum(parts, const(0.0))
         score, shift = shifted(body) if key is self.key else (body, const(0.0))
         attention = self._with_score(key, self._with_earlier_passes(score))
-        top = attention.part(Op.ROW_MAX)
-        if x.value == Reduction.LOGSUMEXP:
-            top = where(top < math.inf, top + apply(Op.LOG, attention.part(Op.ROW_SUM)), top)
-        return top - self.resolved(shift)
+        if x.value == RowOp.LOGSUMEXP:
+            top, total = attention.output("top"), attention.output("total")
+            return where(top < math.inf, top + apply(Op.LOG, total), top) - self.resolved(shift)
+        found = attention.output(_OF_A_MAXIMUM[x.value])
+        if found.value.name not in _WITH_A_GRADIENT:
+            return found
+        return (found if self.is_learnt(body) else attention.output("top")) - self.resolved(shift)
+
+    def _entropy(self, body: Expr) -> Expr | None:
+        """sum(c * p * log(p)) = -c * entropy"""
+        size = self.key.size
+        found = as_entropy(body, self.key, size.value if size.is_const() else MOST_PLACES)
+        if found is None or not _is_pointwise(WeightTerm(found[0])):
+            return None
+        softmax, factor = found
+        work = self._with_score(self.key, self._with_earlier_passes(softmax.args[0]))
+        is_cleared = apply(Op.EQ, work.output("total"), 0.0) & bool(softmax.value)
+        return where(is_cleared, 0.0, work.output("entropy")) * -factor
 
     def _as_it_stands(self, key: Expr, weight: Expr, value: Expr | None) -> Expr:
         """sum(w / c * v) = sum(w * v) / c, so that a row's own sum needs no second pass."""
@@ -120,9 +147,9 @@ class _Algebra:
             if Op.REDUCE in by.ops and key is self.key and key not in by.axes and not per_key(by):
                 return apply(inner.op, self._as_it_stands(key, rest, value), self.resolved(by))
         score = self._with_earlier_passes(weight)
-        work = KernelWork(key, score, ONE if value is None else value, softmax=False)
-        first = self.by_score.setdefault((key, score, False), work)
-        return first.part(Op.ROW_SUM) if value is None else work.part(Op.RESULT)
+        work = KernelWork(key, score, ONE if value is None else value, reduction=SUM)
+        first = self.by_score.setdefault((key, score, SUM), work)
+        return first.output("total") if value is None else work.output()
 
     def _with_earlier_passes(self, x: Expr) -> Expr:
         if Op.DOT not in x.ops:
@@ -134,7 +161,7 @@ class _Algebra:
         return rewrite(found, lambda node: node.args[1] if node.op == Op.NAN_TO_ZERO else None)
 
     def _with_score(self, key: Expr, score: Expr) -> KernelWork:
-        return self.by_score.setdefault((key, score, True), KernelWork(key, score))
+        return self.by_score.setdefault((key, score, SOFTMAX), KernelWork(key, score))
 
     def _summed(self, key: Expr, term: WeightTerm, value: Expr | None, alone: bool) -> Expr:
         is_softmax = term.core.op == Op.SOFTMAX
@@ -165,12 +192,12 @@ class _Algebra:
                 empty_is_zero,
             )
             if sink is None:
-                self.by_score.setdefault((key, score, True), attention)
-            share = attention.part(Op.RESULT)
+                self.by_score.setdefault((key, score, SOFTMAX), attention)
+            share = attention.output()
         if is_softmax:
             return self._times(share, term.factor)
         source = self._with_score(key, score)
-        total, gap = source.part(Op.ROW_SUM), source.part(Op.ROW_MAX) - self.resolved(shift)
+        total, gap = source.output("total"), source.output("top") - self.resolved(shift)
         if is_cleared:  # a row that the mask clears whole is zero, even if its shift is not finite
             gap = where(apply(Op.EQ, total, 0.0), 0.0, gap)
         return share * self._times(total * apply(Op.EXP, gap), term.factor)
@@ -192,6 +219,11 @@ class _Algebra:
             size = apply(Op.DETACH, apply(Op.MAX, apply(Op.ABS, weight), least))
             score, weight = score + apply(Op.LOG, size), weight / size
         return where(kept, score, -math.inf), weight
+
+
+def _with_no_gradient(node: Expr) -> Expr | None:
+    is_maximum = node.op == Op.OUTPUT and node.value.name in _WITH_A_GRADIENT
+    return node.value.work.output("top") if is_maximum else None
 
 
 def _as_mask(weight: Expr) -> tuple[Expr, Expr]:

@@ -101,8 +101,8 @@ def _rewritten(trace: Trace, kernels: Kernels, rewrite_caches: bool) -> Rewrite:
     calls = (
         (f, call)
         for f in plan.fusions
-        if f.is_ours
-        for x in (f.launcher, *f.launcher.lenders)
+        if f.choice.is_ours
+        for x in (f.launcher, *f.launcher.sources)
         for call in x.calls
     )
     failed: dict[AtenOp, Exception] = {

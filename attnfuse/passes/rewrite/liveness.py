@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import torch
 
-from attnfuse.passes.capture.trace import OPAQUE, AtenOp, Storage, Trace, Value
+from attnfuse.passes.capture.trace import OPAQUE, AtenOp, Storage, Trace, Value, values_in
+
+# An op, or values for the first outputs of the one that is replaced, or nothing.
+StandIn = AtenOp | Value | tuple[Value, ...] | None
 
 
 class Liveness:
-    """`replacements` maps a traced op to the op or the value that stands in for it."""
-
-    def __init__(self, trace: Trace, replacements: Mapping[AtenOp, AtenOp | Value | None]) -> None:
+    def __init__(self, trace: Trace, replacements: Mapping[AtenOp, StandIn]) -> None:
         self.ops: set[AtenOp] = set()
         self.replaced = set(replacements)
         self.needed_by: dict[Value, AtenOp] = {}
@@ -19,10 +20,10 @@ class Liveness:
             if self._matters(op):
                 self.ops.add(op)
                 stand_in = replacements.get(op, op)
-                if isinstance(stand_in, Value):
-                    self._need([stand_in], op)
-                elif stand_in is not None:
+                if isinstance(stand_in, AtenOp):
                     self._need(stand_in.inputs + stand_in.bypassed, op)
+                else:
+                    self._need(values_in(stand_in), op)
 
     def reader_of(self, value: Value) -> AtenOp:
         """The op that a needed value ends up in, past any views."""

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from attnfuse.passes.capture.trace import AtenOp, Trace, Value, collecting
 from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.candidates import Survey
 from attnfuse.passes.recognise.saved import Exposure
-from attnfuse.passes.recognise.sites import Choose, Context, Fusion, recognise
+from attnfuse.passes.recognise.sites import Context, Fusion, recognise
 from attnfuse.passes.recognise.statistics import recognise_statistic
 from attnfuse.passes.recognise.work import require_no_more_work
+from attnfuse.passes.rewrite.choice import Choose, chosen
 from attnfuse.passes.rewrite.left_alone import Unfused, left_alone, other_reader
-from attnfuse.passes.rewrite.liveness import Liveness
+from attnfuse.passes.rewrite.liveness import Liveness, StandIn
 from attnfuse.passes.rewrite.overlaps import protect
 from attnfuse.passes.rewrite.writes import Write, is_cache_write, rewrite_writes
 
@@ -22,10 +24,7 @@ _TELLING = (
     Reason.MORE_WORK,
     Reason.NO_RULE,
     Reason.TIE,
-    Reason.TINY_EXTREME,
-    Reason.EXTREME_ON_GPU,
     Reason.INPUT_OVERWRITTEN,
-    Reason.THROUGH_MAXIMUM,
     Reason.INTERNAL_ERROR,
 )
 
@@ -41,11 +40,11 @@ class Plan:
     errors: list[Exception] = field(default_factory=list)  # internal ones
 
     @property
-    def replacements(self) -> dict[AtenOp, AtenOp | Value | None]:
-        found: dict[AtenOp, AtenOp | Value | None] = dict(self.protected)
+    def replacements(self) -> dict[AtenOp, StandIn]:
+        found: dict[AtenOp, StandIn] = dict(self.protected)
         for write in self.writes:
             found |= dict.fromkeys(write.originals) | {write.originals[-1]: write.replacement}
-        return found | {f.root.op: f.result for f in self.fusions if f.root.op is not None}
+        return found | {f.root.op: f.results for f in self.fusions if f.root.op is not None}
 
     @property
     def delays(self) -> dict[AtenOp, AtenOp]:
@@ -62,11 +61,13 @@ def make_plan(
 ) -> Plan:
     """`failed` holds the products of sites that an earlier plan could not build or splice."""
     sizes, survey, plan = Sizes(trace.fake_mode), Survey(trace), Plan(trace)
-    context, reasons = Context(Exposure(trace, sizes), survey, choose), dict[AtenOp, Decline]()
+    context = Context(Exposure(trace, sizes), survey, partial(chosen, choose))
+    reasons: dict[AtenOp, Decline] = {}
     _find_sites(plan, context, reasons, failed or {})
     if statistics := _statistics_of_sites(plan, survey):
         context.observers = list(statistics)
-        _find_sites(plan, context, reasons, failed or {})  # again, now keeping their stats
+        _find_statistics(plan, context, {}, statistics)  # to learn what they ask of the sites
+        _find_sites(plan, context, reasons, failed or {})
         _find_statistics(plan, context, reasons, statistics)
     plan.fusions.sort(key=lambda fusion: fusion.root.op.time if fusion.root.op else 0)
     live = _drop_shared_scores(plan, reasons)
@@ -104,7 +105,9 @@ def _find_sites(
             if not problems:
                 with collecting(problems):
                     fusion = recognise(context, candidate)
-                    (plan.fusions if fusion.result else plan.kept if is_used else []).append(fusion)
+                    (plan.fusions if fusion.results else plan.kept if is_used else []).append(
+                        fusion
+                    )
                     fused.add(candidate.product)
             for problem in problems if is_used else ():
                 decline = _as_reason(problem, plan)
@@ -133,8 +136,7 @@ def _find_statistics(
     statistics: Mapping[AtenOp, AtenOp],
 ) -> None:
     sites = {fusion.candidate.product: [fusion] for fusion in plan.fusions}
-    for fusion in plan.fusions:
-        context.stats |= fusion.launcher.stats
+    context.stats.launched = {k: v for f in plan.fusions for k, v in f.launcher.stats.items()}
     for op, product in statistics.items():
         if product in sites and op in Liveness(plan.trace, plan.replacements).ops:
             problems: list[Exception] = []

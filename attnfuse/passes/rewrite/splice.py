@@ -19,7 +19,7 @@ from attnfuse.compat import dispatch, dynamo, symints
 from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.interpreter import reads_only_metadata
 from attnfuse.passes.capture.trace import OPAQUE, AtenOp, Trace, Value, map_tree, values_in
-from attnfuse.passes.rewrite.liveness import Liveness
+from attnfuse.passes.rewrite.liveness import Liveness, StandIn
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -29,7 +29,7 @@ class Splicer:
     def __init__(
         self,
         trace: Trace,
-        replacements: Mapping[AtenOp, AtenOp | Value | None],
+        replacements: Mapping[AtenOp, StandIn],
         delays: Mapping[AtenOp, AtenOp],  # a write: the op that it must follow
     ) -> None:
         self.trace, self.replacements, self.delays = trace, replacements, delays
@@ -120,10 +120,9 @@ class Splicer:
     def _emit_or_replace(self, op: AtenOp) -> None:
         stand_in = self.replacements.get(op, op)
         last = next(iter(reversed(self.graph.nodes)))
-        if isinstance(stand_in, Value):
-            self.values[op.outputs[0]] = self._node(stand_in)
-        elif stand_in is not None:
+        if isinstance(stand_in, AtenOp):
             self._emit(stand_in)
+        self.values.update(zip(op.outputs, map(self._node, values_in(stand_in))))
         if stand_in is not op:
             self.emitted_for[op] = []
             while (last := last.next).op != "root":

@@ -119,14 +119,14 @@ def _fake_with_stats(*call: Any) -> tuple[Tensor, Tensor]:
 
 
 def _gradients(*args: Any) -> list[Tensor]:
-    *call, out, stats, d_out, d_sum, wanted = args
+    *call, out, stats, d_out, d_stats, wanted = args
     tensors, max_q, max_k, settings = unpack(*call)
     if tensors["k"].ndim > 3:
         raise invalid(name_of("k", settings.caller), "is a cache: attention on it has no gradient")
     program, sizes = prepare(tensors, max_q, max_k, settings, with_stats=True)
     # An element of q, k or v has one addend. Only a GPU's sums into the others have no set order.
     shared = any(list(tensors)[n] not in ("q", "k", "v") for n in wanted)
-    seeds, in_order = (out, stats, d_out, d_sum, wanted), settings.deterministic and shared
+    seeds, in_order = (out, stats, d_out, d_stats, wanted), settings.deterministic and shared
     return launch.gradients(program, call[0], sizes, None, *seeds, deterministic=in_order)
 
 

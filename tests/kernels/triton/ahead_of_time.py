@@ -69,7 +69,7 @@ def _call_site(site, geometry, tensors, backward):
         return lowering.attention(site, geometry)(tensors, summary, out, stats)
     wanted = {o: t for o, t in zip(site.operands, tensors) if t.is_floating_point()}
     gradients = lowering.gradients(site, geometry, tuple(wanted))
-    return gradients(tensors, summary, Seeds(out, stats, out, stats[1]))
+    return gradients(tensors, summary, Seeds(out, stats, out, stats[1:]))
 
 
 def describe(launch):

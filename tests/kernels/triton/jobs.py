@@ -9,6 +9,7 @@ from attnfuse.ir.build import axis, convert
 from attnfuse.ir.expr import apply, const, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Layout
+from attnfuse.ir.reductions import SUM
 from attnfuse.ir.transforms.visibility import visibility
 from tests.kernels import programs, test_update
 from tests.kernels.programs import BF16, E4M3, F16, F32, Shape, b, h, j, position
@@ -49,7 +50,7 @@ def _no_softmax(n):
     def sigmoid(s, at):
         return where(j <= position, 1.0 / (1.0 + apply(Op.EXP, -s)), 0.0)
 
-    return programs.attention(n, sigmoid).changed(softmax=False)
+    return programs.attention(n, sigmoid).changed(reductions=(SUM,))
 
 
 def _no_values(n, make=programs.causal):

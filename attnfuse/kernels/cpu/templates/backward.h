@@ -1,4 +1,4 @@
-// Gradients, recomputing each tile's probabilities from the rows' maxima and sums.
+// Gradients, recomputing each tile's probabilities from the rows' stats.
 //
 // The values being one more product, their dots are dp, and the gradient of their "key" is that
 // of the values. The cotangents are those of ir/transforms/derivative.py.
@@ -16,11 +16,12 @@ struct Backward : Block<P> {
   using F = Features<P>;
   using B::p, B::e, B::rows, B::count, B::picked, B::spans, B::active, B::start, B::keys;
   static constexpr int VALUE = F::VALUE, SIDES = VALUE + 1;
+  static constexpr Nth<0> ORDINARY{};
+  static constexpr Nth<1> CAREFUL{};
 
   struct Stats {
-    float top, scale, delta;  // the scale is one over the sum, or zero if that is not positive
-    float sum_delta, noise;   // for a saturated row: see kernels/lowering.py
-    bool saturated;           // the sum is exactly one
+    float values[P::ROW_VALUES];  // the first is the largest score: see ir/reducer.py
+    bool is_ordinary;
   } stats[F::ROWS];
   bool direct;
   alignas(64) float dots[SIDES][CHUNK * TILE];  // become their cotangents; the last, the weights
@@ -62,17 +63,21 @@ struct Backward : Block<P> {
 
   void begin_row(int i) {
     auto& row = rows[i];
-    float top = p.top(e, row.at), sum = p.sum(e, row.at), delta = p.delta(e, row.at);
-    if constexpr (!P::SOFTMAX) return void(stats[i] = {0, 1, delta, 0, 0, false});
-    bool live = sum > 0;
-    float sum_delta = p.sum_delta(e, row.at), noise = p.noise(e, row.at);
-    stats[i] = {top, live ? 1 / sum : 0, delta, sum_delta, noise, sum == 1};
-    // A row without probabilities adds nothing, unless its result was NaN.
-    if (!live && delta == delta) return B::hide_all(row);
-    if (B::misses_keys(top)) B::show_all(row);
-    if constexpr (P::HAS_SINK) {
-      float share = live ? exp_weight(p.sink(e, row.at) - top) / sum : 0;
-      p.add_to_sink(e, row.at, 0, 1, splat(-share * delta));
+    Stats& stat = stats[i];
+    float seeds[P::SEEDS];
+    p.read_seeds(e, row.at, seeds);
+    vf values[P::ROW_VALUES];
+    P::row_values(seeds, values);
+    for (int n = 0; n < P::ROW_VALUES; n++) stat.values[n] = values[n][0];
+    vi kinds[2];  // whether it is ordinary, and whether it adds nothing
+    P::row_kinds(stat.values, kinds);
+    stat.is_ordinary = kinds[0][0];
+    if (kinds[1][0]) return B::hide_all(row);
+    if (B::misses_keys(stat.values[0])) B::show_all(row);
+    if constexpr (P::HAS_SINK) {  // one more key, with no value
+      vf found[2];
+      P::slopes(CAREFUL, stat.values, splat(p.sink(e, row.at)), vf{}, vf{}, found);
+      p.add_to_sink(e, row.at, 0, 1, found[1]);
     }
   }
 
@@ -157,44 +162,34 @@ struct Backward : Block<P> {
       auto span = spans[i];
       Stats stat = stats[picked[i]];
       int line = (i - chunk.first) * TILE;
-      auto step = [&](int k, int n, bool full, bool saturated, auto keep) INLINED {
+      auto step = [&](int k, int n, bool full, auto care, auto keep) INLINED {
         i64 j = start + k;
         vf x[SIDES], d_dots[SIDES];
         UNROLL
         for (int side = 0; side < SIDES; side++) x[side] = at(dots[side] + line + k);
         vf score = full ? p.unmasked_score(e, row, j, n, x) : p.score(e, row, j, n, x);
-        // A score can pass a maximum that another lowering found.
-        vf probability = score;
-        if constexpr (P::SOFTMAX)
-          probability = exp_weight(-greater(vf{}, stat.top - score)) * stat.scale;
-        probability = keep(probability, stat.scale > 0);
-        vf weight = P::WEIGHTED ? p.weight(e, row, j, n) : splat(1.0f);
-        vf slope = weight * x[VALUE] - stat.delta;
-        if (saturated) {
-          vf left = weight * x[VALUE] - (stat.delta - stat.sum_delta);
-          slope = (left <= stat.noise) & (left >= -stat.noise) ? splat(-stat.sum_delta) : slope;
-        }
-        vf d_score = keep(P::SOFTMAX ? probability * slope : slope, true);
-        p.add_to_score(e, row, j, n, x, d_score, keep(probability * x[VALUE], true));
+        vf weight = P::WEIGHTED ? p.weight(e, row, j, n) : splat(1.0f), found[2];
+        P::slopes(care, stat.values, score, B::indices_at(k), weight * x[VALUE], found);
+        const vf probability = keep(found[0]), d_score = keep(found[1]);
+        p.add_to_score(e, row, j, n, x, d_score, keep(probability * x[VALUE]));
         if (full) p.unmasked_d_dots(e, row, j, n, x, d_score, d_dots);
         else p.d_dots(e, row, j, n, x, d_score, d_dots);
         d_dots[VALUE] = probability * weight;
         UNROLL
-        for (int side = 0; side < SIDES; side++)
-          at(dots[side] + line + k) = keep(d_dots[side], true);
+        for (int side = 0; side < SIDES; side++) at(dots[side] + line + k) = keep(d_dots[side]);
       };
-      if (span.full && span.stop - span.first == TILE && stat.scale > 0 && !stat.saturated) {
+      if (span.full && span.stop - span.first == TILE && stat.is_ordinary) {
         UNROLL_BY(2)
         for (int k = 0; k < TILE; k += W)
-          step(k, W, true, false, [](vf x, bool) INLINED { return x; });
+          step(k, W, true, ORDINARY, [](vf x) INLINED { return x; });
         continue;
       }
       ROLLED
       for (int k = 0; k < TILE; k += W) {
         if (k < span.stop && k + W > span.first) {
           vi inside = B::within(span, k);
-          step(k, lanes_left(start + k, keys), span.full, stat.saturated,
-               [&](vf x, bool live) INLINED { return inside & splat(live) ? x : vf{}; });
+          step(k, lanes_left(start + k, keys), span.full, CAREFUL,
+               [&](vf x) INLINED { return inside ? x : vf{}; });
         } else {
           UNROLL
           for (int side = 0; side < SIDES; side++) at(dots[side] + line + k) = vf{};

@@ -173,6 +173,7 @@ struct Block : Features<P> {
                                  places + tile * TILE + stream);
     located = -1;
   }
+  INLINE vf indices_at(int k) const { return to_float(lane_numbers() + i32(key_at(k))); }
   INLINE i64 key_at(int k) const { return start + k / SEGMENT * gap + k % SEGMENT; }
 
   INLINE bool list_rows(i64 tile) {

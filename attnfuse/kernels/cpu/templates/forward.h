@@ -1,45 +1,14 @@
-// Attention with an online softmax, or with scores that are their own weights.
+// A site's forward pass: the walk over the keys that feeds its reductions.
 #pragma once
 
 #include "direct.h"
 #include "order.h"
+#include "partial.h"
 #include "schedule.h"
 
 namespace attnfuse {
 
-// A row's weights are exp(score - base), and the base moves only when a score passes it by this
-// much. Most tiles then need no reduction across lanes and no rescaling.
-constexpr float SLACK = 6;
 constexpr int FEWEST_STREAMED = 4;  // tiles; shorter streams would lie too close together
-
-// What one row has gathered from one split of its keys.
-template <class P>
-struct Partial {
-  vf top, sum;  // lane by lane
-  float base;
-  alignas(64) float result[Features<P>::VALUES];
-
-  void clear() {
-    top = splat(-INF), sum = vf{}, base = -INF;
-    for (int d = 0; d < Features<P>::VALUES; d += W) at(result + d) = vf{};
-  }
-  INLINE void rebase(float higher) {
-    if (base > -INF) {
-      vf factor = exp_weight(splat(base - higher));
-      sum *= factor;
-      for (int d = 0; d < Features<P>::VALUES; d += W) at(result + d) *= factor;
-    }
-    base = higher;
-  }
-  void absorb(const Partial& other) {
-    if (other.base > base) rebase(other.base);
-    vf factor = other.base > -INF ? exp_weight(splat(other.base - base)) : splat(1.0f);
-    top = greater(top, other.top);
-    sum = fma(other.sum, factor, sum);
-    for (int d = 0; d < Features<P>::VALUES; d += W)
-      at(result + d) = fma(at(other.result + d), factor, at(result + d));
-  }
-};
 
 // One thread's scratch memory. The blocks of a bundle share out its rows.
 template <class P>
@@ -312,32 +281,38 @@ struct Forward : Block<P> {
         UNROLL
         for (int k = 0; k < TILE; k += W) scores[k / W] = at(dots[0] + line + k);
       }
-      if constexpr (P::SOFTMAX) {
+      if constexpr (P::HAS_TOP) {
         vf top = scores[0];
         UNROLL
         for (int n = 1; n < TILE / W; n++) top = greater(scores[n], top);
         partial.top = greater(top, partial.top);
-        if (__builtin_expect(any_above(top, splat(partial.base + SLACK)), 0))
+        if (__builtin_expect(any_above(top, splat(partial.base + P::SLACK)), 0))
           partial.rebase(greatest_lane(top));
       }
-      vf base = P::SOFTMAX ? greater(splat(partial.base), splat(-__FLT_MAX__)) : vf{};
-      vf sum = partial.sum;
+      const vf base = greater(splat(partial.base), splat(-__FLT_MAX__));
+      vf totals[P::TOTALS];
+      each<P::TOTALS>([&](auto t) INLINED { totals[t.value] = partial.totals[t.value]; });
       ROLLED
       for (int k = 0; k < TILE; k += 4 * W) {
-        const vf* own = scores + k / W;
-        vf x[] = {own[0] - base, own[1] - base, own[2] - base, own[3] - base};
-        if constexpr (P::SOFTMAX) exp_weights(x);
-        sum += (x[0] + x[1]) + (x[2] + x[3]);
+        vf indices[4], terms[P::TOTALS][4];
+        UNROLL
+        for (int n = 0; n < 4; n++) indices[n] = B::indices_at(k + n * W);
+        P::terms(scores + k / W, indices, base, terms);
+        each<P::TOTALS>([&](auto t) INLINED {
+          const vf* x = terms[t.value];
+          vf four = P::merged(t, P::merged(t, x[0], x[1]), P::merged(t, x[2], x[3]));
+          totals[t.value] = P::merged(t, totals[t.value], four);
+        });
         UNROLL
         for (int n = 0; n < 4; n += 2) {
           const int key = k + n * W;
-          vf a = x[n], b = x[n + 1];
+          vf a = terms[0][n], b = terms[0][n + 1];
           if constexpr (P::WEIGHTED) a = weighted(i, key, a), b = weighted(i, key + W, b);
           if constexpr (Paired) at(dots[0] + line + key / 2) = pack_pairs(a, b);
           else at(dots[0] + line + key) = a, at(dots[0] + line + key + W) = b;
         }
       }
-      partial.sum = sum;
+      each<P::TOTALS>([&](auto t) INLINED { partial.totals[t.value] = totals[t.value]; });
     }
   }
   struct Dots {
@@ -355,7 +330,7 @@ struct Forward : Block<P> {
     const auto span = spans[i];
     ROLLED
     for (int k = 0; k < TILE; k += W) {
-      vf score = splat(P::SOFTMAX ? -INF : 0.0f);
+      vf score = splat(P::ABSENT);
       if (k < span.stop && k + W > span.first) {
         const i64 j = B::key_at(k);
         const int n = lanes_left(j, keys);
@@ -399,17 +374,11 @@ struct Forward : Block<P> {
   void write_row(int i) {
     const auto& row = rows[i].at;
     const Partial<P>& partial = partials[i];
-    float sum = sum_of_lanes(partial.sum), factor = 1;
-    if constexpr (!P::SOFTMAX) {
-      if constexpr (P::HAS_STATS) p.write_stats(e, row, 0, sum);
-      sum = 1;
-    } else if constexpr (P::HAS_STATS || P::HAS_SINK) {  // measure from the true maximum
-      float top = top_of(i), shift = top == -INF ? 0 : top;
-      factor = exp_weight(partial.base - shift);
-      sum *= factor;
-      if constexpr (P::HAS_SINK) sum += exp_weight(p.sink(e, row) - shift);
-      if constexpr (P::HAS_STATS) p.write_stats(e, row, sum != sum && top < INF ? sum : top, sum);
-    }
+    vf finished[P::STATS + 1];
+    const float top = P::HAS_STATS || P::HAS_SINK ? top_of(i) : 0;
+    const float factor = partial.finish(top, p.sink(e, row), finished);
+    const float sum = finished[P::STATS][0];
+    if constexpr (P::HAS_STATS) p.write_stats(e, row, finished);
     bool normal = sum > 0;
     vf scale = splat(factor / sum);
     vf fill =

@@ -2,10 +2,11 @@
 
 One kernel keeps a tile of rows and the other a tile of keys, so each sums in registers. In both,
 the last product is d_out . value, and the second grid axis picks a part of the features. The
-first also finds each row's deltas, and leaves them for the second.
+first also finds each row's `stats`, the `row_values` of `ir/reducer.py`, and leaves them for the
+second.
 
-A tile counts as full only if all its rows are *ordinary*: they have keys, no key takes all the
-weight, and no score is huge. The tests for the other rows are then left out with the mask.
+A tile counts as full only if all its rows are *ordinary*, as their reductions define it.
+The tests for the other rows are then left out with the mask.
 """
 
 import triton
@@ -13,8 +14,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from attnfuse.kernels.triton.device import traversal
-from attnfuse.kernels.triton.device.parts import Positions, Resident, RowStats, TileRange
-from attnfuse.kernels.triton.device.primitives import exp
+from attnfuse.kernels.triton.device.parts import Positions, Resident, TileRange
 from attnfuse.kernels.triton.device.traversal import (
     HIDDEN,
     PARTIAL,
@@ -37,45 +37,31 @@ def row_gradients(
     own = traversal.keep(entry, P.rows(entry, row[:, None]), P)
     stats = _row_stats(own, P.products[P.PRODUCTS - 1], P)
     if tl.program_id(1) == 0:
-        P.store_stats(entry, own.lanes, (stats.inverse, stats.delta, stats.sum_delta, stats.noise))
+        P.store_stats(entry, own.lanes, stats)
         if P.SINK_TERMS:
-            share = tl.div_rn(exp(P.sink(entry, own.lanes) - stats.top), stats.total)
-            P.add_sink_terms(
-                entry, own.lanes, (-tl.where(stats.total > 0, share, 0.0) * stats.delta,)
-            )
+            P.add_sink_terms(entry, own.lanes, (P.d_sink(entry, own.lanes, stats),))
     if P.VISITS_KEYS:
         _deliver(own, _over_all_keys(own, P.rows(entry, row), stats, P), P)
 
 
 @triton.jit
-def _row_stats(own: Resident, X: constexpr, P: constexpr) -> RowStats:
-    top, total, d_total = P.forward_stats(own.entry, own.lanes)
-    sum_delta, size = tl.zeros_like(total), tl.zeros_like(total)
-    if P.HAS_D_TOTAL:
-        sum_delta = -d_total * total if P.SOFTMAX else -d_total
-    delta = sum_delta
-    for start in tl.static_range(0, X.SIZE if P.SOFTMAX else 0, X.STEP):
+def _row_stats(own: Resident, X: constexpr, P: constexpr) -> tl.tuple:
+    of_result, size = tl.zeros((P.ROWS, 1), tl.float32), tl.zeros((P.ROWS, 1), tl.float32)
+    for start in tl.static_range(0, X.SIZE if P.READS_RESULT else 0, X.STEP):
         part = features(start, X.SIZE, X.STEP)
         d_out = X.own(own.entry, own.lanes, part).to(tl.float32)
         terms = d_out * P.result(own.entry, own.lanes, part)
-        delta += tl.sum(terms, 1, keep_dims=True)
+        of_result += tl.sum(terms, 1, keep_dims=True)
         size += tl.sum(tl.abs(terms), 1, keep_dims=True)
-    # Only a saturated row has terms that cancel.
-    noise = tl.where(total == 1, size * P.NOISE, -1.0)
-    return RowStats(top, total, 1.0 / total, delta, sum_delta, noise)
+    return P.row_values(own.entry, own.lanes, (of_result, size * P.NOISE))
 
 
 @triton.jit
-def _is_ordinary(stats: RowStats, P: constexpr) -> tensor:
-    return (stats.total > 1) & (tl.abs(stats.top) < 256) if P.SOFTMAX else stats.top == 0
-
-
-@triton.jit
-def _over_all_keys(own: Resident, rows: Positions, stats: RowStats, P: constexpr) -> tl.tuple:
+def _over_all_keys(own: Resident, rows: Positions, stats: tl.tuple, P: constexpr) -> tl.tuple:
     entry = own.entry
-    is_ordinary = tl.min((~own.lanes.exists | _is_ordinary(stats, P)).to(tl.int32)) != 0
+    is_ordinary = tl.min((~own.lanes.exists | P.is_ordinary(entry, stats)).to(tl.int32)) != 0
     left, unmasked = traversal.key_tiles(entry, rows, P)
-    sees_hidden = needs_hidden_keys(entry, own.lanes, stats.top, P)
+    sees_hidden = needs_hidden_keys(entry, own.lanes, stats[0], P)
     if P.GOES_BACK and tl.max(sees_hidden.to(tl.int32)) != 0:
         left = TileRange(0, tl.cdiv(entry.key_count, P.KEYS))
     sums = _zeros(P.ROWS, P)
@@ -108,9 +94,9 @@ def key_gradients(
         rows = P.rows(entry, window * P.ROWS + tl.arange(0, P.ROWS)[:, None])
         stats = P.stats(entry, rows)
         kinds = traversal.classify(
-            entry, rows, tile, needs_hidden_keys(entry, rows, stats.top, P), P
+            entry, rows, tile, needs_hidden_keys(entry, rows, stats[0], P), P
         )
-        is_ordinary = tl.min((rows.exists & _is_ordinary(stats, P)).to(tl.int32), 0) != 0
+        is_ordinary = tl.min((rows.exists & P.is_ordinary(entry, stats)).to(tl.int32), 0) != 0
         kinds = tl.where((kinds == HIDDEN) | is_ordinary, kinds, PARTIAL)
         full, partial = traversal.first_run(kinds, left, P)
         if P.HAS_FULL_TILES:
@@ -122,7 +108,7 @@ def key_gradients(
 
 @triton.jit
 def _over_keys(
-    own: Resident, stats: RowStats, sums: tl.tuple, tiles: TileRange, FULL: constexpr, P: constexpr
+    own: Resident, stats: tl.tuple, sums: tl.tuple, tiles: TileRange, FULL: constexpr, P: constexpr
 ) -> tl.tuple:
     entry = own.entry
     WIDTH: constexpr = P.KEYS if FULL else P.SLICE
@@ -164,7 +150,7 @@ def _over_rows(
 
 @triton.jit
 def _cotangents(
-    tile: tl.tuple, products: tl.tuple, stats: RowStats, FULL: constexpr, P: constexpr
+    tile: tl.tuple, products: tl.tuple, stats: tl.tuple, FULL: constexpr, P: constexpr
 ) -> tl.tuple:
     """The cotangent of each product, and what the terms of the score and weight start from.
     `summed` says which of the looped-over lanes exist. What the others hold is never stored."""
@@ -172,27 +158,13 @@ def _cotangents(
     scores = (P.unmasked_score if FULL else P.score)(entry, rows, keys, products)
     weight = P.weight(entry, rows, keys) if P.WEIGHTED else 1.0
     d_weights = products[P.PRODUCTS - 1]
-    exponent = scores - stats.top
-    if FULL or not P.SOFTMAX:
-        probabilities = (
-            exp(exponent) * stats.inverse if P.SOFTMAX else tl.where(summed, scores, 0.0)
-        )
-        if P.WEIGHTED and not FULL:
-            weight = tl.where(summed, weight, 0.0)
-        slopes = (d_weights * weight if P.WEIGHTED else d_weights) - stats.delta
-    else:
-        # A huge score may be rounded otherwise than in the forward pass. None exceeds the maximum,
-        # and a saturated row has no other within 16 of it, or its sum would not be 1.
-        exponent = tl.where(exponent > tl.where(stats.total == 1, -8.0, 0.0), 0.0, exponent)
-        live = summed & (stats.total > 0)
-        probabilities = tl.where(live, exp(exponent) * stats.inverse, 0.0)
+    given = stats + (scores, d_weights * weight if P.WEIGHTED else d_weights)
+    probabilities, d_scores = (P.ordinary if FULL else P.careful)(entry, keys, given)
+    if not FULL:
+        probabilities = tl.where(summed, probabilities, 0.0)
         if P.WEIGHTED:
-            weight = tl.where(live, weight, 0.0)
-        weighed = d_weights * weight if P.WEIGHTED else d_weights
-        cancels = tl.abs(weighed - (stats.delta - stats.sum_delta)) <= stats.noise
-        slopes = tl.where(cancels, -stats.sum_delta, weighed - stats.delta)
+            weight = tl.where(summed & P.has_keys(entry, stats), weight, 0.0)
     weights = probabilities * weight if P.WEIGHTED else probabilities
-    d_scores = probabilities * slopes if P.SOFTMAX else slopes
     seeds = products + (d_scores, probabilities * d_weights)
     d_dots = (P.unmasked_d_dots if FULL else P.d_dots)(entry, rows, keys, seeds)
     d_products = ()  # type: tl.tuple

@@ -1,4 +1,4 @@
-"""Flash attention: a program takes a tile of rows through their keys with an online softmax.
+"""Flash attention: a program takes a tile of rows through their keys, reducing as it goes.
 
 The grid is (batch entries x row tiles, parts of the value's features, splits of the keys).
 """
@@ -8,8 +8,9 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from attnfuse.kernels.triton.device import traversal
-from attnfuse.kernels.triton.device.parts import Positions, Resident, SoftmaxState, TileRange
-from attnfuse.kernels.triton.device.primitives import LOG2_E, exp
+from attnfuse.kernels.triton.device.parts import Positions, Resident, RowState, TileRange
+from attnfuse.kernels.triton.device.primitives import LOG2_E
+from attnfuse.kernels.triton.device.totals import along_keys, empty_state, level, merged, raised
 from attnfuse.kernels.triton.device.traversal import HIDDEN, along, features, page_ids
 
 
@@ -31,7 +32,7 @@ def attend(
     left, unmasked = traversal.key_tiles(entry, rows, P)
     if P.SPLIT:
         left = _own_split(own, left, P)
-    state = _empty_state(P)
+    state = empty_state(P)
     while left.start < left.stop:
         full, partial = traversal.next_key_run(own, left, unmasked, False, P)
         if P.HAS_FULL_TILES:
@@ -43,7 +44,8 @@ def attend(
     if P.SPLIT:
         places = _scratch_places(scratch, tl.program_id(2), tl.num_programs(2), P)
         tl.store(places.top, state.top, rows.exists)
-        tl.store(places.total, state.total, rows.exists)
+        for n in tl.static_range(P.TOTALS):
+            tl.store(places.totals[n], state.totals[n], rows.exists)
         tl.store(places.output, state.output, own.lanes.exists)
     else:
         _finish(own, rows, state, P)
@@ -65,36 +67,24 @@ def merge(
         return
     row = tile * P.ROWS + tl.arange(0, P.ROWS)
     rows, own = P.rows(entry, row), Resident(entry, P.rows(entry, row[:, None]), ())
-    top, total, output = _empty_state(P)
+    state, rate = empty_state(P), tl.full((), LOG2_E, tl.float32)
     for split in range(splits):
         places = _scratch_places(scratch, split, splits, P)
-        its_top = tl.load(places.top, rows.exists, 0.0)
-        top, shift, decay = _raised(top, its_top, LOG2_E)
-        share = exp(its_top - shift)
-        total = total * decay + tl.load(places.total, rows.exists, 0.0) * share
-        its_output = tl.load(places.output, own.lanes.exists, 0.0)
-        output = output * decay[:, None] + its_output * share[:, None]
-    _finish(own, rows, SoftmaxState(top, total, output), P)
+        totals = ()  # type: tl.tuple
+        for n in tl.static_range(P.TOTALS):
+            totals = totals + (tl.load(places.totals[n], rows.exists, 0.0),)
+        output = tl.load(places.output, own.lanes.exists, 0.0)
+        other = RowState(tl.load(places.top, rows.exists, 0.0), totals, output)
+        top, ours, factor = raised(entry, state, other.top, rate, P)
+        _, theirs, share = raised(entry, other, top, rate, P)
+        output = state.output * factor[:, None] + output * share[:, None]
+        state = RowState(top, merged(ours, theirs, P), output)
+    _finish(own, rows, state, P)
 
 
 @triton.jit
-def _empty_state(P: constexpr) -> SoftmaxState:
-    zeros = tl.zeros((P.ROWS,), tl.float32)
-    top = zeros - float("inf") if P.SOFTMAX else zeros  # with no softmax it stays zero
-    return SoftmaxState(top, zeros, tl.zeros((P.ROWS, P.VALUE_WIDTH), tl.float32))
-
-
-@triton.jit
-def _raised(top: tensor, candidate: tensor, rate: tensor) -> tl.tuple:
-    """The new maximum, what to subtract from scores, and the factor on the sums so far."""
-    higher = tl.maximum(top, candidate)
-    shift = tl.where(higher == float("-inf"), 0.0, higher)
-    return higher, shift, tl.exp2((top - shift) * rate)
-
-
-@triton.jit
-def _in_score_units(own: Resident, state: SoftmaxState, P: constexpr) -> SoftmaxState:
-    return SoftmaxState(state.top * P.factor(own.entry), state.total, state.output)
+def _in_score_units(own: Resident, state: RowState, P: constexpr) -> RowState:
+    return RowState(state.top * P.factor(own.entry), state.totals, state.output)
 
 
 @triton.jit
@@ -104,12 +94,12 @@ def _value_features(P: constexpr) -> Positions:
 
 @triton.jit
 def _fold(
-    own: Resident, state: SoftmaxState, tiles: TileRange, FULL: constexpr, P: constexpr
-) -> SoftmaxState:
+    own: Resident, state: RowState, tiles: TileRange, FULL: constexpr, P: constexpr
+) -> RowState:
     """Take these key tiles into the state. Its maximum and the generated scores leave out a
     constant factor, which joins log2(e) in `rate`."""
     entry, rows = own.entry, own.lanes
-    top, total, output = state
+    top, totals, output = state
     rate = P.rate(entry)
     WIDTH: constexpr = P.KEYS if FULL else P.SLICE
     pages = page_ids(entry, tiles.start * (P.KEYS // WIDTH), WIDTH, P)
@@ -124,24 +114,22 @@ def _fold(
             scores = P.unmasked_score(entry, rows, keys, products)
         else:
             scores = P.score(entry, rows, keys, products)
-            scores = tl.where(keys.exists, scores, float("-inf") if P.SOFTMAX else 0.0)
-        if P.SOFTMAX:
-            top, shift, decay = _raised(top, tl.max(scores, 1), rate)
-            # One multiply-add would overflow on finfo.min, and not give the top score exactly 1.
-            weights = tl.exp2((scores - shift[:, None]) * rate)
-            total = total * decay + tl.sum(weights, 1)
-        else:
-            weights = scores
-            total += tl.sum(weights, 1)
+            scores = tl.where(keys.exists, scores, P.ABSENT)
+        if P.HAS_TOP:
+            top, totals, decay = raised(
+                entry, RowState(top, totals, output), tl.max(scores, 1), rate, P
+            )
+        terms = P.terms(entry, keys, (scores, level(top)[:, None], rate))
+        totals, weights = merged(totals, along_keys(terms, P), P), terms[0]
         if P.WEIGHTED:
             weights = tl.where(keys.exists, weights * P.weight(entry, rows, keys), 0.0)
         if P.VALUE_SIZE > 0:
             part = _value_features(P)
             value = traversal.other_side(entry, stored, tile * WIDTH, part, P.products[P.PRODUCTS])
-            if P.SOFTMAX:
+            if P.HAS_TOP:
                 output = output * decay[:, None]
             output = tl.dot(weights.to(value.dtype), value, output, input_precision=P.PRECISION)
-    return SoftmaxState(top, total, output)
+    return RowState(top, totals, output)
 
 
 @triton.jit
@@ -162,52 +150,45 @@ def _own_split(own: Resident, tiles: TileRange, P: constexpr) -> TileRange:
 
 
 @triton.jit
-def _scratch_places(scratch: tensor, split: tensor, splits: tensor, P: constexpr) -> SoftmaxState:
+def _scratch_places(scratch: tensor, split: tensor, splits: tensor, P: constexpr) -> RowState:
     """Where one split's state lies."""
     slot = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * splits + split
-    base = scratch + slot * (P.ROWS * (P.VALUE_WIDTH + 2))
+    base = scratch + slot * (P.ROWS * (1 + P.TOTALS + P.VALUE_WIDTH))
     row, feature = tl.arange(0, P.ROWS), tl.arange(0, P.VALUE_WIDTH)
-    output = base + 2 * P.ROWS + row[:, None] * P.VALUE_WIDTH + feature[None, :]
-    return SoftmaxState(base + row, base + P.ROWS + row, output)
+    totals = ()  # type: tl.tuple
+    for n in tl.static_range(P.TOTALS):
+        totals = totals + (base + (1 + n) * P.ROWS + row,)
+    output = base + (1 + P.TOTALS) * P.ROWS + row[:, None] * P.VALUE_WIDTH + feature[None, :]
+    return RowState(base + row, totals, output)
 
 
 @triton.jit
-def _finish(own: Resident, rows: Positions, state: SoftmaxState, P: constexpr) -> None:
+def _finish(own: Resident, rows: Positions, state: RowState, P: constexpr) -> None:
     """Go back for hidden keys if they matter, normalise and write."""
     entry = own.entry
     if P.GOES_BACK:
         highest = tl.maximum(state.top, P.sink(entry, rows))
         if tl.max(traversal.needs_hidden_keys(entry, rows, highest, P).to(tl.int32), 0) != 0:
             every = TileRange(0, tl.cdiv(entry.key_count, P.KEYS))
-            state = _fold(traversal.keep(entry, own.lanes, P), _empty_state(P), every, False, P)
+            state = _fold(traversal.keep(entry, own.lanes, P), empty_state(P), every, False, P)
             state = _in_score_units(own, state, P)
-    if P.SOFTMAX:
-        state = _normalised(own, rows, state, P)
-    else:
-        state = SoftmaxState(state.top, state.total, state.output * P.row_weight(entry, own.lanes))
-    P.store_result(entry, own.lanes, _value_features(P), (state.output,))
-    if P.HAS_STATS and tl.program_id(1) == 0:
-        P.store_stats(entry, rows, (state.top, state.total))
-
-
-@triton.jit
-def _normalised(own: Resident, rows: Positions, state: SoftmaxState, P: constexpr) -> SoftmaxState:
-    """The state with the sink in it, and the result as its output."""
-    entry = own.entry
-    top, total, output = state
+    top, totals, output = state
     scale = tl.full((P.ROWS,), 1.0, tl.float32)
-    if P.HAS_SINK:
-        sink = P.sink(entry, rows)
-        top, shift, scale = _raised(top, sink, LOG2_E)
-        total = total * scale + exp(sink - shift)
+    if P.HAS_SINK:  # one more key, with no value
+        rate = tl.full((), LOG2_E, tl.float32)
+        top, totals, scale = raised(entry, state, P.sink(entry, rows), rate, P)
+        totals = merged(totals, P.sink_terms(entry, rows, (level(top), rate)), P)
 
-    result = output * tl.div_rn(scale, total)[:, None] * P.row_weight(entry, own.lanes)
-    nan = rows.exists & (total != total)
-    top = tl.where(nan & (top < float("inf")), total, top)  # tl.max passes over a NaN score
+    divisor = P.divisor(entry, totals + (top,))
+    result = output * tl.div_rn(scale, divisor)[:, None] * P.row_weight(entry, own.lanes)
+    nan = rows.exists & (divisor != divisor)
     if not P.EMPTY_IS_ZERO:
-        nan = nan | (rows.exists & (total == 0))
+        nan = nan | (rows.exists & (divisor == 0))
     fill = tl.where(nan & _keeps_nan(own, nan, P), float("nan"), 0.0)
-    return SoftmaxState(top, total, tl.where((total > 0)[:, None], result, fill[:, None]))
+    result = tl.where((divisor > 0)[:, None], result, fill[:, None])
+    P.store_result(entry, own.lanes, _value_features(P), (result,))
+    if P.HAS_STATS and tl.program_id(1) == 0:
+        P.store_stats(entry, rows, totals + (top,))
 
 
 @triton.jit

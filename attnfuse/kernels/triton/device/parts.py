@@ -33,18 +33,7 @@ class TileRange(NamedTuple):
     stop: tensor
 
 
-class SoftmaxState(NamedTuple):
+class RowState(NamedTuple):
     top: tensor  # each row's largest score
-    total: tensor  # its sum of exp(score - top)
-    output: tensor  # its sum of exp(score - top) * value
-
-
-class RowStats(NamedTuple):
-    """What backward knows of each row: see `kernels/lowering.py`."""
-
-    top: tensor
-    total: tensor
-    inverse: tensor  # of the total
-    delta: tensor
-    sum_delta: tensor
-    noise: tensor
+    totals: tl.tuple  # of its reductions, measured from that
+    output: tensor  # its weighted values, measured from that too

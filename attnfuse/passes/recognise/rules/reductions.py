@@ -19,15 +19,15 @@ from attnfuse.passes.indexing.sizes import Size, tidy
 from attnfuse.passes.indexing.views import replaced
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
-from attnfuse.passes.recognise.rows import STATISTICS, Reduction
+from attnfuse.passes.recognise.rows import STATISTICS, RowOp
 from attnfuse.passes.recognise.rules.formulas import logaddexp
 from attnfuse.passes.recognise.rules.pointwise import cast
 
 _MOST_SINKS = 8
-_JOIN: dict[Reduction, Callable[[Expr, Expr], Expr]] = {
-    Reduction.SUM: Expr.__add__,
-    Reduction.MAX: functools.partial(expr.apply, Op.MAX),
-    Reduction.LOGSUMEXP: logaddexp,
+_JOIN: dict[RowOp, Callable[[Expr, Expr], Expr]] = {
+    RowOp.SUM: Expr.__add__,
+    **dict.fromkeys((RowOp.MAX, RowOp.FIRST_MAX), functools.partial(expr.apply, Op.MAX)),
+    RowOp.LOGSUMEXP: logaddexp,
 }
 
 
@@ -70,7 +70,7 @@ def _attend(reader: Reader, op: AtenOp, point: Point) -> Expr:
     reader.space.splittable -= features
     weight = _factor(reader, op, side, point, key, Role.SCORE)
     value = _factor(reader, op, 1 - side, point, key, Role.KEY)
-    return Expr(Op.REDUCE, "float", (reader.key, weight, value), Reduction.ATTEND)
+    return Expr(Op.REDUCE, "float", (reader.key, weight, value), RowOp.ATTEND)
 
 
 def _score(reader: Reader, op: AtenOp, point: Point) -> Expr:
@@ -133,7 +133,7 @@ def _statistic(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
     body, sinks = _row(reader, op, dim, full)
     if not is_scored(body):
         raise Decline(Reason.COMPUTED_ONCE)
-    kind = STATISTICS[op.name]
+    kind = RowOp.FIRST_MAX if op.name == "max" else STATISTICS[op.name]
     body = (
         body
         if result.dtype == torch.float32
@@ -150,9 +150,7 @@ def _log_softmax(reader: Reader, op: AtenOp, result: Value, point: Point, role: 
     if len(weight.args) > 1 or not is_scored(weight.args[0]):
         raise Decline(Reason.COMPUTED_ONCE)
     assert reader.key is not None
-    return weight.args[0] - Expr(
-        Op.REDUCE, "float", (reader.key, *weight.args), Reduction.LOGSUMEXP
-    )
+    return weight.args[0] - Expr(Op.REDUCE, "float", (reader.key, *weight.args), RowOp.LOGSUMEXP)
 
 
 def _row(reader: Reader, op: AtenOp, dim: int, point: Point) -> tuple[Expr, list[Expr]]:

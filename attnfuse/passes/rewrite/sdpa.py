@@ -25,9 +25,9 @@ from attnfuse.passes.capture.record import derive, derive_whole
 from attnfuse.passes.capture.trace import SOFTMAXES, Value
 from attnfuse.passes.indexing.indices import Index
 from attnfuse.passes.indexing.sizes import Size
-from attnfuse.passes.recognise import sdpa_numerics
 from attnfuse.passes.recognise.operands import Operands
 from attnfuse.passes.recognise.rows import bare
+from attnfuse.passes.rewrite import sdpa_numerics
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
