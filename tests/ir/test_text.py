@@ -39,7 +39,9 @@ def expressions(draw, kind, depth):
 def site(term):
     score = dot(d, load(Q, i, d), load(Q, j, d)) + term
     out = Layout((param(0), e.size), (i, e))
-    return Site((Q, IDS), (), (i,), j, e, score, load(Q, j, e), torch.float32, out)
+    axes = {"batch": (), "rows": (i,), "key": j, "feature": e}
+    parts = {"score": score, "value": load(Q, j, e), "dtype": torch.float32, "out": out}
+    return Site((Q, IDS), **axes, **parts)
 
 
 @examples(200, 5000)

@@ -499,15 +499,15 @@ def bare(batched, with_rows):
     sizes = tuple(one.size for one in outer)
     site = Site(
         tuple(operands(tensors).values()),
-        batch,
-        rows,
-        j,
-        e,
-        dot(d, at("q", *outer, d), at("k", *batch, j, d)),
-        at("v", *batch, j, e),
-        F32,
-        Layout((*sizes, e.size), (*outer, e)),
-        Layout(sizes, outer),
+        batch=batch,
+        rows=rows,
+        key=j,
+        feature=e,
+        score=dot(d, at("q", *outer, d), at("k", *batch, j, d)),
+        value=at("v", *batch, j, e),
+        dtype=F32,
+        out=Layout((*sizes, e.size), (*outer, e)),
+        stats=Layout(sizes, outer),
     )
 
     def dense(q, k, v):

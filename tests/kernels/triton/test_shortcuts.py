@@ -98,7 +98,7 @@ def test_backward_makes_no_float32_copy(device, launched):
         pytest.skip("the probe sees the CPU's allocator")
     arguments = programs.causal(Shape(64, 64, group=1, size=64, dtype=BF16)).arguments(device)
     out, stats = ops.attention_with_stats(*arguments)
-    call = (*arguments, out, stats, out.clone(), None, [0, 1, 2])
+    call = (*arguments, out, stats, out.clone(), torch.zeros_like(stats[1:]), [0, 1, 2])
     ops.site_gradients(*call)
     launched.clear()
     with pytest.MonkeyPatch.context() as patch:  # the interpreter allocates too

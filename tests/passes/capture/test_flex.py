@@ -185,6 +185,14 @@ def test_the_log_sum_exp_is_natural_under_the_flash_option():
     assert_same(aux.lse, (q @ k.mT / 4).logsumexp(-1))
 
 
+def test_each_rows_largest_score_comes_with_the_result():
+    q, k, v = qkv()
+    with ops_run() as names:
+        out, aux = strictly(flex_attention)(q, k, v, return_aux=AuxRequest(max_scores=True))
+    assert_same((out, aux.max_scores), (dense(q, k, v), (q @ k.mT / 4).amax(-1)))
+    assert fused(names)
+
+
 def test_a_stride_for_each_head_is_not_built_for_every_pair():
     def keep(b, h, i, j):
         return (i >= j) & ((i - j) % strides[h] == 0)

@@ -117,8 +117,15 @@ STATISTICS = {
     "largest logit, before the softmax": (logged_first, 1),
     "under no_grad": (logged_without_gradients, 1),
     "z-loss": (beside(lambda s, p: s.logsumexp(-1).square().mean()), 1),
-    "entropy": (beside(lambda s, p: -(p * p.clamp_min(1e-9).log()).sum(-1)), 2),
-    "entropy by log_softmax": (beside(lambda s, p: (p * s.log_softmax(-1)).sum(), unmasked), 2),
+    "entropy": (beside(lambda s, p: -(p * p.clamp_min(1e-9).log()).sum(-1)), 1),
+    "entropy by log_softmax": (beside(lambda s, p: (p * s.log_softmax(-1)).sum(), unmasked), 1),
+    "entropy in bits": (beside(lambda s, p: -(p * (p + 1e-12).log2()).sum(-1).mean()), 1),
+    "entropy by entr": (beside(lambda s, p: torch.special.entr(p).sum(-1), unmasked), 1),
+    "entropy with a large floor": (beside(lambda s, p: (p * (p + 1e-3).log()).sum(-1)), 2),
+    "entropy and the largest logit": (
+        beside(lambda s, p: (torch.xlogy(p, p).sum(-1), s.amax(-1)), unmasked),
+        1,
+    ),
     "mean distance": (beside(lambda s, p: (p * torch.arange(70.0)).sum(-1).mean(-1)), 2),
     "weight of each key": (beside(lambda s, p: p.sum(-2)), 2),
     "over heads and queries": (beside(lambda s, p: p.mean((1, 2), keepdim=True)), 2),
@@ -131,10 +138,23 @@ STATISTICS = {
     "two at once": (beside(lambda s, p: (s.logsumexp(-1), p.sum(-2))), 2),
     "a row of minima": (beside(lambda s, p: p.sum(-2), with_a_hidden_row(MINIMUM)), 2),
 }
-# With a gradient, each takes one more call.
+
+
+def with_a_true_stabiliser(x, k, v):
+    scores = causal(x, k)
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return weights @ v / (weights.sum(-1, keepdim=True) + 1)
+
+
 MAXIMA = {
     "of a row": (beside(lambda s, p: s.max(-1).values), 1),
     "of a key's scores": (beside(lambda s, p: s.amax(-2)), 2),
     "of a row's weights": (beside(lambda s, p: p.amax(-1)), 2),
+    "with its place": (beside(lambda s, p: tuple(s.max(-1))), 1),
+    "argmax": (beside(lambda s, p: s.argmax(-1, keepdim=True)), 1),
+    "argmax of all": (beside(lambda s, p: s.argmax()), 1),
+    "argmin over the queries": (beside(lambda s, p: s.argmin(-2), unmasked), 2),
+    "argmax of the weights": (beside(lambda s, p: p.argmax(-1)), 2),
+    "a stabiliser that does not cancel": (with_a_true_stabiliser, 1),
     "least magnitude": (beside(lambda s, p: s.abs().min(), unmasked), 2),
 }

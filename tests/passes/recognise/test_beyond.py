@@ -18,7 +18,7 @@ ON_EACH_KERNEL = [
     "a learnt decay",
     "entropy",
     "weight of each key",
-    "of a row",
+    "with its place",
 ]
 
 
@@ -53,7 +53,7 @@ def test_it_fuses(reference, name, dynamic):
 @pytest.mark.parametrize("name", CASES)
 def test_it_trains(reference, name):
     function, calls = CASES[name]
-    assert trains_alike(function, inputs_for(function)) == calls + (name in beyond.MAXIMA)
+    assert trains_alike(function, inputs_for(function)) == calls
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,8 @@ def test_it_trains(reference, name):
 )
 def test_it_trains_on_each_kernel(name, kernel, device):
     function, calls = CASES[name]
-    calls *= device.type == "cpu" or name not in beyond.MAXIMA
     with device:
-        assert trains_alike(function, inputs_for(function)) >= calls
+        assert trains_alike(function, inputs_for(function)) == calls
 
 
 def test_a_statistic_is_fused_though_the_result_is_dropped(reference):
@@ -134,7 +133,35 @@ def test_the_gradient_of_an_extreme_of_tiny_weights(reference, extreme):
 
     agree(function, *inputs_for(function), grad=True)
     report = attnfuse.explain(function)(*(x.requires_grad_() for x in inputs_for(function)))
-    assert "too small to tell apart" in report.left_alone[0].reason
+    assert report.sites and not report.left_alone
+
+
+EXTREMES = {
+    "amax": lambda s: s.amax(-1),
+    "max": lambda s: tuple(s.max(-1)),
+    "of all": lambda s: s.max(),
+    "of each head": lambda s: s.amin((-1, -2)),
+    "min over the queries": lambda s: tuple(s.min(-2, keepdim=True)),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=() if n in ("max", "of all") else pytest.mark.slow) for n in EXTREMES],
+)
+def test_equal_maxima_share_their_gradient_as_in_eager(name, kernel, device):
+    function = beyond.beside(lambda s, p: EXTREMES[name](s), beyond.unmasked)
+    with device:
+        x, k, v = inputs_for(function)
+        assert trains_alike(function, [x.sign(), (k / 2).round(), v]) <= 2
+
+
+def test_a_nan_is_the_maximum_and_has_its_place(kernel, device):
+    function = beyond.beside(lambda s, p: tuple(s.max(-1)), beyond.unmasked)
+    with device:
+        x, k, v = inputs_for(function)
+    k[0, 0, [9, 66]] = math.nan
+    assert compare(function, x, k, v).sites == 1
 
 
 def test_a_margin_below_the_maximum_still_fuses(reference):
