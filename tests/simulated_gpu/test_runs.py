@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(
     reason="the simulator needs Linux and Triton, and does not start another",
 )
 KERNELS = "tests/kernels/triton/test_gpu.py"
+REDUCTIONS = "tests/passes/recognise/test_beyond.py"
 FAULTS = "tests/simulated_gpu/test_planted_faults.py"
 # `make test-cuda` runs all of KERNELS. Between them these reach each kernel, and TMA on sm_90.
 ATTENTION = ["bf16", "f32", "window", "minimum", "paged", "paged-decode", "fp8-decode", "ragged"]
@@ -25,6 +26,8 @@ SAMPLE = [
     f"{KERNELS}::test_casts[torch.float8_e4m3fn]",
     f"{KERNELS}::test_negative_integers_are_divided_as_in_python",
     f"{KERNELS}::test_a_step_writes_the_cache_and_attends",
+    f"{REDUCTIONS}::test_equal_maxima_share_their_gradient_as_in_eager[triton-max]",
+    f"{REDUCTIONS}::test_it_trains_on_each_kernel[triton-entropy]",
 ]
 
 

@@ -93,7 +93,12 @@ def _multiply(
         for offset in range(0, X.SIZE, X.STEP):
             part = features(offset, X.SIZE, X.STEP)
             left, right = X.own(own.entry, own.lanes, part), X.other(own.entry, other, part)
-            product = tl.dot(left, tl.trans(right), product, input_precision=P.PRECISION)
+            if left.dtype == tl.float32:
+                # One long sum would be less exact than eager's. Triton would fold a `+` into it.
+                stretch = tl.dot(left, tl.trans(right), input_precision=P.PRECISION)
+                product = tl.fma(stretch, 1.0, product)
+            else:
+                product = tl.dot(left, tl.trans(right), product)
         side = X.other(own.entry, other, own_features(X))
     else:
         side = other_side(own.entry, other, start, features(0, X.SIZE, X.STEP), X)
