@@ -1,6 +1,6 @@
-"""`flex_attention` refuses CPU tensors that need a gradient, before any backend is asked (2.11 to
-2.14). Inductor has no backward for it there, but attnfuse has, so its check is passed by while
-Dynamo traces for attnfuse or `attnfuse.export` runs, and at no other time.
+"""`flex_attention` refuses CPU tensors that need a gradient or their largest scores, before any
+backend is asked (2.11 to 2.16). Inductor lacks those there, but attnfuse has them. So its checks
+are passed by while Dynamo traces for attnfuse or `attnfuse.export` runs, and at no other time.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import torch
 from torch._dynamo.symbolic_convert import tls
 from torch.nn.attention import flex_attention as upstream
 
-_validate = upstream._validate_device
+_validate, _options = upstream._validate_device, upstream._apply_kernel_options
 _is_exporting = ContextVar("is_exporting", default=False)
 
 
@@ -42,5 +42,18 @@ def _validate_device(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
         _validate(query, key, value)
 
 
+def _apply_kernel_options(query: torch.Tensor, *args: Any) -> Any:
+    """The last argument is the request for the log-sum-exp and the largest scores."""
+    *others, request = args
+    if not (query.is_cpu and getattr(request, "max_scores", False)):
+        return _options(query, *args)
+    if not _is_for_attnfuse(torch.compiler.is_dynamo_compiling()):
+        return _options(query, *args)
+    options = _options(query, *others, upstream.AuxRequest(lse=request.lse))
+    options["OUTPUT_MAX"] = True
+    return options
+
+
 def allow_training() -> None:
     upstream._validate_device = _validate_device
+    upstream._apply_kernel_options = _apply_kernel_options  # type: ignore[assignment]

@@ -11,7 +11,8 @@ from attnfuse.compat import dispatch, dynamo, inductor
 from attnfuse.compat.symints import guess_of
 
 _NO_BLOCKS = 2**30  # the block size of a call with no BlockMask
-_TAKE_TENSORS = {"add", "sub", "mul", "div", "truediv", "neg", "pow", "where", "clamp", "clip"}
+_CLAMPS = ("clamp", "clip")
+_TAKE_TENSORS = {"add", "sub", "mul", "div", "truediv", "neg", "pow", "where", *_CLAMPS}
 _TAKE_TENSORS |= {"clamp_min", "clamp_max", "lt", "le", "gt", "ge"}
 
 
@@ -112,9 +113,17 @@ class _FloatsAsTensors(fx.Interpreter):
             return super().run_node(node)
         wide = {n: self.env[n] for n in node.all_input_nodes if _is_a_float(n)}
         self.env |= {n: x.float() for n, x in wide.items() if isinstance(x, Tensor)}
-        result = super().run_node(node)
+        result = self._clamped(node) if _name(node) in _CLAMPS else super().run_node(node)
         self.env |= wide
         return result
+
+    def _clamped(self, node: fx.Node) -> Tensor:
+        """One bound at a time, since `clamp` takes no mix of a tensor and a number."""
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        given = dict(zip(("input", "min", "max"), args)) | kwargs
+        x: Any = given["input"]
+        x = x if given.get("min") is None else x.clamp_min(given["min"])
+        return x if given.get("max") is None else x.clamp_max(given["max"])
 
 
 def _works_as_a_tensor(node: fx.Node) -> bool:

@@ -1,5 +1,6 @@
 """Code written for FlexAttention keeps what FlexAttention promises."""
 
+import functools
 import math
 
 import pytest
@@ -166,9 +167,12 @@ def test_a_mask_made_for_a_larger_batch_serves_a_smaller_one():
     assert_same(strictly(flex_attention)(*args, block_mask=blocks), dense(*args, keep=keep))
 
 
-def test_a_float_in_a_score_mod_may_change():
+@pytest.mark.parametrize(
+    "limit", [lambda s, c: c * torch.tanh(s / c), lambda s, c: s.clamp(-1.0, c)]
+)
+def test_a_float_in_a_score_mod_may_change(limit):
     def capped_at(cap):
-        return lambda score, *point: cap * torch.tanh(score / cap)
+        return lambda score, *point: limit(score, cap)
 
     flex, args = torch.compile(flex_attention, backend="attnfuse"), qkv()
     for modify in map(capped_at, (5.0, 2.0, 1.0)):
@@ -187,10 +191,12 @@ def test_the_log_sum_exp_is_natural_under_the_flash_option():
 
 def test_each_rows_largest_score_comes_with_the_result():
     q, k, v = qkv()
+    run = functools.partial(strictly(flex_attention), return_aux=AuxRequest(max_scores=True))
+    run(q, k, v)
     with ops_run() as names:
-        out, aux = strictly(flex_attention)(q, k, v, return_aux=AuxRequest(max_scores=True))
+        out, aux = run(q, k, v)
     assert_same((out, aux.max_scores), (dense(q, k, v), (q @ k.mT / 4).amax(-1)))
-    assert fused(names)
+    assert fused(names) == 1
 
 
 def test_a_stride_for_each_head_is_not_built_for_every_pair():
