@@ -5,7 +5,7 @@ import inspect
 import operator
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,13 @@ from attnfuse import options
 from attnfuse.backend import transform
 from attnfuse.compat import dispatch, exported
 from attnfuse.compat.faults import flex_on_cpu
+from attnfuse.ir.expr import Expr
 from attnfuse.ir.primitives import Op
+from attnfuse.ir.program import Site
 from attnfuse.ir.traversal import find
 from attnfuse.kernels.cpu import compiler
 from attnfuse.kernels.lowering import Unavailable
+from attnfuse.passes.recognise.sites import Fusion
 from attnfuse.passes.rewrite.graph import Rewrite
 from attnfuse.report import describe
 from attnfuse.runtime import exported_ops, ops
@@ -131,19 +134,33 @@ def _written_storages(graph: fx.Graph) -> set[int]:
 def _follow_dtypes(done: Rewrite) -> None:
     """A program names its result's dtype, where a product follows autocast and its operands."""
     for fusion in done.plan.fusions:
-        sites = [(call.program, call.values) for call in fusion.calls]
-        read = [
-            values[site.operands.index(node.value)]
-            for site, values in sites
-            for node in find(Op.LOAD, site.value)
-            if node.value.dtype == fusion.root.dtype
-        ]
-        if fusion.choice.is_ours and read:
-            result, like = done.node_of[fusion.root], done.node_of[read[0]]
+        # Stock export forgets an autocast that is on around it. Here it is in the program.
+        is_cast = torch.is_autocast_enabled(fusion.root.device.type)
+        dtypes = {fusion.root.dtype, *[torch.float32] * is_cast}
+        values = _read(done, fusion, dtypes, lambda site: [site.value])
+        follow: Any = exported_ops.like_a_product, *values[:1]
+        if fusion.candidate.product.bypassed:  # it is spelled as a sum
+            sides = _read(done, fusion, dtypes, lambda site: site.products)
+            follow = exported_ops.like_a_sum, values + sides
+        if values and fusion.launcher.reader.product:
+            result = done.node_of[fusion.root]
             with done.after.inserting_after(result):
-                cast = done.after.call_function(exported_ops.like_a_product, (result, like))
+                cast = done.after.call_function(follow[0], (result, follow[1]))
             cast.meta = dict(result.meta)
             result.replace_all_uses_with(cast, lambda user: user is not cast)  # noqa: B023
+
+
+def _read(
+    done: Rewrite, fusion: Fusion, dtypes: set[torch.dtype], parts: Callable[[Site], Sequence[Expr]]
+) -> list[fx.Node]:
+    """The tensors of these dtypes that some parts of its programs load."""
+    values = (
+        call.values[call.program.operands.index(node.value)]
+        for call in fusion.calls
+        for node in find(Op.LOAD, *parts(call.program))
+        if node.value.dtype in dtypes
+    )
+    return [done.node_of[value] for value in values if value in done.node_of]
 
 
 def _copy_only_for_backward(graph: fx.Graph) -> None:

@@ -237,7 +237,7 @@ class Projected(nn.Module):
 
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("way", ["autocast", "cast"])
-def test_it_follows_autocast_and_a_cast_of_the_model(way, trains):
+def test_it_follows_autocast_and_a_cast_of_the_model(way, trains, preference):
     model, args = Projected(), torch.randn(3, 2, 3, 40, 16).unbind()
     with torch.set_grad_enabled(trains):
         module = attnfuse.export(copy.deepcopy(model), args).module()
@@ -246,11 +246,37 @@ def test_it_follows_autocast_and_a_cast_of_the_model(way, trains):
     with torch.autocast("cpu", enabled=way == "autocast"), probes.ops_run() as names:
         found, expected = module(*args), model(*args)
     assert_same(found, expected)
-    assert probes.fused(names) == 1
+    assert probes.fused(names) == (preference == "attnfuse")
+    assert names["aten::_softmax"] == 1  # eager's
     if trains:
         both = zip((found, expected), (module, model))
         found, expected = (gradients(out, [m.project.weight]) for out, m in both)
         assert_same_gradients(found, expected, torch.bfloat16)
+
+
+class BySums(nn.Module):
+    def forward(self, q, k, v):
+        weights = (q[..., None, :] * k[..., None, :, :]).sum(-1).softmax(-1)
+        return (weights[..., None] * v[..., None, :, :]).sum(-2)
+
+
+@torch.no_grad()
+def test_sums_of_products_do_not_follow_autocast(reference):
+    args = torch.randn(3, 2, 3, 40, 16).unbind()
+    program = attnfuse.export(BySums(), args)
+    with torch.autocast("cpu"):
+        assert_same(program.module()(*args), BySums()(*args))
+    assert own_ops(program)["attention"] == 1
+
+
+@torch.no_grad()
+def test_a_program_exported_under_autocast_does_not_keep_it_in_silence(preference):
+    model, args = Projected(), torch.randn(3, 2, 3, 40, 16).unbind()
+    with torch.autocast("cpu"):
+        module = attnfuse.export(model, args).module()
+        assert_same(module(*args), model(*args))
+    with pytest.raises(ValueError, match=r"export it again for torch\.float32"):
+        module(*args)
 
 
 @torch.no_grad()

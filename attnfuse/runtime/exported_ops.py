@@ -1,5 +1,6 @@
 """The ops that stand in for guards in an exported program, which has none."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -37,7 +38,18 @@ require_apart = library.define(
 
 def _like_a_product(result: Tensor, values: Tensor) -> Tensor:
     device = result.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else values.dtype
+    is_cast = torch.is_autocast_enabled(device)
+    return _narrowed(result, torch.get_autocast_dtype(device) if is_cast else values.dtype)
+
+
+def _like_a_sum(result: Tensor, operands: list[Tensor]) -> Tensor:
+    """Of elementwise products, which autocast leaves alone. On a GPU it widens their sum."""
+    if result.is_cuda and torch.is_autocast_enabled("cuda"):
+        return _narrowed(result, torch.float32)
+    return _narrowed(result, functools.reduce(torch.promote_types, (x.dtype for x in operands)))
+
+
+def _narrowed(result: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize > result.dtype.itemsize:
         raise ValueError(
             f"attnfuse: it was exported in {result.dtype}: export it again for {dtype}"
@@ -47,6 +59,9 @@ def _like_a_product(result: Tensor, values: Tensor) -> Tensor:
 
 like_a_product = library.define_composite(
     "like_a_product(Tensor(a) result, Tensor values) -> Tensor(a)", _like_a_product
+)
+like_a_sum = library.define_composite(
+    "like_a_sum(Tensor(a) result, Tensor[] operands) -> Tensor(a)", _like_a_sum
 )
 
 

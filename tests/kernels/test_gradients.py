@@ -150,7 +150,8 @@ def test_the_log_sum_exp_is_differentiable(device):
 def test_opcheck(device):
     arguments = programs.causal(Shape(5, 70)).arguments(device)
     out, stats = ops.attention_with_stats(*arguments)
-    torch.library.opcheck(ops.site_gradients, (*arguments, out, stats, out + 1, None, [0, 1, 2]))
+    seeds = out, stats, out + 1, stats[1:] + 1
+    torch.library.opcheck(ops.site_gradients, (*arguments, *seeds, [0, 1, 2]))
 
 
 @pytest.mark.parametrize("kernel", ["triton"], indirect=True)

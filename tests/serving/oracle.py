@@ -62,7 +62,8 @@ def dense(
 ):
     """The output and the log-sum-exp, in the dtype of q as eager code would compute them."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("ihd,jhd->hij", q, k) * (softmax_scale or q.shape[2] ** -0.5)
+    scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
+    scores = torch.einsum("ihd,jhd->hij", q, k) * scale
     scores = scores.to(torch.promote_types(q.dtype, F32))
     p, j = torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k))
     if softcap:

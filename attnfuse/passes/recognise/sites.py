@@ -10,6 +10,7 @@ it and its operands. Which axes are batch, row and feature then follows from wha
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -219,7 +220,8 @@ class SiteBuilder:
         root, saved = self.root, self.operands.saved
         is_cast = flat.dtype != root.dtype  # a copy that Inductor cannot drop
         if is_cast or not direct:
-            flat = flat.to(root.dtype, copy=True, memory_format=torch.contiguous_format)
+            copy = partial(flat.to, root.dtype) if is_cast else flat.clone
+            flat = copy(memory_format=torch.contiguous_format)
         sizes = [root.sizes[dim] for dim in self.order]
         at_risk = saved is not None and not is_cast and saved.result_is_at_risk(root)
         if self.order == sorted(self.order) and not at_risk:

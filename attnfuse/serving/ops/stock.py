@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
+from attnfuse.compat.faults.lost_nan import with_nan
 from attnfuse.compat.symints import is_known
 from attnfuse.ir.limits import LIMITS
 from attnfuse.ir.work import kind_of_work
@@ -51,10 +52,9 @@ def dense(q: Tensor, k: Tensor, v: Tensor, settings: Settings) -> Tensor | None:
         out = F.scaled_dot_product_attention(
             q, k, v, *rest, scale=settings.scale, enable_gqa=is_grouped
         )
-    if q.is_cpu:  # its kernel gives zeros for a row whose scores are all NaN
-        seen = k[:, :, keys - queries :] if is_causal or needs_mask else k[:, :, :1]
-        seen = _repeated(seen.isnan().any(3, True), q.shape[1] // k.shape[1])
-        out = out.masked_fill(q.isnan().any(3, True) | seen, math.nan)
+    if q.is_cpu:
+        is_banded = is_causal or settings.right > 0
+        out = with_nan(out, q, k, keys - queries + settings.right if is_banded else None)
     return out.transpose(1, 2).contiguous()
 
 
@@ -88,6 +88,8 @@ def _is_pytorchs(
     is_valid = q.dtype in FLOATS and q.dtype == k.dtype == v.dtype
     is_valid = is_valid and q.device == k.device == v.device
     if not is_valid or settings.softcap > 0 or settings.invariant:
+        return False
+    if settings.scale is not None and not 0 < settings.scale < math.inf:  # it scales its mask too
         return False
     trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     work = kind_of_work(

@@ -16,7 +16,9 @@ VARIANTS = {
     "window": lambda n: programs.window(n, width=900),
     "ALiBi": programs.alibi,
     "a weight for each key": programs.weighted,
-    "a mask with empty rows": lambda n: programs.boolean_mask(n, programs.MINIMUM, empty_rows=True),
+    "a mask with empty rows": lambda n: programs.boolean_mask(
+        n, torch.finfo(n.dtype).min, empty_rows=True
+    ),
     "fp8": programs.fp8,
 }
 

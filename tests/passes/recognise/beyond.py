@@ -138,6 +138,8 @@ STATISTICS = {
     "two at once": (beside(lambda s, p: (s.logsumexp(-1), p.sum(-2))), 2),
     "a row of minima": (beside(lambda s, p: p.sum(-2), with_a_hidden_row(MINIMUM)), 2),
 }
+# Their floors count for nothing only up to some length, so any length takes a second pass.
+NEED_FEW_KEYS = ("entropy", "entropy in bits")
 
 
 def with_a_true_stabiliser(x, k, v):

@@ -46,6 +46,7 @@ def trains_alike(function, args, eager=None, **settings):
 @pytest.mark.parametrize("name", CASES)
 def test_it_fuses(reference, name, dynamic):
     function, calls = CASES[name]
+    calls += dynamic and name in beyond.NEED_FEW_KEYS
     ran = compare(function, *inputs_for(function), dynamic=dynamic)
     assert ran == Ran(calls, 0, softmaxes=function is beyond.blended)
 

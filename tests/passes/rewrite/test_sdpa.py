@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compare import agree
+from tests.kernels.programs import assert_accurate
 from tests.passes.recognise.spellings import attend, offsets
 from tests.runtime.test_choices import PYTORCH, kernels_run
 
@@ -42,3 +43,14 @@ def test_a_model_that_has_diverged_does_not_look_healthy(dtype, length, spoilt, 
     args = [torch.randn(2, 3, length, 16).to(dtype) for _ in "qkv"]
     args[spoilt][:, :, place] = math.nan
     assert kernels_run(agree(function, *args, options=PYTORCH)) == ON_SDPA
+
+
+def test_a_few_large_keys_do_not_cost_the_others_their_digits():
+    def function(q, k, v):
+        return attend(q @ k.mT, v)
+
+    q, k, v = torch.randn(3, 1, 2, 64, 16)
+    q[..., 0], q[..., 1], k[..., 0], k[..., :4, 1] = 0, 1, 1000, -4000
+    q, k, v = (x.bfloat16().requires_grad_() for x in (q, k, v))
+    found = torch.compile(function, backend="attnfuse_eager", options=PYTORCH)(q, k, v)
+    assert_accurate(found, function(q.double(), k.double(), v.double()), function(q, k, v))

@@ -92,6 +92,19 @@ def test_with_no_kernels_sdpa_also_takes_a_mask(window, monkeypatch):
     assert check(tensors(queries=5), window_size=window) == "pytorch"
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_a_scale_that_is_not_positive(scale):
+    assert check(tensors(), causal=True, softmax_scale=scale) == "attnfuse"
+
+
+@pytest.mark.parametrize("spoilt", [0, 1])
+def test_an_infinite_input_does_not_give_a_row_of_zeros(spoilt):
+    given = [x.bfloat16() for x in tensors(70, 70)]
+    given[spoilt][0, 4, 1, 3] = torch.inf
+    found = serving.flash_attn_func(*given, causal=True)
+    assert found.isnan().any() and not (found == 0).all(-1).any()
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("place", [(0, 4), (1, 0), (1, 4), (1, slice(None))], ids=str)
 def test_nan_is_where_our_kernels_put_it(place, causal, monkeypatch):
