@@ -1,4 +1,4 @@
-"""A site's program, or a reason for leaving it alone, put into words."""
+"""The sentences of a report: what a fused site does, or why a site is not fused."""
 
 from collections.abc import Callable
 
@@ -20,15 +20,17 @@ def declined(decline: Decline) -> tuple[str, str]:
 def heads(group: int) -> str:
     if group == 1:
         return "each query head has its own keys and values"
-    return f"{group} query heads share each head of keys and values, which is read once"
+    return f"{group} query heads share one key-value head, which is read only once"
 
 
 def mask(site: Site, shown: Callable[[Expr], str]) -> str:
     seen, parts = visibility(site), []
     if seen.first is not ZERO or seen.stop is not site.key.size:
-        parts.append(f"only keys with {shown(seen.first)} <= key < {shown(seen.stop)} are visited")
+        parts.append(f"only keys with {shown(seen.first)} <= key < {shown(seen.stop)} are read")
     if seen.summary is not None:
-        parts.append(f"tiles are skipped by a summary of {shown(seen.summary.visible)}")
+        parts.append(
+            f"a tile is skipped if {shown(seen.summary.visible)} is false everywhere in it"
+        )
     return "; ".join(parts) or "none"
 
 
@@ -40,11 +42,12 @@ def cache(call: Call) -> str:
     values = [call.values[site.operands.index(node.value)] for node in loads]
     parts = []
     if tables := _names(*(index for node in loads for index in node.args)):
-        parts.append(f"paged through {tables}")
+        parts.append(f"paged, with its indices in {tables}")
     if any(n.op == Op.WHERE and site.key in n.args[0].axes for n in walk(*stored)):
-        parts.append("read in segments where they lie")
+        parts.append("read from separate tensors, without concatenating them")
     for dtype in {value.dtype for value in values if value.dtype.itemsize == 1}:
-        parts.append(f"{'fp8' if dtype.is_floating_point else 'integers'}, converted in the kernel")
+        stored_as = "fp8" if dtype.is_floating_point else "integers"
+        parts.append(f"stored as {stored_as}, and converted inside the kernel")
     if any(value.storage.is_input and value.storage.writes for value in values):
         parts.append("written and read in place")
     return "; ".join(parts) or "none"

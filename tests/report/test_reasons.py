@@ -38,7 +38,7 @@ ATTENTION = {
     "as in talking heads": lambda q, k, v: across_heads(across_heads(q @ k.mT).softmax(-1)) @ v,
     "mixed across heads": lambda q, k, v: across_heads((q @ k.mT).softmax(-1)) @ v,
     "a linear layer predicts": lambda q, k, v: PREDICT(q.double()).softmax(-1) @ v.double(),
-    "`einsum` needs its weights too": relative_values,
+    "`einsum` also needs the weights": relative_values,
     "each weight of a single query": weight_of_each_key_in_a_step,
     "each weight of a single key": lambda q, k, v: (
         (p := (q @ k[:, :, :1].mT).softmax(-1)) @ v[:, :, :1],

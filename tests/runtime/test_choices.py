@@ -213,7 +213,7 @@ def test_a_kernel_that_cannot_be_built_leaves_the_users_code(monkeypatch):
         runs = [agree(f, *inputs_for(f)) for f in (causal, packed)]
     assert len(warned) == 2 and [kernels_run(run) for run in runs] == [(0, 0, 1)] * 2
     strict = torch.compile(causal, backend="attnfuse_eager", options={"strict": True})
-    with pytest.raises(Exception, match="no kernel can run it: it does not fit"):
+    with pytest.raises(Exception, match="no kernel can run this attention: it does not fit"):
         strict(*inputs_for(causal))
 
 

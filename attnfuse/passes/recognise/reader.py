@@ -152,7 +152,7 @@ class Reader:
             return None
         for user in value.users:  # it may add a hook, even later, or cut the gradient
             if user.name == OPAQUE and user.written and (self.needs_grad or user.time < time):
-                raise Decline(user.why_opaque, "it passes", user.describe())
+                raise Decline(user.why_opaque, "the attention passes", user.describe())
         if value.parent is not None:
             if op.name not in views.MAPS:
                 raise Decline(Reason.NO_RULE, op.describe())

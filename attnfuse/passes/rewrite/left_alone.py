@@ -144,7 +144,7 @@ def _mixes(softmax: AtenOp, use: Candidate) -> bool:
 
 
 def _through(what: str, opaque: AtenOp) -> Decline:
-    return Decline(opaque.why_opaque, f"its {what} pass", opaque.describe())
+    return Decline(opaque.why_opaque, f"the {what} pass", opaque.describe())
 
 
 def _looks_like_scores(source: Flow, survey: Survey) -> bool:

@@ -289,20 +289,20 @@ MISSES = {
         "does not run over",
     ),
     "double precision": (lambda q, k, v: attend(q.double() @ k.double().mT, v.double()), "float64"),
-    "slices": (column_from_its_row, "`amax` needs its scores"),
-    "in place": (keys_overwritten, "writes to one of its inputs"),
+    "slices": (column_from_its_row, "`amax` also needs the scores"),
+    "in place": (keys_overwritten, "changes an input"),
     "activations": (lambda q, k, v: attend((q @ k.mT).cumsum(-1), v), "cumsum"),
     "boolean mask": (
         lambda q, k, v: attend(
             (s := q @ k.mT).masked_fill(s < s.topk(3).values[..., -1:], -math.inf), v
         ),
-        "`topk` needs its scores",
+        "`topk` also needs the scores",
     ),
     "softmax by hand": (
         lambda q, k, v: (e := (q @ k.mT).exp()) / e.sum(1, keepdim=True) @ v,
-        "`sum` needs its scores",
+        "`sum` also needs the scores",
     ),
-    "sink column": (real_column_dropped, "more or other keys"),
+    "sink column": (real_column_dropped, "includes keys that"),
     "mask after softmax": (lambda q, k, v: (q @ k.mT).softmax(-1).cumsum(-1) @ v, "cumsum"),
     "a view in place": (unsqueezed_in_place, "shape changed in place"),
     "detach in place": (
