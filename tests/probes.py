@@ -49,14 +49,16 @@ def _allocations(call):
 
 def watch_launches(observe, set_attribute=setattr):
     """Call `observe(plan, tensors)` at each launch."""
-    plan_for = launch._plan
+    field = launch.Prepared.kernel
 
-    def watched(kind, source, tensors, *rest):
-        plan = plan_for(kind, source, tensors, *rest)
-        observe(plan, tensors)
-        return plan
+    def watched(plan):
+        def kernel(tensors, *rest):
+            observe(plan, tensors)
+            return field.__get__(plan)(tensors, *rest)
 
-    set_attribute(launch, "_plan", watched)
+        return kernel
+
+    set_attribute(launch.Prepared, "kernel", property(watched, field.__set__))
 
 
 def graphs_compiled():

@@ -19,8 +19,7 @@ from attnfuse.ir.transforms.scales import unscaled
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry, bind, contiguous
 from attnfuse.kernels.lowering import Lowering, Seeds, Unavailable
-from attnfuse.runtime import first_call, lowerings, masked_contents
-from attnfuse.runtime.memo import Memo
+from attnfuse.runtime import call_cache, first_call, lowerings, masked_contents
 from attnfuse.runtime.narrowing import narrowing
 
 P = TypeVar("P", bound=Program)
@@ -28,11 +27,13 @@ P = TypeVar("P", bound=Program)
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
+    """A program that has passed its checks for one geometry, and its kernel."""
+
     program: Any
     geometry: Geometry
     lowering: str
     kernel: Any
-    shape: list[int]  # of the result
+    shape: tuple[int, ...]  # of the result
     allocate: Callable[[], Tensor]  # the result
     summary_shape: tuple[int, ...] | None
 
@@ -40,9 +41,6 @@ class Prepared:
 class _Backward(NamedTuple):
     wanted: tuple[int, ...]
     deterministic: bool
-
-
-_plans = Memo()
 
 
 def parse(source: str, expected: type[P]) -> P:
@@ -61,16 +59,28 @@ def attention(
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and the stats if the site has them. `kernel` forces a lowering."""
-    plan = _plan(Site, source, tensors, ints, kernel)
+    return attend(_plan(Site, source, tensors, ints, kernel), tensors, summary, out)
+
+
+def attend(
+    plan: Prepared,
+    tensors: Sequence[Tensor],
+    summary: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`attention` for a caller that has looked up the prepared call itself."""
     site, device = plan.program, plan.geometry.device
-    _require_summary(summary, plan)
+    if summary is not None:
+        _require_summary(summary, plan)
     if out is None:
         out = plan.allocate()
     else:
         _require(out, "out", plan.shape, site.result_dtype, device)
     stats = None
     if site.stats is not None:
-        stats = torch.empty(site.stats_shape(ints), dtype=torch.float32, device=device)
+        stats = torch.empty(
+            site.stats_shape(plan.geometry.ints), dtype=torch.float32, device=device
+        )
         if site.query_count is not None:
             stats[0], stats[1] = -math.inf, 0.0
     plan.kernel(tensors, summary, out, stats)
@@ -93,13 +103,20 @@ def update(
     ints: Sequence[int],
     kernel: str | None = None,
 ) -> None:
-    # A source that overlaps a cache must be read before the cache changes.
-    written = [cache.untyped_storage().data_ptr() for cache in caches]
-    sources = [t.clone() if t.untyped_storage().data_ptr() in written else t for t in tensors]
-    plan = _plan(Update, source, [*caches, *sources], ints, kernel)
+    operands = update_operands(caches, tensors)
+    plan = _plan(Update, source, operands, ints, kernel)
     if len(caches) != len(plan.program.targets):
         raise ProgramError(f"attnfuse: the update writes {len(plan.program.targets)} caches")
-    plan.kernel([*caches, *sources])
+    plan.kernel(operands)
+
+
+def update_operands(caches: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:
+    """A source that overlaps a cache is copied, as it must be read before the cache changes."""
+    written = [cache.untyped_storage().data_ptr() for cache in caches]
+    return [
+        *caches,
+        *[t.clone() if t.untyped_storage().data_ptr() in written else t for t in sources],
+    ]
 
 
 def gradients(
@@ -126,16 +143,16 @@ def gradients(
     _require(seeds.d_out, "the result's gradient", plan.shape, site.dtype, device)
     _require(seeds.stats, "the stats", [count, *rows], torch.float32, device)
     _require(seeds.d_stats, "the stats' gradient", [count - 1, *rows], torch.float32, device)
-    _require_summary(summary, plan)
+    if summary is not None:
+        _require_summary(summary, plan)
     return plan.kernel(tensors, summary, seeds)
 
 
-def _require_summary(summary: Tensor | None, plan: Prepared) -> None:
-    if summary is not None:
-        shape = plan.summary_shape
-        if shape is not None and summary.ndim == 1:  # flat, perhaps with bytes to spare
-            shape = (max(math.prod(shape), summary.shape[0]),)
-        _require(summary, "the summary", shape, torch.uint8, plan.geometry.device)
+def _require_summary(summary: Tensor, plan: Prepared) -> None:
+    shape = plan.summary_shape
+    if shape is not None and summary.ndim == 1:  # flat, perhaps with bytes to spare
+        shape = (max(math.prod(shape), summary.shape[0]),)
+    _require(summary, "the summary", shape, torch.uint8, plan.geometry.device)
 
 
 def _require(
@@ -155,26 +172,36 @@ def _plan(
     backward: _Backward | None = None,
 ) -> Prepared:
     kernel = kernel or lowerings.forced()
-    layouts = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-    key = (kind, source, kernel, backward, *ints, *layouts)
-    plan = _plans.get(key)
-    if plan is None:
-        program = for_dtypes(parse(source, kind), [t.dtype for t in tensors])
-        plan = _plans.keep(key, prepare(program, bind(program, tensors, ints), kernel, backward))
-    return plan
+    entry = call_cache.entry(kind, source, kernel, backward, *ints, *call_cache.layouts(tensors))
+    if entry.prepared is None:
+        entry.prepared = prepare_text(kind, source, tensors, ints, kernel, backward)
+    return entry.prepared
+
+
+def prepare_text(
+    kind: type[Program],
+    source: str,
+    tensors: Sequence[Tensor],
+    ints: Sequence[int],
+    kernel: str | None,
+    backward: _Backward | None = None,
+) -> Prepared:
+    program = for_dtypes(parse(source, kind), [t.dtype for t in tensors])
+    return prepare(program, bind(program, tensors, ints), kernel, backward)
 
 
 def prepare(
     program: Program, geometry: Geometry, kernel: str | None, backward: _Backward | None = None
 ) -> Prepared:
-    ints, shape, summary_shape = geometry.ints, [], None
+    ints, summary_shape = geometry.ints, None
+    shape: tuple[int, ...] = ()
     if isinstance(program, Site):
         program = unscaled(program)
         summary = visibility(program).summary
-        shape = program.out.sizes(ints)
+        shape = tuple(program.out.sizes(ints))
         summary_shape = None if summary is None else tuple(summary.shape(ints))
     elif isinstance(program, Summary):
-        shape = program.shape(ints)
+        shape = tuple(program.shape(ints))
     make = partial(_checked_kernel, program, geometry, backward)
     deterministic = backward is not None and backward.deterministic
     name, run = lowerings.prepare(program, geometry.device, kernel, make, deterministic)
@@ -184,7 +211,7 @@ def prepare(
         if program.ignores_masked:
             ignoring = masked_contents.forward if backward is None else masked_contents.backward
             run = ignoring(program, run, partial(another, geometry=geometry))
-    allocate = _allocator(program, tuple(shape), geometry.device)
+    allocate = _allocator(program, shape, geometry.device)
     return Prepared(program, geometry, name, run, shape, allocate, summary_shape)
 
 

@@ -16,8 +16,7 @@ from attnfuse.compat import onednn
 from attnfuse.kernels.cpu import isa
 from attnfuse.kernels.cpu import linear as few_rows
 from attnfuse.kernels.lowering import Unavailable
-from attnfuse.runtime import library, lowerings
-from attnfuse.runtime.memo import Memo
+from attnfuse.runtime import call_cache, library, lowerings
 
 _OneLayer = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -25,8 +24,6 @@ _OneLayer = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 # 0.85 of MKL's time in float32.
 _ONEDNN_WINS = {("AuthenticAMD", "avx512_bf16"): 2**21}
 _WIDENED_AT_ONCE = 2**21  # elements of a weight
-
-_products = Memo()
 
 
 def apply_all(x: Tensor, weights: Sequence[Tensor], biases: few_rows.Biases) -> list[Tensor]:
@@ -36,8 +33,10 @@ def apply_all(x: Tensor, weights: Sequence[Tensor], biases: few_rows.Biases) -> 
         key.append(
             tensor is not None and (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu)
         )
-    product = _products.get(tuple(key)) or _products.keep(tuple(key), _prepare(x, weights, biases))
-    return product(x, weights, biases)
+    entry = call_cache.entry("linear", *key)
+    if entry.prepared is None:
+        entry.prepared = _prepare(x, weights, biases)
+    return entry.prepared(x, weights, biases)
 
 
 def apply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,8 +11,7 @@ import attnfuse
 from attnfuse.kernels import cpu
 from attnfuse.kernels.cpu import isa
 from attnfuse.kernels.lowering import Unavailable
-from attnfuse.runtime import choices, launch, lowerings, timing
-from attnfuse.runtime.memo import Memo
+from attnfuse.runtime import call_cache, choices, lowerings, timing
 from tests.compare import agree, assert_same
 from tests.passes.recognise.spellings import MATCHES, attend, inputs_for, offsets, repeated
 from tests.probes import fused, ops_run, watch_launches
@@ -221,7 +220,7 @@ def test_a_kernel_that_fails_at_its_launch_does_not_end_the_run(monkeypatch):
     triton = pytest.importorskip("attnfuse.kernels.triton")
     monkeypatch.setenv("ATTNFUSE_KERNEL", "triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(launch, "_plans", Memo())
+    monkeypatch.setattr(call_cache, "entry", lambda *key: call_cache.CacheEntry())
     monkeypatch.setattr(triton, "attention", lambda *args: refuse)
     compiled, args = torch.compile(causal, backend="attnfuse_eager"), inputs_for(causal)
     with pytest.warns(RuntimeWarning, match="on the PyTorch reference, because it does not fit"):

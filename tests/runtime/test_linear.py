@@ -10,7 +10,7 @@ from attnfuse.compat import onednn
 from attnfuse.kernels.cpu import compiler, isa
 from attnfuse.kernels.cpu import linear as few_rows
 from attnfuse.kernels.lowering import Unavailable
-from attnfuse.runtime import linear
+from attnfuse.runtime import call_cache, linear
 from tests.probes import largest_allocation, ops_run
 
 each_dtype = pytest.mark.parametrize("dtype", few_rows.FLOAT_DTYPES, ids=str)
@@ -19,9 +19,9 @@ each_orientation = pytest.mark.parametrize("transposed", [False, True])
 
 @pytest.fixture(autouse=True)
 def no_earlier_choices():
-    linear._products.clear()
+    call_cache.clear()
     yield
-    linear._products.clear()
+    call_cache.clear()
 
 
 def weight(outputs, inputs, dtype, transposed=False):

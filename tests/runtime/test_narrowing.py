@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from attnfuse.runtime import launch, narrowing
+from attnfuse.runtime import call_cache, narrowing
 from tests.compare import agree, assert_same
 from tests.probes import largest_allocation
 
@@ -27,9 +27,9 @@ def shares(monkeypatch):
     monkeypatch.setattr(narrowing, "key_ranges", watched)
     monkeypatch.setattr(narrowing, "LEAST_WORK", {"cpu": 0, "cuda": 0})
     monkeypatch.setattr(narrowing, "LEAST_ROWS", 1)
-    launch._plans.clear()
+    call_cache.clear()
     yield found
-    launch._plans.clear()
+    call_cache.clear()
 
 
 def causal(s, i, j):

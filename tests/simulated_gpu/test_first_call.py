@@ -14,7 +14,7 @@ from triton.backends.nvidia.driver import CudaUtils
 
 from attnfuse.kernels import reference
 from attnfuse.kernels.triton.device import backward, forward
-from attnfuse.runtime import first_call, launch, ops
+from attnfuse.runtime import call_cache, first_call, ops
 from tests.kernels import programs, test_gradients
 from tests.kernels.programs import F16, Shape, assert_accurate
 
@@ -28,7 +28,7 @@ def case(keys=150):
 
 def restart():
     """As a new process finds things."""
-    launch._plans.clear()
+    call_cache.clear()
     first_call._verdict.cache_clear()
     for kernel in (forward.attend, backward.row_gradients, backward.key_gradients):
         kernel.device_caches.clear()

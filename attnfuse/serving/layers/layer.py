@@ -19,7 +19,7 @@ from attnfuse.serving.layers.scales import ScaledModule
 from attnfuse.serving.layers.specs import AttentionType
 from attnfuse.serving.ops.calls import UNBOUNDED, Settings, Tensors
 from attnfuse.serving.ops.contents import check_contents
-from attnfuse.serving.ops.ragged import prepare
+from attnfuse.serving.ops.ragged import program_for
 
 Call = tuple[Tensors, int, int, Settings]
 
@@ -245,7 +245,7 @@ class Layer(ScaledModule):
             count = 2**31 - 1 if tokens is None else tokens
             query = typed.new_empty(()).expand(count, *keys.shape[2:])
             call = self.paged_call(metadata, query, typed, typed, Settings("layer", torch.float32))
-            check_contents(call[0], prepare(*call)[1], "layer")
+            check_contents(call[0], program_for(*call)[1], "layer")
 
         # A GPU's failed check ends the process, so there the kernels' own checks do for an edit.
         names = ("query_start_loc", "seq_lens", "block_table") if keys.is_cpu else ()

@@ -28,7 +28,7 @@ def _append_slots(
     before: Tensor, count: int, rotary_rows: int, *call: Any
 ) -> tuple[Tensor, Tensor]:
     tensors, max_q, max_k, settings = ragged.unpack(*call)
-    sizes = ragged.prepare(tensors, max_q, max_k, settings)[1]
+    sizes = ragged.program_for(tensors, max_q, max_k, settings)[1]
     may_pad = settings.caller == "kvcache" and "block_table" in tensors and sizes.capacity > 0
     require(before >= (-1 if may_pad else 0), "cache_seqlens", "cannot be negative")
     check_contents(tensors, sizes, settings.caller)

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.ir.build import axis, checked, load
-from attnfuse.ir.expr import Expr, Operand, apply, where
+from attnfuse.ir.expr import Operand, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site, Store, Update
 from attnfuse.ir.transforms.scales import unscaled
@@ -21,15 +21,13 @@ from attnfuse.ir.traversal import substitute
 from attnfuse.kernels.geometry import bind
 from attnfuse.kernels.lowering import Unavailable
 from attnfuse.programs.attention import SEQUENCE
-from attnfuse.runtime import launch, library, lowerings
-from attnfuse.runtime.memo import Memo
+from attnfuse.runtime import call_cache, launch, library, lowerings
 from attnfuse.serving.invariance import is_batch_invariant
 from attnfuse.serving.ops import ragged
-from attnfuse.serving.ops.calls import UNBOUNDED, Settings
-from attnfuse.serving.ops.sites import CAPACITY, POOL, ROWS
+from attnfuse.serving.ops.addresses import CAPACITY, clamped, sequence_row, token_address
+from attnfuse.serving.ops.calls import UNBOUNDED, Settings, Tensors
 
 _ROLES = ("k", "v", "q", "seqused_k", "block_table", "cache_batch_idx", "alibi_slopes", "s_aux")
-_plans = Memo()
 
 
 class _Appender(NamedTuple):
@@ -38,9 +36,11 @@ class _Appender(NamedTuple):
     shape: tuple[int, ...]  # of the result
 
 
-def append_and_attend(tensors: tuple[Tensor | None, ...], *scores: Any) -> Tensor | None:
-    """Takes the op's arguments. None leaves the call to the general path, which also has the words
-    for every error. Nothing has then been written that it would not write."""
+def append_and_attend(
+    tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...]
+) -> Tensor | None:
+    """Takes the arguments of `_run`. It returns None if the call needs the general path, which also
+    reports every error. Nothing has then been written that the general path would not write."""
     if torch.compiler.is_compiling() or in_forward_mode():
         return None
     given = [t for t in tensors if t is not None]
@@ -49,55 +49,65 @@ def append_and_attend(tensors: tuple[Tensor | None, ...], *scores: Any) -> Tenso
     if any([t.requires_grad for t in given]) and torch.is_grad_enabled():  # noqa: C419
         return None
     try:
-        return _op(*tensors, *scores)
+        return _op(*tensors, *settings)
     except (ValueError, IndexOutOfRange, Unavailable):
         return None
 
 
-def _run(new_k: Tensor, new_v: Tensor, k: Tensor, v: Tensor, q: Tensor, *rest: Any) -> Tensor:
-    everything, scores = (k, v, q.flatten(0, 1), *rest[:5]), rest[5:]
-    caches = k.untyped_storage().data_ptr(), v.untyped_storage().data_ptr()
-    new = [new_k, new_v]
-    if new_k.untyped_storage().data_ptr() in caches or new_v.untyped_storage().data_ptr() in caches:
+def _run(
+    k: Tensor,  # [batch, new tokens, kv_heads, d]
+    v: Tensor,
+    k_cache: Tensor,  # [rows, length, kv_heads, d], or [pages, page_size, kv_heads, d]
+    v_cache: Tensor,
+    q: Tensor,  # [batch, queries, heads, d]
+    cache_seqlens: Tensor,  # [batch], before the append
+    block_table: Tensor | None,  # [rows, pages of a sequence]
+    cache_batch_idx: Tensor | None,  # [batch]
+    alibi_slopes: Tensor | None,  # [heads] or [batch, heads]
+    s_aux: Tensor | None,  # [heads]
+    scale: float | None,
+    left: int,
+    right: int,
+    softcap: float,
+    invariant: bool,
+) -> Tensor:
+    caches = k_cache.untyped_storage().data_ptr(), v_cache.untyped_storage().data_ptr()
+    if k.untyped_storage().data_ptr() in caches or v.untyped_storage().data_ptr() in caches:
         raise Unavailable("the new tokens must be copied before their cache changes")
-    layouts = [
-        t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in (*new, *everything)
-    ]
-    key = (q.shape[1], is_batch_invariant(), *scores, *layouts)
-    kernels = _plans.get(key)
-    if kernels is None:
-        named = {role: t for role, t in zip(_ROLES, everything) if t is not None}
-        kernels = _plans.keep(key, _prepare(named, new, q.shape[1], *scores))
+    optional = block_table, cache_batch_idx, alibi_slopes, s_aux
+    by_role, new = (k_cache, v_cache, q.flatten(0, 1), cache_seqlens, *optional), [k, v]
+    tensors, absent = [t for t in by_role if t is not None], [t is None for t in optional]
+    options = scale, left, right, softcap, invariant or is_batch_invariant()
+    written = tensors + new
+    entry = call_cache.entry("append", q.shape[1], options, *absent, *call_cache.layouts(written))
+    if entry.prepared is None:
+        named = {role: t for role, t in zip(_ROLES, by_role) if t is not None}
+        settings = Settings("kvcache", q.dtype, scale, left, right, softcap, invariant=invariant)
+        entry.prepared = _prepare(named, new, q.shape[1], settings)
+    kernels = entry.prepared
     if isinstance(kernels, str):
         raise Unavailable(kernels)
-    tensors, out = [t for t in everything if t is not None], q.new_empty(kernels.shape)
+    out = q.new_empty(kernels.shape)
     try:
         kernels.attention.checks(tensors)
-        kernels.write(tensors + new)
+        kernels.write(written)
         kernels.attention.attend(tensors, None, out, None)
     except Unavailable as error:
-        _plans.keep(key, str(error))  # or every call would compile it again
+        entry.prepared = str(error)  # or every call would compile it again
         raise
     return out
 
 
-def _prepare(
-    tensors: dict[str, Tensor], new: list[Tensor], queries: int, *scores: Any
-) -> _Appender:
-    q, (scale, left, right, softcap, invariant) = tensors["q"], scores
-    settings = Settings("kvcache", q.dtype, scale, left, right, softcap, invariant=invariant)
-    source, sizes = ragged.prepare(tensors, queries, UNBOUNDED, settings)
-    for cache, added in zip((tensors["k"], tensors["v"]), new):
+def _prepare(tensors: Tensors, new: list[Tensor], queries: int, settings: Settings) -> _Appender:
+    q, caches = tensors["q"], (tensors["k"], tensors["v"])
+    source, sizes = ragged.program_for(tensors, queries, UNBOUNDED, settings)
+    for cache, added in zip(caches, new):
         if cache.dtype != added.dtype or cache.shape[2:] != added.shape[2:] or not cache.numel():
             raise Unavailable("the new tokens are not plain copies")
     if not sizes.batch or not sizes.capacity:
         raise Unavailable("there is nothing to write")
-    site, update = _programs(
-        source,
-        tuple(tensors),
-        new[0].shape[1],
-        *(t.shape[1:] for t in (tensors["k"], tensors["v"])),
-    )
+    shapes = tuple(cache.shape[1:] for cache in caches)
+    site, update = _programs(source, tuple(tensors), new[0].shape[1], shapes)
     lowering, operands = (
         lowerings.lowering(lowerings.choose(q.device, "triton")),
         [*tensors.values()],
@@ -111,36 +121,30 @@ def _prepare(
 
 @lru_cache(maxsize=256)
 def _programs(
-    source: str, roles: tuple[str, ...], count: int, *shapes: torch.Size
+    source: str,  # attends to the lengths in seqused_k, which here are those before the append
+    roles: tuple[str, ...],
+    count: int,  # of each sequence's new tokens
+    shapes: tuple[torch.Size, ...],  # of the two caches, without their first dimension
 ) -> tuple[Site, Update]:
-    """`source` attends to the lengths in seqused_k, which here are those before the append.
-    `shapes` are the caches', less their first dimension."""
     site = launch.parse(source, Site)
     operands = dict(zip(roles, site.operands))
     before, token = load(operands["seqused_k"], SEQUENCE), axis("t", count)
-    row, position = SEQUENCE, _within(before + token, CAPACITY)
-    if "cache_batch_idx" in operands:
-        row = _within(load(operands["cache_batch_idx"], SEQUENCE), ROWS)
     if "block_table" in operands:
-        table, page = operands["block_table"], shapes[0][0]
-        is_padding = apply(Op.EQ, before, -1) & (load(table, row, 0) < 0)
+        first_page = load(operands["block_table"], sequence_row(operands, clamped), 0)
+        is_padding = apply(Op.EQ, before, -1) & (first_page < 0)
         after = where(is_padding, 0, checked(where(is_padding, 0, before), CAPACITY + 1) + count)
-        place = _within(load(table, row, position // page), POOL), position % page
     else:
-        after, place = checked(before, CAPACITY + 1) + count, (row, position)
+        after = checked(before, CAPACITY + 1) + count
+    address = token_address(operands, clamped(before + token, CAPACITY), shapes[0][0], clamped)
 
     stores, sources = [], []
     for name, (_, heads, size) in zip("kv", shapes):
         sources.append(Operand(f"new_{name}", operands[name].dtype))
         axes = SEQUENCE, token, axis(f"{name}_head", heads), axis(f"{name}_feature", size)
-        target = load(operands[name], *place, *axes[2:])
+        target = load(operands[name], *address, *axes[2:])
         stores.append(Store(axes, target, load(sources[-1], *axes), when=before >= 0))
     site = site.map(lambda x: substitute(x, {before: after}))
     return unscaled(site), Update((*site.operands, *sources), tuple(stores))
-
-
-def _within(index: Expr, size: Expr) -> Expr:
-    return apply(Op.MAX, apply(Op.MIN, index, size - 1), 0)
 
 
 _op = library.define(

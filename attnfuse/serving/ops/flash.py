@@ -177,7 +177,7 @@ def flash_attn_with_kvcache(
     if count and is_plain and not return_softmax_lse:
         where = cache_seqlens, block_table, cache_batch_idx
         scores = softmax_scale, *window(window_size, causal), softcap, _whole(num_splits)
-        out = append_and_attend((k, v, k_cache, v_cache, q, *where, alibi_slopes, s_aux), *scores)
+        out = append_and_attend((k, v, k_cache, v_cache, q, *where, alibi_slopes, s_aux), scores)
         if out is not None:
             return out
     lengths = cache_seqlens if k is None else cache_seqlens + count

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.errors import IndexOutOfRange
-from attnfuse.runtime import launch, library, lowerings, ops
+from attnfuse.ir.program import Site
+from attnfuse.runtime import call_cache, launch, library, lowerings, ops
 from attnfuse.runtime.autograd import define_gradients
-from attnfuse.runtime.memo import Memo
 from attnfuse.serving import fp8
 from attnfuse.serving.checks import expect, invalid, refuse_tangents
 from attnfuse.serving.invariance import is_batch_invariant
@@ -20,24 +20,43 @@ from attnfuse.serving.ops.shapes import Extents, measure
 from attnfuse.serving.ops.sites import attention_program
 
 _LEAST_KEYS = 64
-_calls = Memo()
 
 
-def prepare(
+def _rounded_up(max_k: int) -> int:
+    """Or a growing cache would need a new prepared call at every step."""
+    return max_k if max_k < 0 else max(_LEAST_KEYS, 1 << (max_k - 1).bit_length())
+
+
+def program_for(
     tensors: Tensors, max_q: int, max_k: int, settings: Settings, with_stats: bool = False
 ) -> tuple[str, Extents]:
     """The program and its ints. Everything but the tensors' contents is checked here."""
-    if max_k >= 0:  # rounded up, or a growing cache would need a new plan at every step
-        max_k = max(_LEAST_KEYS, 1 << (max_k - 1).bit_length())
-    invariant = settings.invariant or is_batch_invariant()
-    layouts = [(t.shape, t.dtype, t.device) for t in tensors.values()]
-    key = (max_q, max_k, settings, with_stats, invariant, *tensors, *layouts)
-    call = _calls.get(key)
-    if call is None:
+    max_k, invariant = _rounded_up(max_k), settings.invariant or is_batch_invariant()
+    shapes = [(t.shape, t.dtype, t.device) for t in tensors.values()]
+    options = max_q, max_k, settings, with_stats, invariant
+    entry = call_cache.entry("ragged program", options, *tensors, *shapes)
+    if entry.prepared is None:
         form, sizes = measure(tensors, max_q, max_k, settings)
         program = attention_program(form, settings._replace(invariant=invariant), with_stats)
-        call = _calls.keep(key, (program, sizes))
-    return call
+        entry.prepared = program, sizes
+    return entry.prepared
+
+
+def prepared(
+    tensors: Tensors,
+    max_q: int,
+    max_k: int,
+    settings: Settings,
+    with_stats: bool,
+    kernel: str | None,  # the lowering that is forced
+) -> launch.Prepared:
+    """The call's kernel, by one look-up. An fp8 cache must have its fp8 dtype."""
+    options = max_q, _rounded_up(max_k), settings, with_stats, is_batch_invariant(), kernel
+    entry = call_cache.entry("ragged", options, *tensors, *call_cache.layouts(tensors.values()))
+    if entry.prepared is None:
+        program, sizes = program_for(tensors, max_q, max_k, settings, with_stats)
+        entry.prepared = launch.prepare_text(Site, program, [*tensors.values()], sizes, kernel)
+    return entry.prepared
 
 
 def run(
@@ -53,10 +72,11 @@ def run(
         refuse_tangents(**tensors)
     if settings.kv_cache_dtype != "auto":
         tensors = tensors | {n: fp8.typed(tensors[n], settings.kv_cache_dtype) for n in "kv"}
-    program, sizes = prepare(tensors, max_q, max_k, settings, with_stats)
     try:
-        return launch.attention(program, list(tensors.values()), sizes, kernel=kernel)
+        call = prepared(tensors, max_q, max_k, settings, with_stats, kernel or lowerings.forced())
+        return launch.attend(call, list(tensors.values()))
     except IndexOutOfRange:
+        sizes = program_for(tensors, max_q, max_k, settings, with_stats)[1]
         check_contents(tensors, sizes, settings.caller)  # for a better message
         raise
 
@@ -94,9 +114,11 @@ def _needs_gradients(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and any([t.requires_grad for t in tensors.values()])  # noqa: C419
 
 
-def unpack(tensors: list[Tensor], roles: str, *rest: Any) -> tuple[Tensors, int, int, Settings]:
+def unpack(
+    tensors: list[Tensor], roles: str, max_q: int, max_k: int, *settings: Any
+) -> tuple[Tensors, int, int, Settings]:
     """A call, from the arguments of an op."""
-    return dict(zip(roles.split(), tensors)), rest[0], rest[1], Settings(*rest[2:])
+    return dict(zip(roles.split(), tensors)), max_q, max_k, Settings(*settings)
 
 
 def check_devices(tensors: Tensors, caller: str) -> None:
@@ -123,7 +145,7 @@ def _gradients(*args: Any) -> list[Tensor]:
     tensors, max_q, max_k, settings = unpack(*call)
     if tensors["k"].ndim > 3:
         raise invalid(name_of("k", settings.caller), "is a cache: attention on it has no gradient")
-    program, sizes = prepare(tensors, max_q, max_k, settings, with_stats=True)
+    program, sizes = program_for(tensors, max_q, max_k, settings, with_stats=True)
     # An element of q, k or v has one addend. Only a GPU's sums into the others have no set order.
     shared = any(list(tensors)[n] not in ("q", "k", "v") for n in wanted)
     seeds, in_order = (out, stats, d_out, d_stats, wanted), settings.deterministic and shared

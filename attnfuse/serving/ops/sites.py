@@ -3,16 +3,15 @@
 from functools import lru_cache
 
 from attnfuse.ir import text
-from attnfuse.ir.build import checked, convert, param
+from attnfuse.ir.build import checked, convert
 from attnfuse.ir.expr import ONE, ZERO, Expr, Like, Operand, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
 from attnfuse.programs import formats
 from attnfuse.programs.attention import KEY, QUERY, SEQUENCE, Batch, capped
+from attnfuse.serving.ops.addresses import CAPACITY, POOL, in_pages, token_address
 from attnfuse.serving.ops.calls import UNBOUNDED, Settings, name_of
-from attnfuse.serving.ops.shapes import Extents, Form
-
-POOL, ROWS, CAPACITY = map(param, range(4, len(Extents._fields)))
+from attnfuse.serving.ops.shapes import Form
 
 
 @lru_cache(maxsize=1024)
@@ -70,19 +69,15 @@ class _ServedBatch(Batch):
 
     def place(self) -> tuple[Expr, ...]:
         """Where key j of sequence b lies in the pool."""
-        row, j, page = SEQUENCE, KEY, self.form.page_size
+        j, page_size = KEY, self.form.page_size
         if self.form.key_rank == 3:
-            return (checked(self.at("cu_seqlens_k", row) + j, POOL),)
+            return (checked(self.at("cu_seqlens_k", SEQUENCE) + j, POOL),)
         if self.has("topk_indices"):
-            slot = checked(self.at("topk_indices", row, j), POOL * page)
-            return slot // page, slot % page
+            slot = checked(self.at("topk_indices", SEQUENCE, j), POOL * page_size)
+            return in_pages(slot, page_size)
         if self.has("cache_leftpad"):
-            j = checked(self.at("cache_leftpad", row) + j, CAPACITY)
-        if self.has("cache_batch_idx"):
-            row = checked(self.at("cache_batch_idx", row), ROWS)
-        if self.has("block_table"):
-            return checked(self.at("block_table", row, j // page), POOL), j % page
-        return row, j
+            j = checked(self.at("cache_leftpad", SEQUENCE) + j, CAPACITY)
+        return token_address(self.operands, j, page_size, checked)
 
     def score(self, product: Expr) -> Expr:
         scale, cap = self.settings.scale, self.settings.softcap

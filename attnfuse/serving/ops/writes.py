@@ -14,16 +14,14 @@ from attnfuse.ir.expr import Expr, Operand, apply
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Update
 from attnfuse.programs.writes import TOKEN, store
-from attnfuse.runtime import launch, library, lowerings
-from attnfuse.runtime.memo import Memo
+from attnfuse.runtime import call_cache, launch, library, lowerings
 from attnfuse.serving import fp8
 from attnfuse.serving.checks import FLOATS, INDICES, expect, invalid, refuse_tangents
+from attnfuse.serving.ops.addresses import in_pages
 from attnfuse.serving.ops.views import define_for_views
 
 # For one cache: its shape less the pages, and the dtypes of it, its source and the scale.
 _Part = tuple[tuple[int, ...], torch.dtype, torch.dtype, tuple[torch.dtype, torch.Size] | None]
-
-_checked_calls = Memo()  # the program of each call that passed `check`
 
 
 def check(
@@ -66,23 +64,35 @@ def write(
     if in_forward_mode():  # tracing does not see tangents
         for source in sources:
             refuse_tangents(source=source)
-    layouts = [(t.shape, t.dtype, t.device) for t in (*caches, *sources, *scales, slots)]
-    key = (kv_cache_dtype, names, *layouts)
-    program = _checked_calls.get(key)
-    if program is None:
-        check(caches, sources, scales, slots, kv_cache_dtype, names)
     if scales:
         caches = [fp8.typed(cache, kv_cache_dtype) for cache in caches]
-    if program is None:
-        program = _checked_calls.keep(key, program_for(caches, sources, scales, slots))
-    ints = slots.shape[0], caches[0].shape[0]
-    launch.update(program, caches, [*sources, *scales, slots], ints, kernel)
+    operands = launch.update_operands(caches, [*sources, *scales, slots])
+    kernel = kernel or lowerings.forced()
+    prepared(operands, len(caches), kv_cache_dtype, names, kernel).kernel(operands)
 
 
-def program_for(
+def prepared(
+    operands: list[Tensor],  # the caches, their sources, their scales if any, and the slots
+    count: int,  # of caches
+    kv_cache_dtype: str,
+    names: str,
+    kernel: str | None,  # the lowering that is forced
+) -> launch.Prepared:
+    """The write's kernel, by one look-up. An fp8 cache must have its fp8 dtype."""
+    layouts = call_cache.layouts(operands)
+    entry = call_cache.entry("write", count, kv_cache_dtype, names, kernel, *layouts)
+    if entry.prepared is None:
+        caches, sources = operands[:count], operands[count : 2 * count]
+        *scales, slots = operands[2 * count :]
+        check(caches, sources, scales, slots, kv_cache_dtype, names)
+        program, ints = _program_for(caches, sources, scales, slots), (len(slots), len(caches[0]))
+        entry.prepared = launch.prepare_text(Update, program, operands, ints, kernel)
+    return entry.prepared
+
+
+def _program_for(
     caches: Sequence[Tensor], sources: Sequence[Tensor], scales: Sequence[Tensor], slots: Tensor
 ) -> str:
-    """For a call that has passed `check`, with its caches typed."""
     parts = tuple(
         (c.shape[1:], c.dtype, s.dtype, (scales[n].dtype, scales[n].shape) if scales else None)
         for n, (c, s) in enumerate(zip(caches, sources))
@@ -99,7 +109,7 @@ def _program(parts: tuple[_Part, ...], slot_dtype: torch.dtype) -> str:
         caches.append(Operand(f"cache{n}", cache_dtype))
         sources.append(Operand(f"source{n}", source_dtype))
         slot = checked(apply(Op.MAX, load(slots, TOKEN), 0), param(1) * page)
-        address, divisor = partial(load, caches[n], slot // page, slot % page), None
+        address, divisor = partial(load, caches[n], *in_pages(slot, page)), None
         if scale is not None:
             scales.append(Operand(f"scale{n}", scale[0]))
             divisor = partial(_scale_of_head, scales[n], scale[1])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnfuse.compat import vllm
 from attnfuse.ir.limits import LIMITS
+from attnfuse.runtime import lowerings
 from attnfuse.serving import fp8
 from attnfuse.serving.ops.calls import Settings
 from attnfuse.serving.vllm import launches
@@ -66,6 +67,7 @@ class PagedAttention(vllm.AttentionImpl):
         )
         self._causal = self._both_ways._replace(right=0)
         self._is_quantised = fp8.stored_dtype(kv_cache_dtype) is not None
+        self._kernel = lowerings.forced()
         self._cache: Tensor | None = None
         self._halves: list[Tensor] = []
 
@@ -81,7 +83,9 @@ class PagedAttention(vllm.AttentionImpl):
     ) -> None:
         scales = vllm.cache_scales(layer) if self._is_quantised else []
         caches = self._keys_and_values(kv_cache)
-        launches.write(caches, [key, value], scales, slot_mapping, self.kv_cache_dtype)
+        launches.write(
+            caches, [key, value], scales, slot_mapping, self.kv_cache_dtype, self._kernel
+        )
 
     def forward(
         self,
@@ -118,5 +122,7 @@ class PagedAttention(vllm.AttentionImpl):
         if self.sinks is not None:
             tensors["s_aux"] = self.sinks
         settings = self._causal if step.causal is True else self._both_ways
-        launches.attend(output, tensors, step.max_query_len, step.max_seq_len, settings)
+        launches.attend(
+            output, tensors, step.max_query_len, step.max_seq_len, settings, self._kernel
+        )
         return output

@@ -5,7 +5,7 @@ import torch
 
 from attnfuse.kernels import cache
 from attnfuse.kernels.cpu import compiler, kernel
-from attnfuse.runtime import launch
+from attnfuse.runtime import call_cache
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def restart(monkeypatch):
 
     def forget():
         monkeypatch.setattr(compiler, "_libraries", {})
-        launch._plans.clear()
+        call_cache.clear()
         kernel._variants.cache_clear()
         cache._warn.cache_clear()
 

@@ -44,8 +44,7 @@ class Probe:
 
         self.get_model().register_forward_pre_hook(count)
         if "attnfuse" in sys.modules:
-            from attnfuse.runtime import launch
-            from attnfuse.serving.vllm import launches
+            from attnfuse.runtime import call_cache, launch
 
             def counted(*args, prepare=launch.prepare):
                 plan = prepare(*args)
@@ -58,7 +57,7 @@ class Probe:
                 return dataclasses.replace(plan, kernel=kernel)
 
             launch.prepare = counted
-            launches._kernels.clear()
+            call_cache.clear()
 
     def seen(self):
         counts = {"launched": dict(self.launched), "steps": self.steps}
