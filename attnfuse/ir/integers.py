@@ -1,15 +1,14 @@
 """What can be said of an integer expression without reading a tensor."""
 
 import math
-import operator
 from collections.abc import Sequence
 from functools import lru_cache
 
 from attnfuse.ir.expr import ZERO, Expr
+from attnfuse.ir.intervals import MAY_HOLD, NUMERIC, ON_NUMBERS, Interval
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.traversal import walk
 
-Interval = tuple[float, float]
 _ANYTHING = (-math.inf, math.inf)
 _INT64 = 2**63
 
@@ -29,7 +28,7 @@ def split_linear(x: Expr, along: Expr) -> tuple[int, Expr] | None:
         return -parts[0][0], -parts[0][1]
     (slope, rest), (other_slope, other) = parts
     if x.op != Op.MUL:
-        combine = _ARITHMETIC[x.op]
+        combine = ON_NUMBERS[x.op]
         return combine(slope, other_slope), combine(rest, other)
     if other_slope == 0 and other.is_const():
         return slope * other.value, rest * other
@@ -80,13 +79,11 @@ def value_of(x: Expr, ints: Sequence[int]) -> int:
         return x.value
     if x.op == Op.PARAM:
         return ints[x.value]
-    return _ARITHMETIC[x.op](*(value_of(arg, ints) for arg in x.args))
+    return ON_NUMBERS[x.op](*(value_of(arg, ints) for arg in x.args))
 
 
-_ARITHMETIC = {
-    op: getattr(operator, str(op)) for op in (Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.MOD, Op.NEG)
-}
-_SIZE_OPS = frozenset(_ARITHMETIC) | {Op.CONST, Op.PARAM}
+_SIZE_OPS = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.MOD, Op.NEG, Op.CONST, Op.PARAM})
+_DEFINED_ON_ALL = frozenset({Op.ADD, Op.SUB, Op.NEG, Op.ABS, Op.MIN, Op.MAX})  # infinite bounds too
 
 
 def intervals(
@@ -114,6 +111,8 @@ def _in_order(*roots: Expr) -> tuple[Expr, ...]:
 
 
 def _interval(node: Expr, args: list[Interval]) -> Interval:
+    if node.op in _DEFINED_ON_ALL:
+        return NUMERIC[node.op](*args)
     match node.op, args:
         case Op.CONST, _:
             return node.value, node.value
@@ -121,26 +120,13 @@ def _interval(node: Expr, args: list[Interval]) -> Interval:
             return 0, max(size - 1, 0)
         case Op.LOAD, _ if node.value.dtype.itemsize == 1:
             return (-128, 127) if node.value.dtype.is_signed else (0, 255)
-        case Op.ADD, [(a, b), (c, d)]:
-            return a + c, b + d
-        case Op.SUB, [(a, b), (c, d)]:
-            return a - d, b - c
-        case Op.NEG, [(a, b)]:
-            return -b, -a
-        case Op.ABS, [(a, b)]:
-            return max(a, -b, 0), max(-a, b)
-        case Op.MIN, [(a, b), (c, d)]:
-            return min(a, c), min(b, d)
-        case Op.MAX, [(a, b), (c, d)]:
-            return max(a, c), max(b, d)
-        case Op.WHERE, [_, (a, b), (c, d)]:
-            return min(a, c), max(b, d)
+        case Op.WHERE, [_, then, otherwise]:
+            return NUMERIC[Op.WHERE](MAY_HOLD, then, otherwise)
         case Op.MOD, [(a, b), (c, d)] if c > 0:
             return 0, min(b, d - 1) if a >= 0 else d - 1
         case (Op.MUL | Op.FLOORDIV) as op, [(a, b), (c, d)] if math.isfinite(a + b + c + d):
             if op == Op.MUL or c > 0:
-                corners = [_ARITHMETIC[op](x, y) for x in (a, b) for y in (c, d)]
-                return min(corners), max(corners)
+                return NUMERIC[op](*args)
         case Op.FLOORDIV, [(a, b), (c, _)] if a >= 0 < c:
             return 0, b
     return _ANYTHING

@@ -30,7 +30,7 @@ LEAST_WORK = {"cpu": 2**30, "cuda": 2**41}
 LEAST_ROWS = 64  # that skip each key, on average: finding its norm costs about half that
 _LEAST_SHARE = 0.03
 _MOST_TILES = 128  # to a side, so that the bounds take memory that does not grow
-# Room for the roundings of a product and of the norms, and for squares that underflow.
+# Margins for the roundings of a product and of the norms, and for squares that underflow.
 _NORM_FACTOR, _NORM_TERM, _FLOOR_ERROR = 1.01, 1e-18, 1e-5
 
 
@@ -96,8 +96,8 @@ class _Narrowing:
         return self._make(self._bounds.narrowed, new)
 
     def _pays(self, operands: Mapping[Operand, Tensor]) -> bool:
-        """Whether the bias alone sinks enough of a sample of the scores. Reading the answer waits
-        for a GPU, so there the first call's is kept."""
+        """Whether the bias alone makes enough weights zero, in a sample of the scores. Reading the
+        answer would wait for a GPU, so there the first call's answer is kept."""
         site, geometry = self._site, self._geometry
         is_gpu = geometry.device.type == "cuda"
         if self._verdict is not None or (is_gpu and torch.cuda.is_current_stream_capturing()):
@@ -105,10 +105,10 @@ class _Narrowing:
         others = (row for row in site.rows if row is not self._bounds.query)
         axes = (*site.batch, SAMPLED_ROW, *others, SAMPLED_KEY)
         scores = Evaluator(axes, operands, geometry.ints, geometry.device)(self._bounds.samples)
-        sunk = (scores < scores.amax(-1, keepdim=True) - MARGIN) & (
+        negligible = (scores < scores.amax(-1, keepdim=True) - MARGIN) & (
             scores > visibility(site).ceiling
         )
-        share = int(sunk.sum()) / sunk.numel()
+        share = int(negligible.sum()) / negligible.numel()
         pays = share >= max(_LEAST_SHARE, LEAST_ROWS / math.prod(map(geometry.size, site.rows)))
         self._verdict = pays if is_gpu else None
         return pays
@@ -176,10 +176,11 @@ def key_ranges(
 
     ceiling = on_tiles(found.ceiling)
     floor = tiled(on_rows(found.floor).amax(key_dim + 1, keepdim=True), upper=False)
-    doubt = ceiling.amax(key_dim, keepdim=True).clamp(min=0)
-    doubt = doubt + at(site.value).sum((key_dim, axes.index(site.feature)), keepdim=True)
-    doubt = sum((seed.sum(dtype=torch.float32) for seed in seeds), doubt)
-    kept = ~(ceiling < floor - floor.abs() * _FLOOR_ERROR - MARGIN + doubt * 0)
+    # If anything in this total is not finite, `total * 0` is NaN and every tile is kept.
+    total = ceiling.amax(key_dim, keepdim=True).clamp(min=0)
+    total = total + at(site.value).sum((key_dim, axes.index(site.feature)), keepdim=True)
+    total = sum((seed.sum(dtype=torch.float32) for seed in seeds), total)
+    kept = ~(ceiling < floor - floor.abs() * _FLOOR_ERROR - MARGIN + total * 0)
     starts = torch.arange(0, geometry.size(key), width, dtype=torch.int32, device=geometry.device)
     starts = starts.view([-1 if one is key else 1 for one in axes])
     first = torch.where(kept, starts, geometry.size(key)).amin(key_dim, keepdim=True)

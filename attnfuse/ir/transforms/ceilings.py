@@ -10,14 +10,15 @@ is NaN or infinite.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 
 from attnfuse.ir.build import axis, load
 from attnfuse.ir.expr import FALSE, TRUE, Expr, Operand, apply, const, where
-from attnfuse.ir.primitives import ROUNDINGS, Op
+from attnfuse.ir.intervals import SYMBOLIC, Interval
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.ir.traversal import find, substitute, walk
@@ -28,8 +29,7 @@ RANGES = Operand("<ranges>", torch.int32)
 WITNESS = axis("<witness>", 4)
 SAMPLED_ROW, SAMPLED_KEY = axis("<sampled row>", 4), axis("<sampled key>", 64)
 
-_RISING = (Op.ADD, Op.AND, Op.OR, Op.TO_FLOAT, Op.DETACH, *ROUNDINGS)
-_SATURATING = (Op.MIN, Op.MAX, Op.TANH, Op.EXP)  # they rise too, but can hide an infinity
+_SATURATING = (Op.MIN, Op.MAX, Op.TANH, Op.EXP)  # they can hide an infinity
 _DEEPEST = 2000  # nodes of a score, counted as a tree
 
 
@@ -56,33 +56,31 @@ class _Unbounded(Exception):
 
 @lru_cache(maxsize=1024)
 def bounds(site: Site, query: Expr) -> Bounds | None:
-    """Tiles are cut along `query`, one of the rows. None if no bias could sink a tile, or the score
-    has a step that has no rule here."""
+    """Tiles are cut along `query`, one of the rows. None if the score has no bias that could
+    make a whole tile's weights zero, or has a step that cannot be bounded."""
     is_ragged = site.query_count is not None or site.key_count is not None
     if is_ragged or site.invariant or not (site.reducer.has_top and _has_a_bias(site)):
         return None
     key = site.key
 
-    def over_a_tile(x: Expr, upper: bool) -> Expr | None:
+    def over_a_tile(x: Expr) -> Interval | None:
         if x.op == Op.LOAD or (Op.DOT not in x.ops and not {query, key} <= x.axes):
-            return _extreme(x, upper or not x.axes & {query, key})
+            return _extreme(x, upper=not x.axes & {query, key}), _extreme(x, upper=True)
         return None
 
     last = key.size - 1
     diagonal = query + where(WITNESS < 3, 0, key.size - query.size)
     witness = where(WITNESS < 2, WITNESS * last, apply(Op.MAX, apply(Op.MIN, diagonal, last), 0))
 
-    def at_a_witness(x: Expr, upper: bool) -> Expr | None:
-        return None if Op.DOT in x.ops else substitute(x, {key: witness})
+    def at_a_witness(x: Expr) -> Interval | None:
+        return None if Op.DOT in x.ops else (substitute(x, {key: witness}),) * 2
 
     try:
-        ceiling, floor = (
-            _bound(site.score, True, over_a_tile),
-            _bound(site.score, False, at_a_witness),
-        )
+        _, ceiling = _interval(site.score, over_a_tile)
+        floor, _ = _interval(site.score, at_a_witness)
         # Zero times a weight that is not finite is NaN, so its keys are not to be left out.
-        for upper in (False, True):
-            ceiling += _bound(site.weight, upper, over_a_tile) * 0.0
+        for bound in _interval(site.weight, over_a_tile):
+            ceiling += bound * 0.0
     except _Unbounded:
         return None
     sampled = {
@@ -113,62 +111,50 @@ def _extreme(x: Expr, upper: bool) -> Expr:
     return x if x.is_const() else Expr(Op.GIVEN, x.kind, value=Extreme(x, upper))
 
 
-def _bound(root: Expr, upper: bool, leaf: Callable[[Expr, bool], Expr | None]) -> Expr:
-    """Of a condition, the upper bound is whether it may hold, and the lower whether it must."""
+def _interval(root: Expr, leaf: Callable[[Expr], Interval | None]) -> Interval:
+    """`leaf` gives the bounds of the nodes at which the rules stop."""
     if root.tree_size > _DEEPEST:
         raise _Unbounded
 
     @cache
-    def bound(x: Expr, upper: bool) -> Expr:
+    def interval(x: Expr) -> Interval:
         if x.op == Op.DOT:
-            return _extreme(x, True) if upper else -_extreme(x, True)
+            return -_extreme(x, upper=True), _extreme(x, upper=True)
         try:
-            return stepped(x, upper) if (found := leaf(x, upper)) is None else found
+            return leaf(x) or _step(x, [interval(arg) for arg in x.args])
         except _Unbounded:
             if x.kind == "bool":
-                return TRUE if upper else FALSE
+                return FALSE, TRUE
             raise
 
-    def compared(op: Op, x: Expr, y: Expr, upper: bool) -> Expr:
-        if upper:  # as a negation, so that it holds for NaN
-            return ~apply(Op.LE if op == Op.LT else Op.LT, bound(y, True), bound(x, False))
-        return apply(op, bound(x, True), bound(y, False))
+    return interval(root)
 
-    def stepped(x: Expr, upper: bool) -> Expr:
-        outer, args = Op.MAX if upper else Op.MIN, x.args
-        match x.op:
-            case op if op in _RISING or (op in _SATURATING and x.kind == "int"):
-                return apply(op, *(bound(arg, upper) for arg in args))
-            case op if op in _SATURATING:
-                return apply(op, *(_nan_if_unbounded(bound(arg, upper), upper) for arg in args))
-            case Op.NEG | Op.NOT:
-                return apply(x.op, bound(args[0], not upper))
-            case Op.SUB:
-                return bound(args[0], upper) - bound(args[1], not upper)
-            case Op.ABS if x.kind == "int":
-                return apply(
-                    Op.MAX, apply(Op.MAX, bound(args[0], upper), -bound(args[0], not upper)), 0
-                )
-            case Op.MUL | Op.DIV if args[1].is_const() and 0 < abs(args[1].value) < math.inf:
-                return apply(x.op, bound(args[0], upper == (args[1].value > 0)), args[1])
-            case Op.MUL | Op.DIV if x.op == Op.MUL or bound(args[1], False) is bound(args[1], True):
-                left, right = ([bound(arg, side) for side in (False, True)] for arg in args)
-                corners = dict.fromkeys(apply(x.op, a, b) for a in left for b in right)
-                return reduce(lambda a, b: apply(outer, a, b), corners)
-            case Op.LT | Op.LE:
-                return compared(x.op, args[0], args[1], upper)
-            case Op.EQ if args[0].kind != "bool":
-                a, b = args
-                return compared(Op.LE, a, b, upper) & compared(Op.LE, b, a, upper)
-            case Op.WHERE if x.kind != "bool":
-                then, otherwise = (bound(arg, upper) for arg in args[1:])
-                may, must = (bound(args[0], side) for side in (True, False))
-                return where(must, then, where(may, apply(outer, then, otherwise), otherwise))
+
+def _step(x: Expr, args: list[Interval]) -> Interval:
+    match x.op:
+        case op if op in _SATURATING and x.kind == "float":
+            args = [_nan_if_infinite(*arg) for arg in args]
+        case Op.MUL | Op.DIV if x.args[1].is_const() and 0 < abs(x.args[1].value) < math.inf:
+            low, high = (apply(x.op, end, x.args[1]) for end in args[0])  # cheaper than corners
+            return (low, high) if x.args[1].value > 0 else (high, low)
+    if not _has_a_safe_rule(x, args):
         raise _Unbounded
+    return SYMBOLIC[x.op](*args)
 
-    return bound(root, upper)
+
+def _has_a_safe_rule(x: Expr, args: list[Interval]) -> bool:
+    """Not if it could miss a NaN or a division by zero, or would have to order booleans."""
+    match x.op:
+        case Op.DIV:
+            return args[1][0] is args[1][1]
+        case Op.ABS:
+            return x.kind == "int"
+        case Op.EQ | Op.WHERE:
+            return x.args[1].kind != "bool"
+    return x.op in SYMBOLIC and x.op not in (Op.LOG, Op.FLOORDIV)
 
 
-def _nan_if_unbounded(x: Expr, upper: bool) -> Expr:
+def _nan_if_infinite(low: Expr, high: Expr) -> Interval:
     """Such an interval may hold a NaN, from infinity less infinity."""
-    return where(apply(Op.EQ, x, math.inf if upper else -math.inf), math.nan, x)
+    low = where(apply(Op.EQ, low, -math.inf), math.nan, low)
+    return low, where(apply(Op.EQ, high, math.inf), math.nan, high)

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from attnfuse.ir.expr import Expr
-from attnfuse.ir.integers import Interval, as_sum, intervals
+from attnfuse.ir.integers import as_sum, intervals
+from attnfuse.ir.intervals import Interval
 from attnfuse.ir.primitives import Op
 from attnfuse.kernels.geometry import Geometry
 

@@ -7,7 +7,8 @@ therefore right for every geometry that answers alike, and a new length needs no
 from collections.abc import Callable, Mapping, Sequence
 
 from attnfuse.ir.expr import Expr, Operand
-from attnfuse.ir.integers import Interval, intervals
+from attnfuse.ir.integers import intervals
+from attnfuse.ir.intervals import Interval
 from attnfuse.kernels.geometry import Geometry, contiguous
 
 NARROW = 2**31 - 2**16  # leaves room for the lanes that pad a tile

@@ -7,7 +7,8 @@ import torch
 from attnfuse.compat import symints
 from attnfuse.ir import build
 from attnfuse.ir.expr import DTYPE_NAMES, Expr, kind_of
-from attnfuse.ir.integers import Interval, intervals
+from attnfuse.ir.integers import intervals
+from attnfuse.ir.intervals import Interval
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.traversal import find, walk
 from attnfuse.passes.capture.trace import AtenOp, Value
