@@ -22,7 +22,6 @@ MAY_IMPORT = {
     "errors": set(),
     "compat": set(),
     "stored": set(),
-    "torch_internals": {"compat"},
     "options": BASE | {"runtime"},
     "ir": BASE,
     "programs": {"ir"},

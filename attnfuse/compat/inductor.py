@@ -13,10 +13,6 @@ from attnfuse.compat.faults import fusion_order, late_reads
 CACHE_KEY_EXTRAS = "unsafe_marked_cacheable_functions"
 
 
-def add_to_cache_key(name: str, value: str) -> None:
-    setting(CACHE_KEY_EXTRAS)[name] = value
-
-
 def config_for(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """Inductor's own reading of `mode=` and `options=`, with its errors."""
     return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
@@ -74,7 +70,10 @@ def add_direct_call(op: Any, run: Callable[..., Any]) -> None:
 
 
 def teach_inductor(op: Any) -> None:
-    """Inductor is slow to import, so this waits until something else has done that."""
+    """Add the op's own rows to Inductor's tables. A graph without the op never reads them.
+
+    Inductor is slow to import, so this waits until something else has done that.
+    """
     lowering = sys.modules.get("torch._inductor.lowering")
     if lowering is None or op in lowering.lowerings:
         return

@@ -1,29 +1,8 @@
 """What `nn.Module` keeps to itself."""
 
-import gc
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch._dynamo import mark_static as mark_static
-
-Home = tuple[dict[str, Any], str]  # a module's parameters or buffers, and a name among them
-
-
-def home_of(tensor: Tensor) -> Home | None:
-    """Where a module keeps this parameter or buffer, and so will keep whatever replaces it.
-
-    A tensor has no link to its module, so the garbage collector is asked who refers to it.
-    """
-    tables = [found for found in gc.get_referrers(tensor) if issubclass(type(found), dict)]
-    for owner in gc.get_referrers(*tables) if tables else ():
-        attributes = vars(owner) if issubclass(type(owner), nn.Module) else owner
-        if type(attributes) is dict and "_modules" in attributes:
-            for table in (attributes.get("_parameters", {}), attributes.get("_buffers", {})):
-                for name, held in table.items():
-                    if held is tensor:
-                        return table, name
-    return None
 
 
 def has_global_hooks() -> bool:

@@ -14,6 +14,7 @@ import torch
 
 from attnfuse.compat.autograd import in_forward_mode, may_have_tangents
 from attnfuse.compat.dispatch import arguments, tensors_in
+from attnfuse.compat.faults import stale_graphs
 from attnfuse.compat.inductor import add_direct_call, teach_inductor
 
 library = torch.library.Library("attnfuse", "FRAGMENT")
@@ -29,6 +30,7 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         teach_inductor(op)  # whichever backend is compiling
+        stale_graphs.add_to_keys(source_hash)
         return fake(*args, **kwargs)
 
     torch.library.register_fake(op, traced, lib=library)

@@ -1,8 +1,9 @@
 """vLLM's and flash-attn's ops and attention layers, on attnfuse's kernels."""
 
-from attnfuse.compat import inductor as _inductor
+import sys as _sys
+
+from attnfuse import stored as _stored
 from attnfuse.compat.onednn import packed_linear
-from attnfuse.runtime.library import source_hash as _source_hash
 from attnfuse.serving.fp8 import scaled_fp8_quant
 from attnfuse.serving.invariance import is_batch_invariant, set_batch_invariant
 from attnfuse.serving.layers.attention import Attention
@@ -27,7 +28,6 @@ from attnfuse.serving.layers.unified import (
     unified_mla_attention,
     unified_mla_attention_with_output,
 )
-from attnfuse.serving.moved import keep_old_names as _keep_old_names
 from attnfuse.serving.ops.append import append_attention
 from attnfuse.serving.ops.caches import (
     concat_and_cache_mla,
@@ -62,10 +62,6 @@ from attnfuse.serving.ops.training import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-
-# These ops are compiled by plain Inductor too, whose cache outlives an upgrade of attnfuse.
-_inductor.add_to_cache_key("attnfuse", _source_hash())
-_keep_old_names()
 
 __all__ = [
     "Attention",
@@ -119,3 +115,6 @@ __all__ = [
     "unpad_input",
     "varlen_attention",
 ]
+
+_stored.pickle_by_public_names(_sys.modules[__name__])
+_stored.keep_old_serving_modules()

@@ -1,6 +1,5 @@
 """The workarounds that no test of the passes or of the invariants depends on."""
 
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,14 +15,16 @@ from tests.probes import ops_run
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_a_reshaped_loop_reads_a_written_buffer_by_its_newest_name_in_our_graphs_alone(is_ours):
     from torch._inductor import dependencies, scheduler
-    from torch._inductor.virtualized import V
 
-    ours = SimpleNamespace()
+    def codegen():
+        scheduler.SchedulerNode.recompute_size_and_body(node)
+
+    Graph = type("Graph", (), dict.fromkeys(["codegen", "codegen_subgraph"], staticmethod(codegen)))
+    ours = Graph()
     fusion_order.keep_order_in(ours)
     before = dependencies.ReadWrites({dependencies.MemoryDep("cache", 0, (), ())}, set(), set())
     node = mock.Mock(read_writes=before, mutation_renames={"cache": "written"})
-    with V.set_graph_handler(ours if is_ours else SimpleNamespace()):
-        scheduler.SchedulerNode.recompute_size_and_body(node)
+    (ours if is_ours else Graph()).codegen()
     names = [
         read.name for call in node.set_read_writes.call_args_list for read in call.args[0].reads
     ]

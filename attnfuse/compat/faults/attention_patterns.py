@@ -5,16 +5,20 @@ average. Some also read `mask != 0` as `mask == 1`, or an added boolean as a con
 for training lose the queries' gradient when the keys share a large offset. Some drop a cast of the
 result, or change its strides. And every stored pattern ignores its integers, so it takes a softmax
 over the wrong axis.
+
+https://github.com/pytorch/pytorch/issues/196468
+https://github.com/pytorch/pytorch/issues/195320
 """
 
 import inspect
 from contextlib import AbstractContextManager
 from types import CellType, FunctionType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
+
+from attnfuse.compat import patches
 
 _PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
 
@@ -22,13 +26,12 @@ _PRODUCTS = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.a
 def switched_off() -> AbstractContextManager[Any]:
     from torch._inductor.pattern_matcher import ReplacementPatternEntry
 
-    replace = ReplacementPatternEntry.apply
+    return patches.replaced(ReplacementPatternEntry, "apply", _unless_wrong)
 
-    def unless_wrong(entry: Any, match: Any, *args: Any) -> None:
-        if not _is_attention(entry.extra_check) or _is_right(entry, match):
-            replace(entry, match, *args)
 
-    return mock.patch.object(ReplacementPatternEntry, "apply", unless_wrong)
+def _unless_wrong(replace: Any, entry: Any, match: Any, *args: Any) -> None:
+    if not _is_attention(entry.extra_check) or _is_right(entry, match):
+        replace(entry, match, *args)
 
 
 def _is_attention(check: object) -> bool:

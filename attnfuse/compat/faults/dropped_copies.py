@@ -2,6 +2,9 @@
 
 `pool[1:] = pool[:-1].clone()` then reads what it has just written, and a returned `pool.clone()` is
 the pool. `passes/rewrite/overlaps.py` puts an op that Inductor cannot see into before such copies.
+
+https://github.com/pytorch/pytorch/issues/197829
+https://github.com/pytorch/pytorch/issues/198131
 """
 
 import functools

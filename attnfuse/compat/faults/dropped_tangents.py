@@ -1,6 +1,8 @@
 """Compiled code drops its inputs' tangents in silence (torch 2.11 to 2.14).
 
 Dynamo has no guard on forward-mode differentiation that was entered outside the function.
+
+https://github.com/pytorch/pytorch/issues/187284
 """
 
 import torch

@@ -1,6 +1,8 @@
 """AOTAutograd fails on `inference_mode` inside a function (torch 2.11 to 2.14).
 
 A view of an ordinary tensor there raises "Cannot set version_counter for inference tensor".
+
+https://github.com/pytorch/pytorch/pull/181106
 """
 
 import torch

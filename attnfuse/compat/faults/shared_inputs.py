@@ -4,6 +4,9 @@ Dynamo has no guard on sharing, yet the passes and Inductor move reads past writ
 And where written inputs overlap, as `pool[layer].unbind(1)` does, AOTAutograd merges them into one
 base tensor and builds their places in it into the code. `Inputs.overlapping` finds those inputs.
 The backend asks it at each call, and the serving ops, which any backend may compile, add guards.
+
+https://github.com/pytorch/pytorch/pull/184481
+https://github.com/pytorch/pytorch/pull/198097
 """
 
 from collections.abc import Callable, Sequence

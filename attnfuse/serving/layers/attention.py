@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfuse import stored
 from attnfuse.serving import fp8
 from attnfuse.serving.checks import FLOATS, expect, invalid
 from attnfuse.serving.layers import unified
@@ -34,6 +35,7 @@ from attnfuse.serving.ops.calls import Settings
 _UNCACHED = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 _TYPES = (AttentionType.DECODER, AttentionType.ENCODER_DECODER, *_UNCACHED)
 _NAMES = "kv_cache,key,k_scale kv_cache,value,v_scale"
+_BORROWED = ("_sinks", "_late_slopes")
 
 
 def _per_head(name: str, tensor: Tensor, heads: int) -> Tensor:
@@ -98,18 +100,18 @@ class Attention(Layer):
         # Slopes that were given on `meta` get their numbers when the model's own tensor does.
         self._late_slopes = None
         if isinstance(alibi_slopes, Tensor) and alibi_slopes.is_meta:
-            self._late_slopes = Borrowed(alibi_slopes)
-        self._sinks = None if sinks is None else Borrowed(sinks)
+            self._late_slopes = Borrowed.of(alibi_slopes)
+        self._sinks = None if sinks is None else Borrowed.of(sinks)
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self._target = () if kv_sharing_target_layer_name is None else (self._find_target(),)
         self.claim_name()
 
-    def __setstate__(self, state: Any) -> None:
-        if isinstance(state["_sinks"], tuple):  # saved by version 0.1
-            (sinks,) = state["_sinks"]
-            borrowed = None if sinks is None else Borrowed(sinks)
-            state = state | {"_sinks": borrowed, "_late_slopes": None}
-        super().__setstate__(state)
+    def __getstate__(self) -> stored.State:
+        state = super().__getstate__()
+        return state | {name: state[name] and vars(state[name]) for name in _BORROWED}
+
+    def restored(self, state: stored.State) -> stored.State:
+        return state | {name: state[name] and Borrowed(**state[name]) for name in _BORROWED}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for borrowed in (self._sinks, self._late_slopes):
@@ -164,8 +166,8 @@ class Attention(Layer):
         if self.may_calibrate:
             unified.maybe_calc_kv_scales(query, key, value, name, token, *self.scales())
         if owner is not None:
-            stored = (key, value) if owner is self else (None, None)
-            written = unified.update(self, state, token, *stored)
+            new = (key, value) if owner is self else (None, None)
+            written = unified.update(self, state, token, *new)
         reads = written, token, self.head_size_v, *state[:-1]
         if output is None:
             return unified.unified_attention(query, key, value, name, *reads).flatten(1)

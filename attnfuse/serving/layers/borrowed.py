@@ -1,19 +1,27 @@
 """A tensor that a layer uses and its model owns, such as the sinks."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from attnfuse.compat.modules import home_of
+from attnfuse.compat.owners import home_of
 from attnfuse.serving.checks import invalid
 
 
+@dataclass(eq=False)
 class Borrowed:
     """Follows the model's parameter or buffer when `to_empty`, `assign=True` or an assignment
     replaces it. Registering it in the layer too would give it a second name in the state dict."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.table, self.name = {"given": tensor}, "given"
-        self.has_owner = False
-        self.find_owner()
+    table: dict[str, Tensor]  # the owner's parameters or buffers, once the owner is known
+    name: str
+    has_owner: bool
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Borrowed":
+        borrowed = Borrowed({"given": tensor}, "given", has_owner=False)
+        borrowed.find_owner()
+        return borrowed
 
     def find_owner(self) -> None:
         if not self.has_owner and (home := home_of(self.get())) is not None:

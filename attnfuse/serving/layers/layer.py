@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnfuse import stored
 from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.runtime import lowerings
 from attnfuse.serving import fp8
@@ -147,13 +148,15 @@ class Layer(ScaledModule):
 
     def __setstate__(self, state: Any) -> None:
         """A copy that kept the name unclaimed would run on the original's cache."""
-        # What a layer saved by version 0.1 lacks.
-        added = {"_retired": {}, "_asked_to_calibrate": state["calculate_kv_scales"]}
-        super().__setstate__(added | state)
+        super().__setstate__(self.restored(stored.upgraded_layer(state)))
         self.claim_name()
         self._own_scales()
         self._renew_token()
         self.kv_cache = self.kv_cache  # a pickle loses which tensors are views
+
+    def restored(self, state: stored.State) -> stored.State:
+        """Undoes a subclass's `__getstate__`, which keeps private classes out of a pickle."""
+        return state
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

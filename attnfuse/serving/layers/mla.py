@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnfuse import stored
 from attnfuse.serving.checks import INDICES, expect, invalid, require
 from attnfuse.serving.invariance import is_batch_invariant, project_heads
 from attnfuse.serving.layers import unified
@@ -60,10 +61,13 @@ class MLAAttention(Layer):
         self._probed = ProbedMatrix()
         self.claim_name()
 
-    def __setstate__(self, state: Any) -> None:
-        super().__setstate__({"_probed": ProbedMatrix()} | state)
-        for name in ("W_UK_T", "W_UV"):  # version 0.1 saved copies
-            self._buffers.pop(name, None)
+    def __getstate__(self) -> stored.State:
+        state = super().__getstate__()
+        del state["_probed"]  # a copy's tensors lie elsewhere
+        return state
+
+    def restored(self, state: stored.State) -> stored.State:
+        return state | {"_probed": ProbedMatrix()}
 
     @property
     def W_UK_T(self) -> Tensor:

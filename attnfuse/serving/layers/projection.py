@@ -28,9 +28,6 @@ class ProbedMatrix:
         self.stamp: list[Any] = []
         self.sources: list[Any] = []  # kept alive, so that nothing new gets their addresses
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ProbedMatrix, ()  # a copy's tensors lie elsewhere
-
     def of(self, projection: nn.Module, rank: int, like: Tensor) -> Tensor:
         if self.matrix is None or _stamp(projection, like) != self.stamp:
             weight = getattr(projection, "weight", None)

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from attnfuse.compat.dynamo import edit_whole_graph
+from attnfuse.compat.faults import stale_graphs
 from attnfuse.compat.faults.shared_inputs import guard_shared_offsets
 from attnfuse.compat.functional import when_functionalised
-from attnfuse.compat.inductor import add_direct_call, add_to_cache_key
+from attnfuse.compat.inductor import add_direct_call
 from attnfuse.runtime.library import library
 from attnfuse.serving import fp8
 from attnfuse.serving.checks import FLOATS, expect, invalid, refuse_tangents
@@ -158,7 +159,7 @@ def _fake_attend(
         return query.new_empty((*query.shape[:2], value_size))
     layer = find_layer(layer_name)
     # The graph does not hold these sizes, and the compile cache outlives the layer.
-    add_to_cache_key(f"attnfuse layer {layer_name}", f"{layer.num_heads} {layer.head_size_v}")
+    stale_graphs.depends_on(layer_name, (layer.num_heads, layer.head_size_v))
     return query.new_empty((query.shape[0], layer.num_heads, layer.head_size_v))
 
 
@@ -246,18 +247,30 @@ def update(layer: Layer, state: State, token: Tensor, key: Any, value: Any) -> T
     return unified_kv_cache_update(key, value, layer.layer_name, token, *caches, *scales)
 
 
-# The update's twin for functionalised graphs, which `views` explains.
+# The form that the update takes in a functionalised graph, which `views` explains.
 
 
-def _update_in_base(key: Any, value: Any, name: str, token: Any, *rest: Any) -> Tensor:
-    base, value_base, k_scale, v_scale, dtype, place, value_dtype, value_place = rest
+def _update_in_base(
+    key: Tensor | None,
+    value: Tensor | None,
+    name: str,
+    token: Tensor | None,
+    base: Any,
+    value_base: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    dtype: Any,
+    place: list[int],
+    value_dtype: torch.dtype | None,
+    value_place: list[int],
+) -> Tensor:
     cache, values = None if base is None else views.view_at(base, dtype, place), None
     if value_dtype is not None:
         values = views.view_at(base if value_base is None else value_base, value_dtype, value_place)
     return _update(key, value, name, token, cache, values, k_scale, v_scale)
 
 
-_update_twin = define_on_context(
+_update_in_base_op = define_on_context(
     "kv_cache_update_in_base(Tensor? key, Tensor? value, str layer_name, Tensor(a!)? cache_token, "
     "Tensor(b!)? base, Tensor? value_base, Tensor? k_scale, Tensor? v_scale, ScalarType? dtype, "
     "SymInt[] place, ScalarType? value_dtype, SymInt[] value_place) -> Tensor",
@@ -282,7 +295,7 @@ def _update_bases(key: Any, value: Any, name: str, token: Any = None, *given: An
     if value_base is not None:
         _declare_write(value_base, None)
     tensors = base, value_base, state.k_scale, state.v_scale
-    done = _update_twin(key, value, name, token, *tensors, *place, *value_place)
+    done = _update_in_base_op(key, value, name, token, *tensors, *place, *value_place)
     if value_base is not None:
         _declare_write(value_base, done)
     return done

@@ -1,7 +1,7 @@
 """Ops that write to a view of a larger tensor, in compiled code too.
 
 Given a view such as `kv_cache[1]`, a mutating op makes Inductor copy the pool, and under dynamic
-shapes write at the wrong offset. So when a graph is functionalised, each such op turns into a twin
+shapes write at the wrong offset. So when a graph is functionalised, each such op is replaced by one
 that takes the whole base tensor and the view's geometry, and makes the view again when it runs.
 """
 
@@ -37,7 +37,7 @@ def view_at(base: Tensor, dtype: torch.dtype, place: list[int]) -> Tensor:
 
 
 def define_for_views(name: str, arguments: str, run: Callable[..., None]) -> Callable[..., None]:
-    """Define the twin of `run(view, *arguments)`, and return a function that calls it likewise."""
+    """Define that op for `run(view, *arguments)`. The result is called just as `run` is."""
 
     def run_in_base(
         base: Tensor, dtype: Any, size: Any, stride: Any, skip: int, *rest: Any
@@ -45,12 +45,12 @@ def define_for_views(name: str, arguments: str, run: Callable[..., None]) -> Cal
         run(view_at(base, dtype, [skip, *size, *stride]), *rest)
 
     view = "Tensor(a!) base, ScalarType dtype, SymInt[] size, SymInt[] stride, SymInt skip_bytes"
-    twin = define(f"{name}({view}, {arguments}) -> ()", run_in_base, lambda *args: None)
+    op = define(f"{name}({view}, {arguments}) -> ()", run_in_base, lambda *args: None)
 
     def call(view: Tensor, *rest: Any) -> None:
         base = traced_base(view)
         skip, stride = _skip_and_stride(view, base)
-        twin(base, view.dtype, view.shape, stride, skip, *rest)
+        op(base, view.dtype, view.shape, stride, skip, *rest)
 
     return call
 

@@ -84,6 +84,20 @@ def test_sinks_follow_the_models_parameter(device, fill):
     assert [name for name in block.state_dict() if "sinks" in name] == ["sinks"]
 
 
+def test_a_layer_that_is_built_in_a_constructor_finds_its_sinks_with_no_scan(monkeypatch):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sinks", torch.randn(4))
+            self.layers = nn.ModuleList(attention(sinks=self.sinks) for _ in range(2))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("gc.get_objects", lambda: pytest.fail("scanned"))
+        model = Model()
+    model.sinks = torch.randn(4)
+    check(model.layers[1], s_aux=model.sinks)
+
+
 def test_slopes_given_on_meta_follow_the_models_buffer():
     model = nn.Module()
     model.register_buffer("slopes", torch.empty(4, device="meta"))
