@@ -23,7 +23,7 @@ PREFERENCES = ("measured", "timed", "attnfuse", "pytorch")
 TABLE = Path(__file__).with_name("choices.json")
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     is_ours: bool
     why: str
 
@@ -36,18 +36,18 @@ def preference(given: object = None) -> str:
     return str(found)
 
 
-def choose(prefer: str, device: torch.device, dtype: torch.dtype, work: Work) -> Choice:
+def choose(prefer: str, device: torch.device, dtype: torch.dtype, work: Work) -> KernelChoice:
     """Every caller asks here, with the `work` that `kind_of_work` names."""
     if prefer == "pytorch":
-        return Choice(False, "prefer='pytorch' asks for it")
+        return KernelChoice(False, "prefer='pytorch' asks for it")
     if not lowerings.serves(device):
-        return Choice(False, f"there are no kernels for {device.type} tensors")
+        return KernelChoice(False, f"there are no kernels for {device.type} tensors")
     if work == "flex" and device.type == "cpu":
-        return Choice(True, "on a CPU, Inductor's FlexAttention is slower, and cannot train")
+        return KernelChoice(True, "on a CPU, Inductor's FlexAttention is slower, and cannot train")
     if prefer == "attnfuse":
-        return Choice(True, "prefer='attnfuse' asks for it")
+        return KernelChoice(True, "prefer='attnfuse' asks for it")
     if lowerings.forced():
-        return Choice(True, "ATTNFUSE_KERNEL asks for it")
+        return KernelChoice(True, "ATTNFUSE_KERNEL asks for it")
     is_timed = prefer == "timed" and work != "flex"  # the timing is beside SDPA
     return _by_figures(is_timed, device, dtype, work)
 
@@ -57,7 +57,9 @@ def row_and_column(device: torch.device, dtype: torch.dtype, work: Work) -> tupl
 
 
 @functools.cache
-def _by_figures(is_timed: bool, device: torch.device, dtype: torch.dtype, work: Work) -> Choice:
+def _by_figures(
+    is_timed: bool, device: torch.device, dtype: torch.dtype, work: Work
+) -> KernelChoice:
     kind, column = row_and_column(device, dtype, work)
     table = json.loads(TABLE.read_text())
     if kind == "avx512" and column not in table.get(kind, {}):  # the same code on narrower vectors
@@ -66,9 +68,9 @@ def _by_figures(is_timed: bool, device: torch.device, dtype: torch.dtype, work: 
     if ratio is None and work.startswith("wide "):
         return _by_figures(is_timed, device, dtype, work.removeprefix("wide "))
     if ratio is None:
-        return Choice(False, f"ours has not been measured for {column} on {kind}")
+        return KernelChoice(False, f"ours has not been measured for {column} on {kind}")
     where = "here" if is_timed else f"on {kind}"
-    return Choice(ratio < 1, f"for {column} {where}, ours took {ratio:.2f} of PyTorch's time")
+    return KernelChoice(ratio < 1, f"for {column} {where}, ours took {ratio:.2f} of PyTorch's time")
 
 
 def _timed(device: torch.device, dtype: torch.dtype, work: Work) -> float:

@@ -1,5 +1,6 @@
 """The workarounds that no test of the passes or of the invariants depends on."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -51,14 +52,20 @@ def test_a_reset_takes_back_the_attributes_that_were_made_symbolic(monkeypatch):
             assert torch.compiler.config.dynamic_sources == "theirs"
 
 
+@pytest.fixture
+def left_to_inductor(monkeypatch, no_unasked_fallback):
+    """With no kernels and no SDPA, a site stays as it is written."""
+    monkeypatch.setattr(lowerings, "_BY_DEVICE", {})
+    monkeypatch.setattr("attnfuse.passes.rewrite.sdpa.as_sdpa", lambda *args: None)
+    warnings.filterwarnings("ignore", "attnfuse: running unfused, as written, because there are no")
+
+
 @pytest.mark.parametrize("is_masked", [True, False])
-def test_only_inductors_masked_attention_patterns_are_off(is_masked, monkeypatch):
+def test_only_inductors_masked_attention_patterns_are_off(is_masked, left_to_inductor):
     def attend(q, k, v, mask):
         scores = q @ k.transpose(-2, -1) / 4.0
         return (scores + mask if is_masked else scores).softmax(-1) @ v
 
-    monkeypatch.setattr(lowerings, "_BY_DEVICE", {})  # so that the site is left alone
-    monkeypatch.setattr("attnfuse.passes.rewrite.sdpa.as_sdpa", lambda *args: None)
     mask = torch.zeros(1, 1, 8, 8).index_fill(2, torch.tensor(3), -torch.inf)
     with torch._inductor.config.patch(force_disable_caches=True):
         run = agree(attend, *(torch.randn(2, 4, 8, 16) for _ in "qkv"), mask, backend="attnfuse")
@@ -78,9 +85,7 @@ WRONG_AXES = {
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", WRONG_AXES)
-def test_inductors_attention_patterns_mind_the_axes(name, grad, monkeypatch):
-    monkeypatch.setattr(lowerings, "_BY_DEVICE", {})
-    monkeypatch.setattr("attnfuse.passes.rewrite.sdpa.as_sdpa", lambda *args: None)
+def test_inductors_attention_patterns_mind_the_axes(name, grad, left_to_inductor):
     args = [torch.randn(2, 8, 8, 8) for _ in "qkv"]
     with torch._inductor.config.patch(force_disable_caches=True):
         agree(WRONG_AXES[name], *args, backend="attnfuse", grad=grad)
