@@ -91,7 +91,7 @@ class _Kernels:
             if not self.settings.strict:
                 lowerings.warn_of_fallback(call.program, "as written", error)
             return str(error)
-        except ValueError:  # a variable names an unknown kernel, which the first call will say
+        except ValueError:  # ATTNFUSE_KERNEL is invalid, which the first call will report
             pass
         return None
 
@@ -140,7 +140,7 @@ def _compile(
         original = copy.deepcopy(original)
 
     def compile_again(merged: shared_inputs.Groups) -> Run:
-        """AOTAutograd can fail on merged inputs, which must not end a run that has begun."""
+        """AOTAutograd can fail on overlapping inputs, so a later call with those skips Inductor."""
         fresh = fx.GraphModule(module, copy.deepcopy(original))
         return torch.compile(
             fresh.forward,
@@ -203,7 +203,7 @@ def _inductor_config(
         # It would move a read of the old contents past the write, which then needs a copy.
         config.setdefault("reorder_for_locality", False)
     marked = inductor.CACHE_KEY_EXTRAS
-    key = {"attnfuse": f"{library.source_hash()} {places}"}  # it leaves out where merged inputs lie
+    key = {"attnfuse": f"{library.source_hash()} {places}"}  # Inductor's key lacks the offsets
     return config | {marked: config.get(marked, inductor.setting(marked)) | key}
 
 

@@ -109,7 +109,7 @@ def emit_symbolic(graph: fx.Graph, expr: sympy.Expr, known: Mapping[sympy.Expr, 
     tracer = fx.proxy.GraphAppendingTracer(graph)
 
     def rounding(function: Callable[..., int]) -> Any:
-        """Python's own would want a real number."""
+        """Python's built-in function would need a concrete number."""
         return staticmethod(
             lambda x, dtype: tracer.create_proxy("call_function", function, (x,), {})
         )

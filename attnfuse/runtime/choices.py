@@ -29,7 +29,7 @@ class KernelChoice(NamedTuple):
 
 
 def preference(given: object = None) -> str:
-    """The option `prefer`, or else the variable."""
+    """The option `prefer`, or else ATTNFUSE_PREFER."""
     found = os.environ.get("ATTNFUSE_PREFER") or "measured" if given is None else given
     if found not in PREFERENCES:
         raise ValueError(f"attnfuse: 'prefer' must be one of {PREFERENCES}, not {found!r}")

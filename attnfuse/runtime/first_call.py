@@ -33,7 +33,7 @@ _FEW_ROWS = 32  # decoding has other tiles than a prompt, and so another binary
 
 @dataclass
 class _Verdict:
-    entry: str  # in the kernel cache, where a pass is remembered
+    entry: str  # in the kernel cache, which records a passed check
     attempts_left: int
     failure: str | None = None
 
@@ -132,7 +132,7 @@ def _forward_agrees(
     if out.numel() or stats is None:
         return _agree([out], expected[:1])
     # It weighs no values, so its stats are its result.
-    return _agree(stats[:2], expected[1][:2])  # a place may differ where scores nearly tie
+    return _agree([*stats[:2]], [*expected[1][:2]])  # a place may differ where scores nearly tie
 
 
 def _backward_agrees(

@@ -150,7 +150,7 @@ def gradients(
 
 def _require_summary(summary: Tensor, plan: Prepared) -> None:
     shape = plan.summary_shape
-    if shape is not None and summary.ndim == 1:  # flat, perhaps with bytes to spare
+    if shape is not None and summary.ndim == 1:  # flat, and perhaps padded
         shape = (max(math.prod(shape), summary.shape[0]),)
     _require(summary, "the summary", shape, torch.uint8, plan.geometry.device)
 
@@ -172,7 +172,9 @@ def _plan(
     backward: _Backward | None = None,
 ) -> Prepared:
     kernel = kernel or lowerings.forced()
-    entry = call_cache.entry(kind, source, kernel, backward, *ints, *call_cache.layouts(tensors))
+    entry = call_cache.entry(
+        kind.__name__, source, kernel, backward, *ints, *call_cache.layouts(tensors)
+    )
     if entry.prepared is None:
         entry.prepared = prepare_text(kind, source, tensors, ints, kernel, backward)
     return entry.prepared

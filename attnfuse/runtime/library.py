@@ -46,8 +46,8 @@ def define_composite(schema: str, run: Callable[..., Any]) -> Any:
 
 
 def _below_autograd(op: Any, run: Callable[..., Any]) -> Callable[..., Any]:
-    """Autograd would drop a tangent in silence. And it learns of a write by the tensor's version,
-    which a kernel does not touch."""
+    """Refuse tangents, which autograd would drop silently. And raise the version of each written
+    tensor, which is how autograd notices a write."""
     written = [n for n, (_, _, writes) in enumerate(arguments(op, (), {})) if writes]
 
     def call(*args: Any) -> Any:

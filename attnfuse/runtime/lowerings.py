@@ -31,7 +31,7 @@ def serves(device: torch.device) -> bool:
 
 
 def why_no_kernels(device: torch.device) -> str | None:
-    """As far as the device and the system tell. One program's kernel may still fail to build."""
+    """None if this machine can build kernels for the device. A single kernel may still fail."""
     if not serves(device):
         return f"there are no kernels for {device.type} tensors"
     return _obstacle(choose(device, forced()), device)
@@ -57,7 +57,7 @@ def keep_reference_out_of_graphs(device: torch.device) -> None:
 
 
 def _refusing_capture(kernel: Any, why: object) -> Any:
-    """For a fallback that shows only after the graph was planned, or in the user's own capture."""
+    """Raise if a CUDA graph captures the reference, as the user's own capture may try to."""
     problem = f"attnfuse: a CUDA graph cannot hold the PyTorch reference, which runs because {why}"
 
     def run(*args: Any) -> Any:
@@ -95,8 +95,8 @@ def prepare(
     make: Callable[[Lowering], Any],
     deterministic: bool,
 ) -> tuple[str, Any]:
-    """The lowering that is taken, and its kernel. The reference stands in for one that cannot be
-    built, which may show only at its launch. A kernel has written nothing by then."""
+    """The lowering's name, and its kernel. If the kernel cannot be built, the reference runs in its
+    place. That may be found only at the first launch, before anything has been written."""
     name = choose(device, wanted)
     kernel: Any
 
@@ -125,7 +125,7 @@ def prepare(
 
 
 def warn_of_fallback(program: Program, how: str, why: object) -> None:
-    """Once for each program and cause. Python shows equal texts only once, so it names its own."""
+    """Once for each program and cause. Python hides a repeated warning, so the text has a hash."""
     what = {Site: "attention", Summary: "mask summary", Update: "cache write"}[type(program)]
     name = hashlib.sha256(text.dumps(program).encode()).hexdigest()[:8]
     warn_once(f"running unfused, {how}, because {why} ({what} {name})")

@@ -68,7 +68,7 @@ def _cleaned(x: Expr) -> Expr:
 
 
 def _are_finite(tensors: Sequence[Tensor]) -> bool:
-    """A CUDA graph cannot look, so it holds all the kernels."""
+    """A CUDA graph cannot branch on a tensor's contents, so it runs all the kernels."""
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         return False
     return all(math.isfinite(tensor.sum(dtype=torch.float32)) for tensor in tensors)

@@ -18,7 +18,7 @@ from attnfuse.runtime.library import define, library
 _CALL = "str program, Tensor[] tensors, SymInt[] ints"
 _SITE = f"{_CALL}, Tensor? summary"
 # PyTorch guards on whether each size is 1, so a graph would compile again at a second tile of keys.
-# A compiled graph's summary is therefore flat, and has bytes to spare.
+# A compiled graph's summary is therefore flat, and padded by this many bytes.
 _SPARE = 2
 
 

@@ -46,7 +46,7 @@ def _fits(found: Sequence[int], wanted: Sequence[int | None]) -> bool:
 
 
 def refuse_tangents(**tensors: Tensor | None) -> None:
-    """An op has no forward-mode rule, and PyTorch would drop the tangent without a word."""
+    """An op has no forward-mode rule, and PyTorch would drop the tangent silently."""
     if in_forward_mode():
         for name, tensor in tensors.items():
             if tensor is not None and unpack_dual(tensor).tangent is not None:

@@ -33,7 +33,7 @@ class Inputs:
     written: tuple[int, ...] = ()
 
     def overlapping(self, args: Sequence[Any]) -> Groups:
-        """The inputs of each written storage, unless they lie apart in it."""
+        """For each written storage, the inputs that share it, if any two of them overlap."""
         storages = list(map(storage_id, map(args.__getitem__, self.tensors)))
         if len(set(storages)) == len(storages):
             return ()

@@ -14,7 +14,7 @@ from attnfuse.serving.ops.batches import locate
 def calibrate(
     context: ForwardContext, layer: Layer, query: Tensor, key: Tensor | None, value: Tensor | None
 ) -> None:
-    """The scales are on trial until the layer has attended: `undo` takes them back."""
+    """Until the layer's attention has succeeded, `undo` can restore the old scales."""
     metadata, slots = context.metadata_for(layer.layer_name), context.slots_for(layer.layer_name)
     owner = layer.cache_owner()
     if metadata is None or (owner is layer and (slots is None or key is None)):
@@ -46,7 +46,7 @@ def calibrate(
 
 
 def undo(context: ForwardContext, layer: Layer) -> None:
-    """The batch failed. If it had set the scales, the next one does so in its place."""
+    """After a failed batch: restore the scales that it set, so that the next batch calibrates."""
     before = context.scales_before.pop(layer.layer_name, None)
     if before is not None:
         for scale, numbers in zip(layer.scales(), before):

@@ -64,7 +64,7 @@ class ForwardContext:
     def remembered(
         self, key: tuple[Any, ...], sources: Sequence[Tensor], work_out: Callable[[], Any]
     ) -> Any:
-        """What one layer worked out from the batch serves the others, until its sources change."""
+        """Cache `work_out()` for all the layers, until one of the source tensors changes."""
         known = self.shared.get(key)
         if known is None or not all(map(_is_unchanged, sources, known[0])):
             known = self.shared[key] = [_snapshot(source) for source in sources], work_out()
@@ -93,7 +93,7 @@ def _snapshot(tensor: Tensor) -> tuple[Tensor, int | None]:
 
 
 def _is_unchanged(tensor: Tensor, snapshot: tuple[Tensor, int | None]) -> bool:
-    """By contents, as an edit through NumPy moves no version. The host cannot wait for a GPU's."""
+    """On a CPU by contents, as NumPy's edits leave the version. On a GPU by version alone."""
     earlier, earlier_version = snapshot
     if tensor.is_cpu and earlier.is_cpu:
         return tensor.dtype == earlier.dtype and torch.equal(tensor, earlier)

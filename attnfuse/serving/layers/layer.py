@@ -147,7 +147,7 @@ class Layer(ScaledModule):
         _layers[self.layer_name] = self
 
     def __setstate__(self, state: Any) -> None:
-        """A copy that kept the name unclaimed would run on the original's cache."""
+        """A copy must claim its name, or its ops would find the original and use its cache."""
         super().__setstate__(self.restored(stored.upgraded_layer(state)))
         self.claim_name()
         self._own_scales()
@@ -250,7 +250,7 @@ class Layer(ScaledModule):
             call = self.paged_call(metadata, query, typed, typed, Settings("layer", torch.float32))
             check_contents(call[0], program_for(*call)[1], "layer")
 
-        # A GPU's failed check ends the process, so there the kernels' own checks do for an edit.
+        # A failed check ends the process on a GPU, so edits there are left to the kernels' checks.
         names = ("query_start_loc", "seq_lens", "block_table") if keys.is_cpu else ()
         maxima = bound(metadata, "max_query_len", -1), bound(metadata, "max_seq_len", -1)
         seen = ("checked", id(metadata), keys.shape[:2], keys.device, tokens, maxima)

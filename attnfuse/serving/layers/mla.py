@@ -29,7 +29,7 @@ _MOST_ABSORBED = 16  # queries in a sequence; longer chunks attend to themselves
 
 
 class MLAAttention(Layer):
-    """The absorbed weights are views of `kv_b_proj`'s, so they cannot fall behind it."""
+    """The absorbed weights are views of `kv_b_proj`'s, so they are never out of date."""
 
     def __init__(
         self,

@@ -20,8 +20,8 @@ def plain_weight(projection: nn.Module) -> Tensor | None:
 
 
 class ProbedMatrix:
-    """Any other projection reveals its matrix when applied to the identity. That is slow, so the
-    result is kept until one of the projection's tensors or settings is edited or replaced."""
+    """The matrix of a projection with no plain weight, found by applying it to the identity. That
+    is slow, so it is kept until one of the projection's tensors or settings changes."""
 
     def __init__(self) -> None:
         self.matrix: Tensor | None = None

@@ -55,7 +55,7 @@ def _calibrate(
 
 
 def _completed(state: State, layer: Layer) -> State:
-    """What a caller has left out is the layer's."""
+    """Fill in the tensors that the caller left out with the layer's own."""
     own = layer.state()
     if state.kv_cache is not None:
         own = own._replace(value_cache=None)
@@ -63,7 +63,7 @@ def _completed(state: State, layer: Layer) -> State:
 
 
 def _load(context: ForwardContext, layer: Layer, state: State) -> None:
-    """Ahead of the layer's own write too, which pages that arrive would otherwise undo."""
+    """Call `before_read`. It must precede the layer's write, or the loaded pages would erase it."""
     if context.before_read is not None and layer.layer_name not in context.loaded:
         owner = layer.cache_owner()
         if owner is not None:
@@ -72,7 +72,7 @@ def _load(context: ForwardContext, layer: Layer, state: State) -> None:
 
 
 def _abandon(context: ForwardContext, layer: Layer) -> None:
-    """Leave nothing of a call that failed for the next one to find."""
+    """Discard what a failed call left in the context and in the layer."""
     context.loaded.discard(layer.layer_name)
     context.shown.pop(layer.layer_name, None)
     calibration.undo(context, layer)

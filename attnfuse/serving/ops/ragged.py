@@ -23,7 +23,7 @@ _LEAST_KEYS = 64
 
 
 def _rounded_up(max_k: int) -> int:
-    """Or a growing cache would need a new prepared call at every step."""
+    """To a power of two, so that a growing cache does not need a new prepared call at each step."""
     return max_k if max_k < 0 else max(_LEAST_KEYS, 1 << (max_k - 1).bit_length())
 
 

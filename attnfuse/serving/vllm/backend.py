@@ -49,7 +49,7 @@ class AttnfuseBackend(vllm.AttentionBackend):
 
 
 class RefusedMLABackend(AttnfuseBackend):
-    """Otherwise such a model would run on vLLM's kernels without a word."""
+    """Otherwise such a model would silently run on vLLM's kernels."""
 
     @staticmethod
     def get_impl_cls() -> type:

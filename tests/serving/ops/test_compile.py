@@ -315,8 +315,8 @@ def test_opcheck_on_every_op(reference):
     recorded[ops.copy_pages_in_base.default] = *geometry, *recorded[ops.copy_pages.default][1:]
     for op, width in ((serving.unified_attention, 16), (serving.unified_mla_attention, 12)):
         inputs, name = recorded[op][:3], recorded[op][3]
-        twin = getattr(ops, f"{op.__name__.partition('.')[0]}_with_output").default
-        recorded[twin] = *inputs, torch.zeros(len(inputs[0]), 4, width), name
+        with_output = getattr(ops, f"{op.__name__.partition('.')[0]}_with_output").default
+        recorded[with_output] = *inputs, torch.zeros(len(inputs[0]), 4, width), name
     assert len(recorded) == 15
     with serving.set_forward_context(metadata):
         for op, args in recorded.items():
