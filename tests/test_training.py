@@ -66,14 +66,6 @@ def test_a_hook_on_the_weights_keeps_them():
     assert compare(function, *inputs(), backend="attnfuse", grad=True).sites == 0
 
 
-def test_double_backward_raises():
-    args = leaves(inputs())
-    out = torch.compile(attend, backend="attnfuse_eager")(*args)
-    (first,) = torch.autograd.grad(out.square().sum(), args[0], create_graph=True)
-    with pytest.raises(RuntimeError, match="no double backward"):
-        first.sum().backward()
-
-
 def test_deterministic_mode_gives_the_same_bits():
     args, compiled = leaves(inputs(200)), torch.compile(attend, backend="attnfuse_eager")
     torch.use_deterministic_algorithms(True)

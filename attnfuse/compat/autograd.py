@@ -38,10 +38,23 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+# The dispatcher's keys at which an op with a rule for each transform takes over.
+UNDER_A_TRANSFORM = "FuncTorchDynamicLayerFrontMode"
+KEYS = ("Autograd", UNDER_A_TRANSFORM)
+
+
+def is_recorded(tensors: Sequence[Tensor]) -> bool:
+    """Whether a call on these tensors may be differentiated or batched."""
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        return True
+    has_tangents = in_forward_mode() and torch._C._is_fwd_grad_enabled()
+    return has_tangents or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+
+
 def may_have_tangents(tensors: Sequence[Tensor]) -> bool:
     """For an op's implementation, where `torch.func.jvp` has already taken its tangents off."""
     if eager_transforms.JVP_NESTING > 0:
-        return True
+        return torch._C._is_fwd_grad_enabled()
     with autograd_inside_an_op():
         return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
@@ -68,3 +81,13 @@ def autograd_inside_an_op() -> Iterator[None]:
     included = torch._C._dispatch_tls_local_include_set()
     with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
         yield
+
+
+@contextmanager
+def in_a_plain_state(device: torch.device) -> Iterator[None]:
+    """For an op's implementation that differentiates or compiles, whatever its caller has set."""
+    with autograd_inside_an_op(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+below_autograd = torch._C._AutoDispatchBelowAutograd

@@ -8,12 +8,14 @@ import math
 import torch
 from torch import Tensor
 
+from attnfuse.compat.autograd import UNDER_A_TRANSFORM
 from attnfuse.compat.dispatch import assert_on_device
 from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir.program import Site, Summary, Update
 from attnfuse.runtime import launch, lowerings
-from attnfuse.runtime.autograd import define_gradients
+from attnfuse.runtime.autograd import define_derivatives
 from attnfuse.runtime.library import define, library
+from attnfuse.runtime.site_rules import SiteCall, text_with_stats
 
 _CALL = "str program, Tensor[] tensors, SymInt[] ints"
 _SITE = f"{_CALL}, Tensor? summary"
@@ -122,5 +124,15 @@ kv_update = define(
     launch.update,
     _fake_update,
 )
-site_gradients = define_gradients("site_gradients", attention_with_stats, _SITE, launch.gradients)
+site_gradients = define_derivatives(
+    "site_gradients",
+    attention,
+    attention_with_stats,
+    _SITE,
+    launch.gradients,
+    lambda program, tensors, ints, summary: SiteCall(text_with_stats(program), ints),
+)
 torch.library.register_autograd(snapshot, lambda ctx, gradient: gradient, lib=library)
+library.impl(snapshot, Tensor.clone, UNDER_A_TRANSFORM)
+# Under a transform, a site does without its summary.
+library.impl(mask_summary, lambda *args: torch.empty(0, dtype=torch.uint8), UNDER_A_TRANSFORM)

@@ -10,7 +10,8 @@ from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.ir.program import Site
 from attnfuse.runtime import call_cache, launch, library, lowerings, ops
-from attnfuse.runtime.autograd import define_gradients
+from attnfuse.runtime.autograd import define_derivatives
+from attnfuse.runtime.site_rules import SiteCall
 from attnfuse.serving import fp8
 from attnfuse.serving.checks import expect, invalid, refuse_tangents
 from attnfuse.serving.invariance import is_batch_invariant
@@ -83,8 +84,8 @@ def run(
 
 def attend(tensors: Tensors, max_q: int, max_k: int, settings: Settings) -> Tensor:
     """The traceable form of `run`."""
-    refuse_tangents(**tensors)
-    operator = ragged_attention_with_stats if _needs_gradients(tensors) else ragged_attention
+    is_learnt = _needs_gradients(tensors) or in_forward_mode()
+    operator = ragged_attention_with_stats if is_learnt else ragged_attention
     found = operator(list(tensors.values()), " ".join(tensors), max_q, max_k, *settings)
     return found if isinstance(found, Tensor) else _safe_to_edit(found[0])
 
@@ -92,7 +93,6 @@ def attend(tensors: Tensors, max_q: int, max_k: int, settings: Settings) -> Tens
 def attend_with_lse(
     tensors: Tensors, max_q: int, max_k: int, settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    refuse_tangents(**tensors)
     call = list(tensors.values()), " ".join(tensors), max_q, max_k, *settings
     out, stats = ragged_attention_with_stats(*call)
     return _safe_to_edit(out), log_sum_exp(stats)
@@ -140,6 +140,17 @@ def _fake_with_stats(*call: Any) -> tuple[Tensor, Tensor]:
     return out, out.new_empty((2, *out.shape[:2]), dtype=torch.float32)
 
 
+def _as_site(*call: Any) -> SiteCall:
+    tensors, max_q, max_k, settings = unpack(*call)
+    if tensors["k"].ndim > 3 or settings.kv_cache_dtype != "auto":
+        raise NotImplementedError(
+            f"attnfuse: {name_of('k', settings.caller)} is a cache: attention on it has no "
+            "tangent, and cannot run under torch.func"
+        )
+    program, sizes = program_for(tensors, max_q, max_k, settings, with_stats=True)
+    return SiteCall(program, list(sizes))
+
+
 def _gradients(*args: Any) -> list[Tensor]:
     *call, out, stats, d_out, d_stats, wanted = args
     tensors, max_q, max_k, settings = unpack(*call)
@@ -160,6 +171,6 @@ ragged_attention_with_stats = library.define(
     lambda *call: run(*unpack(*call), with_stats=True),
     _fake_with_stats,
 )
-ragged_gradients = define_gradients(
-    "ragged_gradients", ragged_attention_with_stats, SCHEMA, _gradients
+ragged_gradients = define_derivatives(
+    "ragged_gradients", ragged_attention, ragged_attention_with_stats, SCHEMA, _gradients, _as_site
 )
