@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
@@ -30,12 +30,13 @@ from attnfuse.ir.work import Work
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.lowering import Unavailable
 from attnfuse.options import Options, parse
+from attnfuse.passes.blocks.stage import BlockSettings
 from attnfuse.passes.capture import flex
 from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.rewrite.graph import Outcome, rewrite
 from attnfuse.report import code, describe, dump, words
-from attnfuse.runtime import choices, launch, library, lowerings, ops
+from attnfuse.runtime import blocks, choices, launch, library, lowerings, ops
 
 # From a rewritten graph, its example inputs and those of them that overlap, to a function.
 _Finish = Callable[[fx.GraphModule, Sequence[Any], shared_inputs.Groups, Outcome, Options], Run]
@@ -78,6 +79,14 @@ flex_on_cpu.allow_training()
 @dataclass(frozen=True)
 class _Kernels:
     settings: Options
+
+    @property
+    def blocks(self) -> BlockSettings:
+        return BlockSettings(self._large, self.settings.has_inductor, self.settings.may_guard)
+
+    def _large(self, device: torch.device) -> int:
+        stated = self.settings.blocks_from
+        return blocks.usual_size(device) if stated is None else stated
 
     def choose(self, device: torch.device, dtype: torch.dtype, work: Work) -> tuple[bool, str]:
         return choices.choose(self.settings.prefer, device, dtype, work)
@@ -132,7 +141,8 @@ def _compile(
 ) -> Run:
     dropped_tangents.guard_forward_mode()
     original = module.graph
-    outcome = transform(module, settings)
+    has_inductor = finish is _with_inductor and inductor.has_compiler()
+    outcome = transform(module, replace(settings, has_inductor=has_inductor))
     written = tuple(n for n, storage in outcome.inputs.items() if storage.writes)
     if not written:
         return finish(module, examples, (), outcome, settings)

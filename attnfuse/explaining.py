@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,18 +28,19 @@ def explain(
     dynamic: bool | None = None,
     prefer: str | None = None,
     timed: bool = False,
+    blocks_from: int | None = None,
 ) -> Callable[..., Report]:
     """A function that takes the same arguments, really runs, and returns a Report.
 
     Like `torch._dynamo.explain`, it resets Dynamo, so compiled functions compile again afterwards.
     """
-    settings = options.parse(None, {"dump": dump_to, "prefer": prefer})
+    settings = options.parse(None, {"dump": dump_to, "prefer": prefer, "blocks_from": blocks_from})
 
     def explained(*args: Any, **kwargs: Any) -> Report:
         report = Report()
 
         def attnfuse_explain(module: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-            outcome = transform(module, options.Options(prefer=settings.prefer))
+            outcome = transform(module, replace(settings, dump=None))
             breaks = [graph.graph_break for graph in report.graphs if graph.graph_break]
             report.graphs.append(describe.graph(outcome, module, *breaks[-1:]))
             sites = report.graphs[-1].sites

@@ -6,6 +6,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ def export(
     written = _written_storages(module.graph)
     exported.add_examples(module, set(_learnt(module)) if trains else set())
     with exported.editing(module):
-        outcome = transform(module, options.parse(None, None))
+        outcome = transform(module, replace(options.parse(None, None), may_guard=False))
         unfused = [site for site in describe.left_alone(outcome, {}) if site.is_attention]
         is_rewritten = any(done.after is not done.before for done in outcome.rewrites)
         for done in outcome.rewrites:

@@ -10,7 +10,7 @@ from typing import Any
 from attnfuse.compat.inductor import config_for, option_names
 from attnfuse.runtime.choices import preference
 
-_OWN = ("strict", "dump", "prefer")
+_OWN = ("strict", "dump", "prefer", "blocks_from")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Options:
     dump: Path | None = None
     prefer: str = field(default_factory=preference)
     inductor: dict[str, Any] = field(default_factory=dict)
+    blocks_from: int | None = None  # bytes of scores; None for the device's usual size
+    # These two are not the user's to set.
+    has_inductor: bool = False
+    may_guard: bool = True
 
 
 def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
@@ -29,9 +33,16 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     if not isinstance(dump, str | os.PathLike | None):
         raise TypeError(f"attnfuse: the option 'dump' must be a folder's path, not {dump!r}")
     prefer = preference(given.pop("prefer", None))
+    blocks_from = given.pop("blocks_from", None)
+    if blocks_from is not None and (type(blocks_from) is not int or blocks_from < 0):
+        raise TypeError(
+            f"attnfuse: the option 'blocks_from' must be a number of bytes, not {blocks_from!r}"
+        )
     _require_known(given)
     dump = dump or os.environ.get("ATTNFUSE_DUMP")
-    return Options(strict, Path(dump) if dump else None, prefer, config_for(mode, given))
+    return Options(
+        strict, Path(dump) if dump else None, prefer, config_for(mode, given), blocks_from
+    )
 
 
 def _require_known(options: Mapping[str, Any]) -> None:
@@ -42,6 +53,6 @@ def _require_known(options: Mapping[str, Any]) -> None:
             raise ValueError(
                 f"attnfuse: unknown option {name!r}."
                 + (f" Did you mean {near[0]!r}?" if near else "")
-                + " The options are 'strict', 'dump', 'prefer' and those of"
+                + " The options are 'strict', 'dump', 'prefer', 'blocks_from' and those of"
                 + " torch._inductor.list_options()."
             )

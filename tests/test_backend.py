@@ -259,12 +259,13 @@ print(*(w.message for w in caught if "attnfuse" in str(w.message)), sep="\\n")
 """
 
 
-def test_without_a_compiler_there_is_one_warning_and_a_right_result(tmp_path, monkeypatch):
+def test_without_a_compiler_each_program_warns_once_and_is_right(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("ATTNFUSE_CACHE_DIR", str(tmp_path / "kernels"))
-    (warning,) = python(WITHOUT_A_COMPILER).splitlines()
-    assert "install g++" in warning
+    warnings = python(WITHOUT_A_COMPILER).splitlines()
+    assert len(set(warnings)) == len(warnings) > 0
+    assert all("install g++" in warning for warning in warnings)
 
 
 @pytest.mark.slow

@@ -32,6 +32,8 @@ MAY_IMPORT = {
     "passes.capture": {"compat", "passes.reasons"},
     "passes.indexing": {"compat", "ir", "passes.reasons", "passes.capture"},
     "passes.recognise": BASE | {"ir", "passes.reasons", "passes.capture", "passes.indexing"},
+    "passes.blocks": BASE
+    | {"ir", "passes.reasons", "passes.capture", "passes.indexing", "passes.recognise"},
     "serving": RUNTIME | {"programs"},
     "serving.ops": RUNTIME | {"programs", "serving.checks", "serving.fp8", "serving.invariance"},
     "hf": RUNTIME | {"programs", "options", "backend"},

@@ -63,6 +63,30 @@ def arguments(target: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, b
         yield formal.name, actual, formal.alias_info is not None and formal.alias_info.is_write
 
 
+def aten_operator(name: str, keywords: Iterable[str]) -> Any:
+    """By a name such as "add.Tensor". It must have these arguments."""
+    packet, overload = name.split(".")
+    found = getattr(getattr(torch.ops.aten, packet), overload)
+    if not isinstance(found, OpOverload):
+        raise LookupError(name)
+    if unknown := set(keywords) - {formal.name for formal in found._schema.arguments}:
+        raise LookupError(f"{name} has no argument {unknown.pop()!r}")
+    return found
+
+
+def returns_one_tensor(target: Any) -> bool:
+    return [str(result.type) for result in target._schema.returns] == ["Tensor"]
+
+
+def returns_an_alias(target: Any) -> bool:
+    is_marked = any(result.alias_info is not None for result in target._schema.returns)
+    return is_marked or target is untracked_view
+
+
+def takes_a_tensor(target: Any, position: int) -> bool:
+    return str(target._schema.arguments[position].type) == "Tensor"
+
+
 def mutates(target: Any) -> bool:
     """Whether an operator, or any overload of a packet, writes to an argument."""
     if isinstance(target, OpOverload):

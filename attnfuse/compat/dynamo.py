@@ -46,6 +46,7 @@ def copy_node(graph: fx.Graph, node: fx.Node, lookup: Callable[[fx.Node], Any]) 
 
 
 register_backend = torch._dynamo.register_backend
+may_vary = torch._dynamo.maybe_mark_dynamic
 
 
 def keep_address(tensor: Tensor) -> None:

@@ -52,6 +52,18 @@ def compile_graph(module: fx.GraphModule, inputs: Any, config: dict[str, Any]) -
     return compile_fx(module, inputs, config_patches=config)
 
 
+def in_aten_operators(module: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo's graph, for a function that needs no gradient."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    mode: Any = detect_fake_mode(examples)
+    with mode, enable_python_dispatcher():
+        return make_fx(module)(*examples)
+
+
 def reset_cuda_graphs() -> None:
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is not None:

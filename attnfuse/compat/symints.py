@@ -65,6 +65,18 @@ def floor_divide(size: Any, divisor: Any) -> Any:
     return FloorDiv(sympy.sympify(size), sympy.sympify(divisor))
 
 
+def with_exact_quotients(size: sympy.Expr) -> sympy.Expr:
+    """The shape environment leaves `n**2 // n` as it is."""
+    from torch.utils._sympy.functions import FloorDiv
+
+    def divided(dividend: Any, divisor: Any) -> Any:
+        ratio = dividend / divisor
+        is_whole = ratio.is_polynomial() and all(n.is_Integer for n in ratio.atoms(sympy.Number))
+        return ratio if is_whole else FloorDiv(dividend, divisor)
+
+    return size.replace(FloorDiv, divided) if size.has(FloorDiv) else size
+
+
 def bounds(size: Any, lengths: Iterable[Any], longest: int) -> tuple[float, float]:
     """Of a size, if each symbol of `lengths` is at most `longest`, and the others are unknown."""
     from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -86,6 +98,15 @@ def fixed_by_guards(shape_env: Any) -> dict[sympy.Expr, sympy.Expr]:
             if unknown.free_symbols and not (unknown.is_Add or unknown.is_Mul):
                 fixed[unknown] = -rest / factor
     return fixed
+
+
+def may_guard(shape_env: Any) -> bool:
+    """Not if the user has stated a size's range, since a guard that narrows it is an error."""
+    from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint
+
+    contexts = (fake.symbolic_context for fake in getattr(shape_env, "tracked_fakes", None) or ())
+    stated = (each for context in contexts for each in getattr(context, "constraint_sizes", ()))
+    return not any(isinstance(each, StrictMinMaxConstraint) for each in stated)
 
 
 def always(shape_env: Any, condition: Any) -> bool:

@@ -125,6 +125,7 @@ class Site(Program):
     # A batch entry's bits must not depend on the other entries, the axes' sizes or the threads.
     invariant: bool = False
     reductions: tuple[Reduction, ...] = (SOFTMAX,)  # the first one weighs the values
+    label: Expr = ZERO  # of batch and rows: the key that a row picks
     # Another pass computes the same scores, perhaps with queries and keys exchanged, and must get
     # the same bits. A kernel then takes each step as written, whatever the sizes.
     same_bits: bool = False
@@ -169,6 +170,7 @@ class Site(Program):
         _scoped("weight", self.weight, "float", *outer, self.key)
         _scoped("keeps_nan", self.keeps_nan, "bool", *outer, self.key)
         _scoped("sink", self.sink, "float", *outer)
+        _scoped("label", self.label, "int", *outer)
         _scoped("query_count", self.query_count, "int", *self.batch)
         _scoped("key_count", self.key_count, "int", *self.batch)
         _require(self.query_count is None or bool(self.rows), "query_count needs a row axis")

@@ -7,7 +7,17 @@ from attnfuse.errors import ProgramError
 from attnfuse.ir.build import given
 from attnfuse.ir.expr import ONE, Expr, apply, const
 from attnfuse.ir.primitives import Op
-from attnfuse.ir.reductions import HIGHER, KEY, OF_RESULT, SCORE, TOP, WEIGHED, Reduction, Total
+from attnfuse.ir.reductions import (
+    HIGHER,
+    KEY,
+    LABEL,
+    OF_RESULT,
+    SCORE,
+    TOP,
+    WEIGHED,
+    Reduction,
+    Total,
+)
 from attnfuse.ir.traversal import find, substitute, walk
 
 _OF_A_KEY = frozenset({SCORE, KEY, WEIGHED})
@@ -76,7 +86,7 @@ def reducer(reductions: tuple[Reduction, ...]) -> Reducer:
     running = tuple(given(total.name) for total in totals)
     results = {name: x for each in reductions for name, x in each.results.items()}
     used = find(Op.GIVEN, *results.values(), *(x for t in totals for x in (t.term, t.moved)))
-    is_closed = set(used) <= {SCORE, KEY, TOP, HIGHER, *running}
+    is_closed = set(used) <= {SCORE, KEY, LABEL, TOP, HIGHER, *running}
     fit = all(each.may_follow and each.absent == leader.absent for each in others)
     if not (leader.may_lead and fit and is_closed):
         raise ProgramError(f"the reductions {list(reductions)} cannot share a pass in this order")

@@ -15,6 +15,7 @@ from attnfuse.ir.expr import ONE, TRUE, Expr, apply, const, where
 from attnfuse.ir.primitives import Op
 
 SCORE, KEY = given("score"), given("key")  # one key's score, and its index as a float
+LABEL = given("own_label")  # the index of the key that a row picks
 TOP, HIGHER = given("top"), given("higher")  # before and after it rises
 # In backward, a result is `given(name)` and its gradient `given(f"d_{name}")`. These join them:
 WEIGHED = given("weighed")  # for each key, weight * (d_out . value)
@@ -192,5 +193,22 @@ class Entropy(Reduction):
         return SOFTMAX.probability(careful) * (mean - _finite(SCORE - TOP)) * given("d_entropy")
 
 
-SUM, SOFTMAX, MAXIMUM, ENTROPY = Sum(), Softmax(), Maximum(), Entropy()
-REDUCTIONS = {each.name: each for each in (SUM, SOFTMAX, MAXIMUM, ENTROPY)}
+_PICKED, _LABEL = given("picked"), given("label")
+
+
+class Pick(Reduction):
+    """The score of one key, as a loss needs it. The label is kept so that backward has it."""
+
+    name, slack, may_lead, may_follow = "pick", math.inf, False, True
+    totals = tuple(
+        Total(name, -math.inf, where(apply(Op.EQ, KEY, LABEL), x, -math.inf), Op.MAX, given(name))
+        for name, x in (("picked", SCORE), ("label", KEY))
+    )
+    results: ClassVar = {"picked": _PICKED, "label": _LABEL}
+
+    def d_score(self, careful: bool) -> Expr:
+        return where(apply(Op.EQ, KEY, _LABEL), given("d_picked"), 0.0)
+
+
+SUM, SOFTMAX, MAXIMUM, ENTROPY, PICK = Sum(), Softmax(), Maximum(), Entropy(), Pick()
+REDUCTIONS = {each.name: each for each in (SUM, SOFTMAX, MAXIMUM, ENTROPY, PICK)}

@@ -25,7 +25,7 @@ from attnfuse.ir.program import (
     Update,
     flat_index,
 )
-from attnfuse.ir.reductions import KEY, NOISE, OF_RESULT, SCORE, TOP, WEIGHED
+from attnfuse.ir.reductions import KEY, LABEL, NOISE, OF_RESULT, SCORE, TOP, WEIGHED
 from attnfuse.ir.transforms.checks import checks, index_error
 from attnfuse.ir.traversal import find, substitute, walk
 from attnfuse.kernels.geometry import Geometry
@@ -235,6 +235,7 @@ def _reduced(site: Site, at: Evaluator) -> tuple[Tensor, list[Tensor]]:
     given = {
         SCORE: every,
         KEY: keys.view([-1 if axis is site.key else 1 for axis in at.axes]),
+        LABEL: at(site.label).float(),
         TOP: torch.where(top == -math.inf, 0.0, top),
     }
     terms = at.formulas([total.term for total in reducer.totals], given)

@@ -108,6 +108,9 @@ class Reason(enum.Enum):
     FLEX_STEP = "the kernels do not support `{}` in a `score_mod` or `mask_mod`"
     MORE_WORK = "a fused kernel would do {:.1f} times the work of the original code"
 
+    # Blocks of queries
+    ROWS_MEET = "`{}` mixes its queries, so they cannot be taken a block at a time"
+
     # Cache writes
     OVERLAPPING_WRITES = "the two writes may change the same elements"
     WRITTEN_FROM_ITSELF = "the values that are written are a view of the same cache"
@@ -150,6 +153,9 @@ class Reason(enum.Enum):
     ODD_TERMS = "the scores are a sum of terms that are not plain products of a query and a key"
     MADE_BY = "the scores come from `{}`, and not from a product of queries and keys"
     NO_VALUES = "the result of this softmax is not multiplied with values, so it is not attention"
+    EDGE_LIST = "it attends along a list of edges, for which attnfuse has no kernel"
+    BY_FEATURE = "each feature has its own factor, so the scores are not a matrix product"
+    GATE = "it mixes only {} items, as a gate does, so it is not attention"
     ROUTER = (
         "this softmax follows a linear layer, as in a router of experts, so it is not attention"
     )

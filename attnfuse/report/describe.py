@@ -8,19 +8,31 @@ from typing import Any
 from torch import fx
 
 from attnfuse.compat import dispatch, dynamo
+from attnfuse.ir.integers import value_of
+from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site, Summary
 from attnfuse.ir.transforms.visibility import visibility
+from attnfuse.ir.traversal import find
 from attnfuse.kernels.geometry import Geometry
-from attnfuse.passes.capture.trace import AtenOp
+from attnfuse.passes.blocks.regions import Region
+from attnfuse.passes.capture.trace import PRODUCTS, AtenOp
 from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.reasons import Reason
-from attnfuse.passes.recognise.candidates import Candidate
+from attnfuse.passes.recognise.candidates import FEWEST_KEYS, Candidate, elements
 from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.recognise.sites import Fusion
 from attnfuse.passes.rewrite.graph import Outcome, Rewrite
 from attnfuse.report import code, words
 from attnfuse.report.formula import Formula
-from attnfuse.report.records import CacheWrite, FusedSite, Graph, GraphBreak, LeftAlone, Location
+from attnfuse.report.records import (
+    CacheWrite,
+    FusedSite,
+    Graph,
+    GraphBreak,
+    InBlocks,
+    LeftAlone,
+    Location,
+)
 from attnfuse.runtime import launch, lowerings
 
 _EXTENSIONS = {"cpu": "cpp", "triton": "py"}
@@ -41,11 +53,12 @@ def graph(
                 _kernel(write.call, _sizes(done), sources)
             why = words.declined(write.decline)[0] if write.decline else ""
             writes.append(CacheWrite(where, op, len(write.originals), why))
+    blocks = [_in_blocks(done, region) for done in rewrites for region in done.plan.regions]
     before = code.listing([done.before for done in rewrites] or [module.graph])
     after = code.listing([done.after for done in rewrites] or [module.graph])
     ended = _graph_break(module)
     left = left_alone(outcome, {Reason.STARTS_OUTSIDE: earlier_break, Reason.ENDS_OUTSIDE: ended})
-    return Graph(sites, left, writes, ended, outcome.failure, before, after, sources)
+    return Graph(sites, left, writes, ended, outcome.failure, before, after, sources, blocks)
 
 
 def fusions(outcome: Outcome) -> list[tuple[Rewrite, Fusion]]:
@@ -128,6 +141,38 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
         before=code.statements(list(owners)),
         after=code.statements(list(owners) if is_kept else done.emitted_for[fusion.root.op]),
         why=fusion.choice.why,
+        table_bytes=_table_bytes(sizes, calls) if fusion.choice.is_ours else 0,
+    )
+
+
+def _table_bytes(sizes: Sizes, calls: list[Call]) -> int:
+    """Of the operands that the graph makes, and that have an element for each query and key."""
+    tables = set()
+    for call in calls:
+        site, ints = call.program, sizes.examples(call.ints)
+        lengths = {axis: value_of(axis.size, ints) for axis in (*site.rows, site.key)}
+        for node in find(Op.LOAD, site.score, site.weight):
+            root = call.values[site.operands.index(node.value)].root
+            rows = max((lengths[axis] for axis in site.rows if axis in node.axes), default=1)
+            is_made = root.op is not None and root.op.name != "attnfuse::snapshot"
+            is_square = site.key in node.axes and rows >= FEWEST_KEYS
+            if is_made and is_square and elements(root) >= rows * lengths[site.key]:
+                tables.add(root)
+    return sum(elements(table) * table.dtype.itemsize for table in tables)
+
+
+def _in_blocks(done: Rewrite, region: Region) -> InBlocks:
+    sizes, ops = _sizes(done), sorted(region.ops, key=lambda op: op.time)
+    declines = [done.plan.reasons[op] for op in ops if op in done.plan.reasons]
+    made = (value for value in region.scores if value.parent is None)
+    return InBlocks(
+        code.location(region.product.owner),
+        words.declined(declines[0])[0] if declines else "no kernel can express it",
+        list(dict.fromkeys(op.describe() for op in ops if not op.is_view)),
+        len(region.stages),
+        any(stage.skips_keys for stage in region.stages),
+        sum(math.prod(sizes.examples(value.sizes)) * value.dtype.itemsize for value in made),
+        any(op.name in PRODUCTS for op in region.ends),
     )
 
 

@@ -39,6 +39,7 @@ class FusedSite:
     # From `explain(..., timed=True)`: its forward pass, and eager's for the code that it replaced.
     seconds: float | None = None
     seconds_before: float | None = None
+    table_bytes: int = 0  # of the masks and biases that the graph still builds for every pair
 
     @property
     def facts(self) -> dict[str, str]:
@@ -51,10 +52,39 @@ class FusedSite:
             facts["time"] = "{:.3g} ms, where the code that it replaced takes {:.3g} ms".format(
                 *times
             )
+        if self.table_bytes:
+            size = show_bytes(self.table_bytes)
+            facts["builds"] = f"a mask or a bias for every pair, outside the kernel ({size})"
         return facts | {
             "cache": self.cache,
             "kernel": kernel,
             "why": self.why,
+            "saves": show_bytes(self.saved_bytes),
+        }
+
+    def __str__(self) -> str:
+        return _entry(self.location, self.facts)
+
+
+@dataclass
+class InBlocks:
+    """The user's own operators, run on a block of queries at a time. It is not a kernel."""
+
+    location: Location
+    reason: str  # why no kernel runs it
+    operators: list[str]
+    passes: int  # over the blocks, in forward
+    skips_keys: bool  # that a mask hides from a whole block
+    saved_bytes: int
+    is_attention: bool  # False for a loss, and for a few rows of a fused site's weights
+
+    @property
+    def facts(self) -> dict[str, str]:
+        passes = "1 pass" if self.passes == 1 else f"{self.passes} passes"
+        return {
+            "runs": ", ".join(self.operators),
+            "blocks": passes + (", without the keys that a mask hides" if self.skips_keys else ""),
+            "why": self.reason,
             "saves": show_bytes(self.saved_bytes),
         }
 
@@ -118,6 +148,7 @@ class Graph:
     before: str = field(repr=False)
     after: str = field(repr=False)
     kernels: dict[str, str] = field(repr=False)  # generated source, by file name
+    blocks: list[InBlocks] = field(default_factory=list)
 
 
 @dataclass
@@ -129,6 +160,10 @@ class Report:
     @property
     def sites(self) -> list[FusedSite]:
         return [site for graph in self.graphs for site in graph.sites]
+
+    @property
+    def blocks(self) -> list[InBlocks]:
+        return [entry for graph in self.graphs for entry in graph.blocks]
 
     @property
     def left_alone(self) -> list[LeftAlone]:
@@ -148,15 +183,20 @@ class Report:
 
     @property
     def headline(self) -> str:
-        total = len(self.sites) + sum(site.is_attention for site in self.left_alone)
+        in_blocks = sum(entry.is_attention for entry in self.blocks)
+        total = len(self.sites) + in_blocks + sum(site.is_attention for site in self.left_alone)
         kernels = [site.kernel for site in self.sites]
         unfused, theirs = kernels.count("reference"), kernels.count("pytorch")
         line = f"{len(kernels) - unfused - theirs} of {total} attention sites fused"
+        if tables := sum(bool(site.table_bytes) for site in self.sites):
+            line += f" ({tables} with a table for every pair)"
         if theirs:
             line += f", and {theirs} on PyTorch's own kernel"
         if unfused:
             line += f", and {unfused} rewritten but running on the PyTorch reference"
-        saved = sum(site.saved_bytes for site in self.sites)
+        if in_blocks:
+            line += f", and {in_blocks} run in blocks of queries"
+        saved = sum([x.saved_bytes for x in self.sites] + [x.saved_bytes for x in self.blocks])
         return line + (f"; {show_bytes(saved)} of intermediates not made" if saved else "")
 
     @property
@@ -164,6 +204,7 @@ class Report:
         """The entries under each heading. Layers that are alike form one group."""
         found: dict[str, list[Any]] = {
             "Rewritten": self.sites,
+            "In blocks of queries": self.blocks,
             "Attention left alone": [site for site in self.left_alone if site.is_attention],
             "Other softmaxes": [site for site in self.left_alone if not site.is_attention],
             "Cache writes": self.writes,

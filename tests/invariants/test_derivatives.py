@@ -73,4 +73,4 @@ def test_equal_maxima_share_a_gradient_as_in_eager(largest):
         k[:, :, 40:] = k[:, :, 40:41]
         return [x.requires_grad_() for x in (q, k, v)]
 
-    assert sites_if_equal(function, make) > 1
+    assert sites_if_equal(function, make) == 1

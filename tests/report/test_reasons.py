@@ -82,3 +82,42 @@ def test_the_argument_that_lets_a_transformer_compile_is_named():
     left = attnfuse.explain(model)(x, x, tgt_mask=mask).left_alone
     assert left and all("tgt_is_causal" in site.advice for site in left)
     assert not attnfuse.explain(model)(x, x, tgt_mask=mask, tgt_is_causal=True).left_alone
+
+
+def with_a_decay_for_each_feature(q, k, v):
+    gap = (k.cumsum(-2)[..., :, None, :] - k.cumsum(-2)[..., None, :, :]).clamp(max=0)
+    return (q[..., :, None, :] * k[..., None, :, :] * gap.exp()).sum(-1) @ v
+
+
+def along_edges(q, k, v):
+    source, target = torch.arange(60) % 20, torch.arange(60) // 3
+    weights = (q[:, target] * k[:, source]).sum(-1, keepdim=True).exp()
+    total = torch.zeros_like(q[..., :1]).index_add(1, target, weights)
+    return torch.zeros_like(v).index_add(1, target, weights * v[:, source]) / total
+
+
+@pytest.mark.parametrize(
+    "function, words", [(with_a_decay_for_each_feature, "each feature"), (along_edges, "edges")]
+)
+def test_attention_with_no_matrix_product_is_listed(function, words):
+    (site,) = attnfuse.explain(function)(*torch.randn(3, 2, 20, 16)).left_alone
+    assert site.is_attention and words in site.reason
+
+
+def test_a_mixer_of_residual_streams_is_not_attention():
+    def function(streams, logits):
+        return logits.softmax(-1) @ streams
+
+    report = attnfuse.explain(function)(torch.randn(50, 4, 16), torch.randn(50, 4, 4))
+    assert [site.is_attention for site in report.left_alone] == [False]
+
+
+@pytest.mark.parametrize("bias, size", [(torch.sin, 4 * 40 * 40), (torch.abs, 0)])
+def test_a_table_that_is_still_built_is_shown(bias, size):
+    def function(q, k, v):
+        position = torch.arange(40.0)
+        return (q @ k.mT + bias(position - position[:, None])).softmax(-1) @ v
+
+    report = attnfuse.explain(function)(*torch.randn(3, 2, 40, 16))
+    assert [site.table_bytes for site in report.sites] == [size]
+    assert ("table" in report.headline) == bool(size)

@@ -12,7 +12,8 @@ import torch
 from torch._dynamo.symbolic_convert import tls
 from torch.nn.attention import flex_attention as upstream
 
-_validate, _options = upstream._validate_device, upstream._apply_kernel_options
+_validate = upstream._validate_device
+_options: Any = upstream._apply_kernel_options
 _is_exporting = ContextVar("is_exporting", default=False)
 
 

@@ -20,6 +20,7 @@ from attnfuse.ir.expr import FALSE, TRUE, Expr, Operand, apply, const, where
 from attnfuse.ir.intervals import SYMBOLIC, Interval
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
+from attnfuse.ir.reductions import PICK
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.ir.traversal import find, substitute, walk
 
@@ -59,7 +60,8 @@ def bounds(site: Site, query: Expr) -> Bounds | None:
     """Tiles are cut along `query`, one of the rows. None if the score has no bias that could
     make a whole tile's weights zero, or has a step that cannot be bounded."""
     is_ragged = site.query_count is not None or site.key_count is not None
-    if is_ragged or site.invariant or not (site.reducer.has_top and _has_a_bias(site)):
+    picks = PICK in site.reductions  # perhaps a key of no weight
+    if is_ragged or picks or site.invariant or not (site.reducer.has_top and _has_a_bias(site)):
         return None
     key = site.key
 

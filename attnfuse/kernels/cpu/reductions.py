@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from attnfuse.ir.expr import Expr
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.reducer import Reducer
-from attnfuse.ir.reductions import HIGHER, KEY, NOISE, OF_RESULT, SCORE, TOP, WEIGHED
+from attnfuse.ir.reductions import HIGHER, KEY, LABEL, NOISE, OF_RESULT, SCORE, TOP, WEIGHED
 from attnfuse.ir.traversal import walk
 from attnfuse.kernels.cpu.printer import VECTORS, Struct, spelled
 
@@ -15,6 +15,7 @@ _IN_STEP = 4  # vectors of scores that take each step together, which hides the 
 
 def add_forward(struct: Struct, reducer: Reducer) -> None:
     totals = _numbered(reducer.running, "totals[{}]")
+    of_a_key = {SCORE: "score[n]", KEY: "key[n]"}
     struct.constant("int", "TOTALS", len(totals))
     struct.constant("int", "STATS", len(reducer.stats))
     struct.constant("bool", "HAS_TOP", reducer.has_top)
@@ -25,8 +26,8 @@ def add_forward(struct: Struct, reducer: Reducer) -> None:
         merged = spelled(total.merge, ["a", "b"])
         struct.static(f"vf merged(Nth<{n}>, vf a, vf b)", [f"return {merged};"])
     struct.static(
-        f"void terms(const vf* score, const vf* key, vf top, vf (*result)[{_IN_STEP}])",
-        _in_step([t.term for t in reducer.totals], {SCORE: "score[n]", KEY: "key[n]", TOP: "top"}),
+        f"void terms(const vf* score, const vf* key, vf label, vf top, vf (*result)[{_IN_STEP}])",
+        _in_step([t.term for t in reducer.totals], of_a_key | {LABEL: "label", TOP: "top"}),
     )
     moved = [*(total.moved for total in reducer.totals), reducer.factor]
     struct.static(
@@ -70,7 +71,7 @@ def _number(x: float) -> str:
 
 def _steps(formulas: Sequence[Expr], names: dict[Expr, str], suffix: str = "") -> list[Expr]:
     """The nodes to compute. Every node gets its entry in `names`."""
-    steps = []
+    steps: list[Expr] = []
     for node in walk(*formulas):
         if node.is_const():
             number = str(node.value).lower() if node.kind == "bool" else _number(node.value)

@@ -6,7 +6,7 @@ from functools import reduce
 
 import torch
 
-from attnfuse.ir.build import exact_in, load
+from attnfuse.ir.build import convert, exact_in, load
 from attnfuse.ir.expr import ONE, ZERO, Expr, Operand, const
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import SUMMARY_ROWS, Site, Summary
@@ -223,6 +223,7 @@ def forward_struct(site: Site, arguments: Arguments, isa: InstructionSet) -> Str
     reductions.add_forward(struct, site.reducer)
     struct.constant("bool", "HAS_STATS", site.stats is not None)
     struct.constant("bool", "EMPTY_IS_ZERO", site.empty_is_zero)
+    struct.returns("label", convert(site.label, "float"), struct.row)
     struct.returns("keeps_nan", site.keeps_nan, struct.row, site.key)
 
     body = struct.function("void write_result", struct.row, site.feature, after="vf x")

@@ -12,7 +12,7 @@ from attnfuse.ir.build import convert, given, load
 from attnfuse.ir.expr import ONE, TRUE, Expr, const
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
-from attnfuse.ir.reductions import HIGHER, KEY, SCORE, TOP
+from attnfuse.ir.reductions import HIGHER, KEY, LABEL, SCORE, TOP
 from attnfuse.ir.transforms.temperature import has_a_temperature, split_temperature
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.ir.traversal import rewrite, substitute
@@ -117,8 +117,9 @@ class ForwardCode(SiteCode):
     def _define_reductions(self) -> None:
         site, reducer, module, b = self.site, self.site.reducer, self.module, self.b
         terms = [_at_a_rate(total.term) for total in reducer.totals]
-        by_key = [substitute(term, {KEY: convert(site.key, "float")}) for term in terms]
-        module.define("terms", [b, self.k, supplied(SCORE, TOP, _RATE)], by_key)
+        indices = {KEY: convert(site.key, "float"), LABEL: convert(site.label, "float")}
+        by_key = [substitute(term, indices) for term in terms]
+        module.define("terms", [b, self.r, self.k, supplied(SCORE, TOP, _RATE)], by_key)
         if site.sink is not None:
             of_sink = [substitute(term, {SCORE: site.sink}) for term in terms]
             module.define("sink_terms", [b, self.r, supplied(TOP, _RATE)], of_sink)

@@ -46,6 +46,25 @@ def _norm(
     return x.abs().sum(dim, keepdim)
 
 
+def _likelihood_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: Any
+) -> tuple[Tensor, Tensor]:
+    """`nll_loss`, and the sum of its targets' weights. `reduction` is none, mean or sum."""
+    if x.ndim < 2:
+        return NotImplemented
+    counts = target != ignored
+    target = torch.where(counts, target, 0).long()
+    loss, total = -x.gather(1, target.unsqueeze(1)).squeeze(1), counts.sum()
+    if weight is not None:
+        weights = weight.index_select(0, target.flatten()).view(target.shape)
+        loss, total = loss * weights, torch.where(counts, weights, 0).sum()
+    loss = torch.where(counts, loss, 0)
+    if reduction == 0:
+        return loss, x.new_zeros(())
+    loss = loss.sum(dtype=torch.promote_types(x.dtype, torch.float32))
+    return (loss / total if reduction == 1 else loss).to(x.dtype), total.to(x.dtype)
+
+
 def _multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -108,6 +127,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "stack": lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),
     "_euclidean_dist": _distances,
     "linalg_vector_norm": _norm,
+    **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), _likelihood_loss),
     "mv": _matrix_vector,
     "dot": lambda left, right: _matrix_vector(left[None], right)[0],
     "_native_multi_head_attention": _multi_head_attention,

@@ -30,7 +30,9 @@ class Recorder(dispatch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim" or dispatch.op_name(func).startswith(("sym_", "is_")):
+        if func.namespace == "prim" or dispatch.op_name(func).startswith(("sym_", "is_", "_has_")):
+            return func(*args, **kwargs)
+        if _infers_a_shape(args, kwargs):
             return func(*args, **kwargs)
         expand = DECOMPOSITIONS.get(dispatch.op_name(func))
         if expand is not None or dispatch.is_composite(func):
@@ -45,6 +47,8 @@ class Recorder(dispatch.DispatchMode):
         if self.owner is not None and (result := self._respelled(op)) is not NotImplemented:
             return result
         result = func(*args, **kwargs)
+        if op.name == "_efficientzerotensor":  # it has no memory, which Inductor cannot take
+            op.name, op.target = "zeros", torch.ops.aten.zeros.default
         if dispatch.mutates(func):
             formals = dispatch.arguments(func, op.args, op.kwargs)
             op.written = values_in([actual for _, actual, is_written in formals if is_written])
@@ -90,12 +94,32 @@ class Recorder(dispatch.DispatchMode):
         return value
 
 
+def _infers_a_shape(args: Any, kwargs: Any) -> bool:
+    """Forward mode does so on the meta device, whenever a tangent is zero."""
+    is_to_meta = kwargs.get("device") == torch.device("meta")
+    return is_to_meta or any(isinstance(x, Tensor) and x.is_meta for x in args)
+
+
 def derive(trace: Trace, compute: Callable[..., Any], *args: Any) -> Any:
     """Values for a function of Values. Its ops join the graph where something first needs them.
 
     The function must be free of writes, or return the op itself through `derive_write`.
     """
     return _record(trace, compute, args)[0]
+
+
+def derive_with_ops(trace: Trace, compute: Callable[[], Any]) -> tuple[Any, list[AtenOp]]:
+    """`derive`, and the ops in their order."""
+    return _record(trace, compute, ())
+
+
+def seed_for(trace: Trace, op: AtenOp) -> Value:
+    """Of a random op's numbers. It is drawn once, whoever asks and in whichever gradient mode."""
+    if op not in trace.shared:
+        device = (op.outputs or op.written)[0].device
+        with dispatch.real_tensors():  # out of sight of a `derive` that is under way
+            trace.shared[op] = derive(trace, lambda: torch.randint(0, 2**62, (), device=device))
+    return trace.shared[op]
 
 
 def derive_write(trace: Trace, compute: Callable[..., Any], *args: Any) -> AtenOp:

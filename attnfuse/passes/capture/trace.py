@@ -135,6 +135,8 @@ class AtenOp:
     def describe(self) -> str:
         """How the user spelled it."""
         target = self.target if self.owner is None else self.owner.target
+        if getattr(target, "is_outlined", False):  # see `transforms.py`
+            return self.name
         return getattr(target, "__name__", str(target))
 
 

@@ -30,13 +30,16 @@ class Sizes:
     def __init__(self, fake_mode: Any) -> None:
         self._env = symints.environment(fake_mode)
         self._fixed = symints.fixed_by_guards(self._env)
+        self.may_guard = symints.may_guard(self._env)
         self._shapes: dict[Value, tuple[Size, ...]] = {}
         self._proofs: dict[Size, bool] = {}
         self._quotients: dict[tuple[Size, Size], Size | None] = {}
 
     def of(self, number: Any) -> Size:
         size = symints.symbolic(number)
-        return size if isinstance(size, int) else tidy(size.xreplace(self._fixed))
+        if isinstance(size, int):
+            return size
+        return tidy(symints.with_exact_quotients(size.xreplace(self._fixed)))
 
     def shape(self, value: Value) -> tuple[Size, ...]:
         """A size that is 1 is always the int 1, since broadcasting turns on it."""

@@ -18,7 +18,7 @@ from attnfuse.passes.recognise.rules.formulas import FORMULAS
 from attnfuse.passes.recognise.rules.reductions import matrices
 
 _REACH = 24  # operators between the steps of one attention
-_FEWEST_KEYS = 8  # of attention with no softmax; fewer are a chain of small matrices
+FEWEST_KEYS = 8  # of attention with no softmax; fewer are a chain of small matrices
 _LINEAR = ("mul", "div", "add", "sub", "neg")
 _OTHER_SCORES = ("_cdist_forward", "convolution")  # they make scores, but by no product
 _RELAYOUTS = (*views.RESHAPES, *views.PERMUTES, "clone", "alias", "_to_copy")
@@ -43,6 +43,7 @@ class Candidate:
     product: AtenOp
     side: int  # which of its matrices holds the weights
     weights: tuple[AtenOp, ...]  # the softmaxes; without one, the op that makes the weights
+    makes_scores: bool = False  # there are no values, and the product is that of the scores
 
 
 class Survey:
@@ -65,6 +66,8 @@ class Survey:
 
     def sources(self, candidate: Candidate) -> set[AtenOp]:
         """The products that its weights come from."""
+        if candidate.makes_scores:
+            return {candidate.product}
         return set(self.flow(matrices(candidate.product)[candidate.side]).products)
 
     def is_linear_attention(self, softmax: AtenOp) -> bool:
@@ -126,7 +129,7 @@ class Survey:
         for first in flow.products.keys() - taken:
             keys, features = (guess_of(matrices(op)[0].sizes[-1]) for op in (product, first))
             is_whole = elements(weights) % max(elements(first.outputs[0]), 1) == 0
-            if not is_whole or keys < _FEWEST_KEYS or any(map(is_a_linear_layer, (first, product))):
+            if not is_whole or keys < FEWEST_KEYS or any(map(is_a_linear_layer, (first, product))):
                 continue
             # Without a batch, only the usual layout of keys and values sets attention apart.
             is_flat = len(weights.sizes) == 2 or len(first.outputs[0].sizes) == 2

@@ -20,7 +20,7 @@ _ROUNDING = 2.0**-18  # of a float32 sum of thousands of terms
 def as_entropy(x: Expr, key: Expr, most_keys: float) -> tuple[Expr, float] | None:
     """`(p, c)` such that x = c * p * log(p)."""
     x = rewrite(x, lambda node: node.args[0] if node.op in ROUNDINGS else None)
-    factors, scale = _factors(x)
+    factors, scale = _factors(x := rewrite(x, _as_softmax))
     for p in (node for node in find(Op.SOFTMAX, x) if len(node.args) == 1):
         if factors == [FORMULAS["special_entr"](p)]:
             return p, -scale
@@ -28,6 +28,15 @@ def as_entropy(x: Expr, key: Expr, most_keys: float) -> tuple[Expr, float] | Non
         if is_a_factor and _is_the_logarithm(factors[factors[0] is p], p, key, most_keys):
             return p, scale
     return None
+
+
+def _as_softmax(node: Expr) -> Expr | None:
+    """exp(log_softmax(s)) = softmax(s)"""
+    if node.op != Op.EXP or node.args[0].op != Op.SUB:
+        return None
+    score, total = node.args[0].args
+    is_its_own = total.op == Op.REDUCE and total.value == RowOp.LOGSUMEXP and total.args[1] is score
+    return Expr(Op.SOFTMAX, "float", (score,), False) if is_its_own else None
 
 
 def _factors(x: Expr) -> tuple[list[Expr], float]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnfuse.ir import limits
 from attnfuse.ir.build import all_of, dot
-from attnfuse.ir.expr import ONE, TRUE, Expr, Operand, apply, where
+from attnfuse.ir.expr import ONE, TRUE, ZERO, Expr, Operand, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Layout, Site
 from attnfuse.ir.reductions import MAXIMUM, REDUCTIONS, SOFTMAX, Reduction
@@ -54,6 +54,7 @@ class Launcher:
         assert reader.key is not None
         self.reader, self.operands, self.space = reader, reader.operands, reader.space
         self.key, self.axes, self.shared = reader.key, list(axes), shared
+        self.label = ZERO  # the key that each row picks
         self.is_statistic = False  # of another site's scores
         self.same_bits = False  # of the scores, in every pass
         self.ignores_masked = False
@@ -85,7 +86,7 @@ class Launcher:
     def _outputs(self, work: KernelWork) -> dict[str, Expr]:
         names = self._wanted[work]
         names -= {"out"} if work.output() in self._loads else set()
-        if "out" not in names:
+        if names.isdisjoint(("out", "picked")):
             if self.is_statistic:
                 self.shared.ask(work, self.reader, names, self.same_bits)
             others = self.shared.launched if self.is_statistic else {}
@@ -161,6 +162,7 @@ class Launcher:
         asked, same_bits = self.shared.asked_of(work, self.reader)
         names, result, learns = names | asked, "out" in names, self.reader.needs_grad
         reductions, stats = _reductions(work, names), learns or names != {"out"}
+        label = self.label if "picked" in names else ZERO
         # Backward finds equal maxima by their scores.
         same_bits |= self.same_bits or (learns and "maximum" in names)
         work = work if result else replace(work, value=ONE, weight=ONE, keeps_nan=TRUE)
@@ -171,7 +173,7 @@ class Launcher:
         products = find(Op.DOT, score)
         if work.key is self.key:
             self._require_shared_keys(products, work.value)
-        weighing = score.axes | weight.axes | work.keeps_nan.axes
+        weighing = score.axes | weight.axes | work.keeps_nan.axes | label.axes
         weighing |= work.sink.axes if work.sink is not None else set()
         if axes is None:
             used = (weighing | work.value.axes) - {work.key}
@@ -202,6 +204,7 @@ class Launcher:
                 empty_is_zero=work.empty_is_zero,
                 keeps_nan=work.keeps_nan,
                 reductions=reductions,
+                label=label,
                 same_bits=same_bits,
                 unrounded=learns and work.reduction is SOFTMAX and dtype != torch.float32,
                 ignores_masked=self.ignores_masked,

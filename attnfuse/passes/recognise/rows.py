@@ -16,6 +16,7 @@ class RowOp(enum.Enum):
     FIRST_MAX = enum.auto()  # the same number, with a gradient for the first of them alone
     ARGMAX = enum.auto()  # the place of that first one
     MAX_COUNT = enum.auto()  # how many they are
+    PICK = enum.auto()  # the element at a label
     LOGSUMEXP = enum.auto()
     ATTEND = enum.auto()  # the sum of weight * value
 

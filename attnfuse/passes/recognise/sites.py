@@ -39,8 +39,8 @@ from attnfuse.passes.recognise.work import require_no_more_work
 _MOST_ATTEMPTS = 32
 
 
-class Choice(NamedTuple):
-    """Of the kernel that runs a site."""
+class Placement(NamedTuple):
+    """Which kernel runs a site, and why."""
 
     value: Value | None = None  # None where the user's own call of a fused kernel stays
     is_ours: bool = True  # False if PyTorch's kernel runs it
@@ -57,7 +57,7 @@ class Fusion:
     consumed: list[Value]  # scores and weights, which must die for the fusion to save anything
     replaced: set[AtenOp]  # the products, softmaxes and statistics that it stands in for
     delayed: list[AtenOp] = field(default_factory=list)  # writes that now run after it
-    choice: Choice = field(default_factory=Choice)
+    choice: Placement = field(default_factory=Placement)
 
     @property
     def calls(self) -> list[Call]:
@@ -70,7 +70,9 @@ class Context:
 
     exposure: Exposure
     survey: Survey
-    choose: Callable[["SiteBuilder", Expr, Expr], Choice]  # given the result, as read and resolved
+    choose: Callable[
+        ["SiteBuilder", Expr, Expr], Placement
+    ]  # given the result, as read and resolved
     observers: list[AtenOp] = field(default_factory=list)  # statistics of the sites' scores
     stats: SharedStats = field(default_factory=SharedStats)
 

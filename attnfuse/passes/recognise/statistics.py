@@ -23,7 +23,7 @@ from attnfuse.passes.indexing.views import replaced
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.candidates import Candidate
 from attnfuse.passes.recognise.launches import Launcher
-from attnfuse.passes.recognise.reader import Reader
+from attnfuse.passes.recognise.reader import Reader, is_scored
 from attnfuse.passes.recognise.rows import STATISTICS, RowOp
 from attnfuse.passes.recognise.sites import (
     Context,
@@ -41,6 +41,8 @@ def recognise_statistic(context: Context, op: AtenOp, site: Candidate) -> Fusion
     dims = op.named.get("dim")
     dims = {dim % rank - rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))}
     is_count = op.name == "sum" and source.dtype == torch.bool
+    if op.name == "gather" and not is_a_pick(op):
+        raise Decline(Reason.GATHERED_SCORES)
     if rank < 2 or not dims & {-1, -2} or op.written:
         raise Decline(Reason.OTHER_REDUCTION, op.describe())
     dtype = source.dtype if _gives_places(op) else op.outputs[0].dtype
@@ -55,6 +57,15 @@ def recognise_statistic(context: Context, op: AtenOp, site: Candidate) -> Fusion
             raise first from None
 
 
+def is_a_pick(op: AtenOp) -> bool:
+    """Whether it gathers one element of each row, as a loss does."""
+    if op.name != "gather" or op.named["sparse_grad"]:
+        return False
+    x, dim, index = op.args[:3]
+    sizes = [1 if n == dim % len(x.sizes) else size for n, size in enumerate(x.sizes)]
+    return x.dtype.is_floating_point and str(sizes) == str(list(index.sizes))
+
+
 def _with_keys_at(
     context: Context, op: AtenOp, site: Candidate, dims: set[int], dim: int
 ) -> Fusion:
@@ -65,6 +76,8 @@ def _with_keys_at(
         raise Decline(Reason.ONE_QUERY, op.describe(), "key" if along == dim else "query")
     if 0 in shape:
         raise Decline(Reason.EMPTY)
+    if op.name == "gather" and along != dim:
+        raise Decline(Reason.GATHERED_SCORES)
     if _gives_places(op) and len(dims) > 1 and along != -1:  # another would be first among equals
         raise Decline(Reason.OTHER_REDUCTION, op.describe())
     grid = Grid(replaced(shape, dim, 1))  # type: ignore[arg-type]
@@ -87,6 +100,11 @@ def _with_keys_at(
         reduced = _reduced(op, inner, build.convert(body, "float"), is_learnt(body))
         launcher = Launcher(reader, [axis for own in grid.axes for axis in own], context.stats)
         launcher.is_statistic, launcher.same_bits = True, op in context.survey.fed_back
+        if op.name == "gather":
+            label = reader.read(op.named["index"], point, op.time)
+            if is_scored(label):
+                raise Decline(Reason.PICKED_BY_SCORE, op.describe())
+            launcher.label = space.expr(space.checked(label, shape[dim], wraps=False))
         kept = [axis for own in axes for axis in own if axis is not inner]
         resolved = [resolve(x, reader.key, is_learnt) for x in reduced.values()]
         launcher.expect(*resolved)
@@ -100,6 +118,8 @@ def _with_keys_at(
             partial = partial.to(root.dtype) if source.dtype == torch.bool else partial
             if "counts" in found:
                 partial = _shared_by_count(op, sorted(dims), partial, found["counts"])
+            if op.name == "gather":
+                return (partial.to(root.dtype, copy=True),)
             options = {name: x for name, x in op.kwargs.items() if name != "dtype"}
             whole = dispatch.tensors_in(op.target(partial, *op.args[1:], **options))
             if "places" in found:
@@ -110,7 +130,7 @@ def _with_keys_at(
         value = derive(context.exposure.trace, finish, *parts)
         consumed = consumed_by(reader, body)
         products = {v.op for v in consumed if v.op is not None and v.op.name in PRODUCTS}
-        delayed = reader.operands.delayed_writes(body)
+        delayed = reader.operands.delayed_writes(body, launcher.label)
         return Fusion(site, root, value, launcher, consumed, {op, *products}, delayed)
 
     return attempted(context.exposure, root, grid, attempt)
@@ -118,8 +138,9 @@ def _with_keys_at(
 
 def _reduced(op: AtenOp, axis: Expr, body: Expr, is_learnt: bool) -> dict[str, Expr]:
     """Along one axis: the statistic, and what else `op` needs to know of a maximum."""
-    if STATISTICS[op.name] not in (RowOp.MAX, RowOp.ARGMAX):
-        return {"partial": Expr(Op.REDUCE, "float", (axis, body), STATISTICS[op.name])}
+    kind = STATISTICS.get(op.name, RowOp.PICK)
+    if kind not in (RowOp.MAX, RowOp.ARGMAX):
+        return {"partial": Expr(Op.REDUCE, "float", (axis, body), kind)}
 
     def along(kind: RowOp) -> Expr:
         return Expr(Op.REDUCE, "float", (axis, body * _sign(op)), kind)
@@ -134,7 +155,7 @@ def _reduced(op: AtenOp, axis: Expr, body: Expr, is_learnt: bool) -> dict[str, E
 
 
 def _gives_places(op: AtenOp) -> bool:
-    return STATISTICS[op.name] == RowOp.ARGMAX or any(value.users for value in op.outputs[1:])
+    return STATISTICS.get(op.name) == RowOp.ARGMAX or any(value.users for value in op.outputs[1:])
 
 
 def _sign(op: AtenOp) -> float:

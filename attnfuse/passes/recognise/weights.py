@@ -22,6 +22,7 @@ from typing import NamedTuple
 from attnfuse.ir.expr import ONE, TRUE, Expr, apply, const, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.reductions import MOST_PLACES, SOFTMAX, SUM, Reduction
+from attnfuse.ir.transforms.visibility import hidden_unless
 from attnfuse.ir.traversal import find, rewrite, substitute, walk
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.entropy import as_entropy
@@ -120,6 +121,8 @@ class _Algebra:
             return sum(parts, const(0.0))
         score, shift = shifted(body) if key is self.key else (body, const(0.0))
         attention = self._with_score(key, self._with_earlier_passes(score))
+        if x.value == RowOp.PICK:
+            return self._picked(attention, shift)
         if x.value == RowOp.LOGSUMEXP:
             top, total = attention.output("top"), attention.output("total")
             return where(top < math.inf, top + apply(Op.LOG, total), top) - self.resolved(shift)
@@ -127,6 +130,14 @@ class _Algebra:
         if found.value.name not in _WITH_A_GRADIENT:
             return found
         return (found if self.is_learnt(body) else attention.output("top")) - self.resolved(shift)
+
+    def _picked(self, work: KernelWork, shift: Expr) -> Expr:
+        """The largest score goes first, as in `log_softmax`, or a small loss would lose digits."""
+        if hidden_unless(work.score, work.key)[1] > -math.inf:  # a kernel may skip the label's key
+            raise Decline(Reason.GATHERED_SCORES)
+        if bare(shift) is not Expr(Op.REDUCE, "float", (work.key, work.score), RowOp.LOGSUMEXP):
+            return work.output("picked") - self.resolved(shift)
+        return work.output("picked") - work.output("top") - apply(Op.LOG, work.output("total"))
 
     def _entropy(self, body: Expr) -> Expr | None:
         """sum(c * p * log(p)) = -c * entropy"""

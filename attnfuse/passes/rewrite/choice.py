@@ -14,7 +14,7 @@ from attnfuse.passes.capture import flex
 from attnfuse.passes.indexing.sizes import tidy
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.rows import bare
-from attnfuse.passes.recognise.sites import Choice, SiteBuilder
+from attnfuse.passes.recognise.sites import Placement, SiteBuilder
 from attnfuse.passes.recognise.weights import KernelWork
 from attnfuse.passes.rewrite import sdpa
 
@@ -24,17 +24,17 @@ Choose = Callable[[torch.device, torch.dtype, Work], tuple[bool, str]]
 _ONLY_OURS = "PyTorch's kernel cannot express it as it stands"
 
 
-def chosen(choose: Choose, builder: SiteBuilder, result: Expr, resolved: Expr) -> Choice:
+def chosen(choose: Choose, builder: SiteBuilder, result: Expr, resolved: Expr) -> Placement:
     output, node = bare(resolved), builder.candidate.product.owner
     if output.op == Op.OUTPUT and output.value.name == "out" and builder.root.dtype in FLOAT_DTYPES:
         choice = _of_one_kernel(choose, builder, output.value.work)
     else:
         flat = builder.operands.tabulate(builder.launcher.loaded(resolved), builder.axes)
-        choice = Choice(builder.shaped(flat, direct=False), True, _ONLY_OURS)
+        choice = Placement(builder.shaped(flat, direct=False), True, _ONLY_OURS)
     return _of_flex_attention(choose, builder, result, choice) if flex.is_call(node) else choice
 
 
-def _of_one_kernel(choose: Choose, builder: SiteBuilder, work: KernelWork) -> Choice:
+def _of_one_kernel(choose: Choose, builder: SiteBuilder, work: KernelWork) -> Placement:
     launcher, operands, node = builder.launcher, builder.operands, builder.candidate.product.owner
     site = launcher.site(work, builder.axes, builder.root.dtype, {"out"})
     call = launcher.call(work, site)
@@ -47,9 +47,9 @@ def _of_one_kernel(choose: Choose, builder: SiteBuilder, work: KernelWork) -> Ch
         may_rewrite = repeats_heads or not is_fused
         flat = sdpa.as_sdpa(site, operands, builder.axes, is_fused) if may_rewrite else None
         if is_fused or flat is not None:
-            return Choice(flat and builder.shaped(flat, direct=False), False, why)
+            return Placement(flat and builder.shaped(flat, direct=False), False, why)
     value = builder.shaped(launcher.launch(work, site, call)[0], direct=True)
-    return Choice(value, True, why if is_usual and is_ours else _ONLY_OURS)
+    return Placement(value, True, why if is_usual and is_ours else _ONLY_OURS)
 
 
 def _kind_of_work(builder: SiteBuilder, site: Site) -> Work:
@@ -65,12 +65,14 @@ def _kind_of_work(builder: SiteBuilder, site: Site) -> Work:
     )
 
 
-def _of_flex_attention(choose: Choose, builder: SiteBuilder, result: Expr, fused: Choice) -> Choice:
+def _of_flex_attention(
+    choose: Choose, builder: SiteBuilder, result: Expr, fused: Placement
+) -> Placement:
     """The call is replaced by `fused`, or stays with Inductor."""
     is_taken, why = choose(builder.root.device, builder.root.dtype, "flex")
     is_beyond_inductor = flex.is_beyond_inductor(builder.candidate.product.owner)
     if not (is_taken or is_beyond_inductor):
-        return Choice(None, False, why)
+        return Placement(None, False, why)
     unread = _step_built_for_every_pair(builder, result)
     if unread is not None and not is_beyond_inductor:
         raise unread

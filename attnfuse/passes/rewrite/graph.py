@@ -10,7 +10,8 @@ from torch import fx
 from attnfuse.compat import dispatch
 from attnfuse.compat.dynamo import written_inputs
 from attnfuse.ir.work import Work
-from attnfuse.passes.capture import flex
+from attnfuse.passes.blocks.stage import BlockSettings
+from attnfuse.passes.capture import flex, transforms
 from attnfuse.passes.capture.interpreter import capture
 from attnfuse.passes.capture.trace import AtenOp, Storage, Trace, Value, collecting
 from attnfuse.passes.indexing.sizes import Sizes
@@ -22,7 +23,7 @@ from attnfuse.passes.rewrite.splice import Splicer
 
 # A graph that calls nothing of the kind, and writes to no input, is not worth tracing.
 _OF_INTEREST = re.compile(
-    r"softm|exp(?!and)|attention|encoder_layer|matmul|mm$|einsum|cdist"
+    r"softm|exp(?!and)|attention|encoder_layer|matmul|mm$|einsum|cdist|linear|cross_entropy"
     r"|setitem|copy|put|scatter|[a-z]_$|^i(add|sub|mul)"
 )
 
@@ -61,6 +62,9 @@ class Outcome:
 class Kernels(Protocol):
     """What the pass asks of the run time, which it does not import."""
 
+    @property
+    def blocks(self) -> BlockSettings: ...
+
     def choose(self, device: torch.device, dtype: torch.dtype, work: Work) -> tuple[bool, str]: ...
 
     def obstacle(self, call: Call, sizes: Sizes) -> str | None:
@@ -68,11 +72,20 @@ class Kernels(Protocol):
 
 
 def rewrite(module: fx.GraphModule, kernels: Kernels) -> Outcome:
-    outcome, trace = Outcome(), None
-    with collecting(outcome.errors):
-        trace = capture(module) if _is_of_interest(module) else None
-    if trace is None:
-        return outcome
+    outcome, original = Outcome(), module.graph
+    if _is_of_interest(module):
+        with collecting(outcome.errors):
+            if (graph := transforms.outlined(module)) is not None:
+                module.graph = graph
+            _rewrite_all(module, kernels, outcome)
+    if module.graph is not original and not any(done.live for done in outcome.rewrites):
+        module.graph = original
+    return outcome
+
+
+def _rewrite_all(module: fx.GraphModule, kernels: Kernels, outcome: Outcome) -> None:
+    if (trace := capture(module)) is None:
+        return
     given = enumerate(trace.results[node] for node in module.graph.find_nodes(op="placeholder"))
     outcome.inputs = {n: value.storage for n, value in given if isinstance(value, Value)}
     for part in trace.with_bodies():
@@ -82,7 +95,6 @@ def rewrite(module: fx.GraphModule, kernels: Kernels) -> Outcome:
     for done in outcome.rewrites:
         if done.after is not done.before:
             done.plan.trace.module.graph = done.after
-    return outcome
 
 
 def _is_of_interest(module: fx.GraphModule) -> bool:
@@ -96,7 +108,10 @@ def _is_of_interest(module: fx.GraphModule) -> bool:
 
 
 def _rewritten(trace: Trace, kernels: Kernels, rewrite_caches: bool) -> Rewrite:
-    plan, sizes = make_plan(trace, kernels.choose, rewrite_caches), Sizes(trace.fake_mode)
+    plan, sizes = (
+        make_plan(trace, kernels.choose, kernels.blocks, rewrite_caches),
+        Sizes(trace.fake_mode),
+    )
     # What has no kernel stays the user's own code.
     calls = (
         (f, call)
@@ -113,7 +128,7 @@ def _rewritten(trace: Trace, kernels: Kernels, rewrite_caches: bool) -> Rewrite:
     can_write = not any(kernels.obstacle(write.call, sizes) for write in plan.writes if write.call)
     if failed or not can_write:
         rewrite_caches &= can_write
-        plan = make_plan(trace, kernels.choose, rewrite_caches, failed)
+        plan = make_plan(trace, kernels.choose, kernels.blocks, rewrite_caches, failed)
     errors: list[Exception] = []
     with collecting(errors):
         return _spliced(plan)
@@ -125,7 +140,15 @@ def _rewritten(trace: Trace, kernels: Kernels, rewrite_caches: bool) -> Rewrite:
             _spliced(Plan(trace, [f for f in plan.fusions if f.candidate is fusion.candidate]))
         if own:
             failed[fusion.candidate.product] = own[0]
-    plan = make_plan(trace, kernels.choose, rewrite_caches and len(failed) > known, failed)
+    for region in plan.regions:
+        own = []
+        with collecting(own):
+            _spliced(Plan(trace, regions=[region]))
+        if own:
+            failed[region.ends[0]] = own[0]
+    plan = make_plan(
+        trace, kernels.choose, kernels.blocks, rewrite_caches and len(failed) > known, failed
+    )
     plan.errors = plan.errors or errors
     return _spliced(plan)
 

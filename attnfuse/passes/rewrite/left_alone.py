@@ -9,6 +9,7 @@ from attnfuse.compat.symints import guess_of
 from attnfuse.passes.capture.trace import OPAQUE, SOFTMAXES, AtenOp, Trace, Value, values_in
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.candidates import (
+    FEWEST_KEYS,
     Candidate,
     Flow,
     Survey,
@@ -17,7 +18,9 @@ from attnfuse.passes.recognise.candidates import (
 )
 from attnfuse.passes.recognise.rules.reductions import matrices
 from attnfuse.passes.rewrite.liveness import Liveness
+from attnfuse.passes.rewrite.without_products import without_products
 
+_FEWEST_GATED = 64  # rows; so many with so few keys are not those of a short sequence
 _ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention", "flex_attention")
 
 
@@ -42,9 +45,27 @@ def left_alone(
         for op in plain
         if op in reasons and reasons[op].reason != Reason.POSITIONS
     ]
+    running = [op for op in trace.ops if op in live.ops and op not in live.replaced]
+    listed = {site.softmax for site in found if site.is_attention}
+    found = [_unless_a_gate(site) for site in found]
+    found += [
+        Unfused(op, Decline(reason), is_attention=True)
+        for op, reason in without_products(running)
+        if op not in listed
+    ]
     untraced = (op for op in trace.ops if op.name == OPAQUE)
     found += [_untraced(op) for op in untraced if _is_softmax_or_attention(op.describe())]
     return sorted(found, key=lambda site: site.softmax.time)
+
+
+def _unless_a_gate(site: Unfused) -> Unfused:
+    """Many tokens that each mix a few branches, layers or residual streams."""
+    source = site.softmax.inputs[0]
+    items = source.sizes[site.softmax.named.get("dim", -1)] if source.sizes else 1
+    is_few = isinstance(items, int) and 1 < items < FEWEST_KEYS
+    if site.is_attention and is_few and elements(source) >= _FEWEST_GATED * items:
+        return Unfused(site.softmax, Decline(Reason.GATE, items), is_attention=False)
+    return site
 
 
 def other_reader(

@@ -4,6 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from attnfuse.passes.blocks.regions import (
+    Region,
+    may_be_large,
+    regions,
+    takes_few_rows,
+)
+from attnfuse.passes.blocks.stage import BlockSettings
 from attnfuse.passes.capture.trace import AtenOp, Trace, Value, collecting
 from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.reasons import Decline, Reason
@@ -12,6 +19,7 @@ from attnfuse.passes.recognise.saved import Exposure
 from attnfuse.passes.recognise.sites import Context, Fusion, recognise
 from attnfuse.passes.recognise.statistics import recognise_statistic
 from attnfuse.passes.recognise.work import require_no_more_work
+from attnfuse.passes.rewrite import large
 from attnfuse.passes.rewrite.choice import Choose, chosen
 from attnfuse.passes.rewrite.left_alone import Unfused, left_alone, other_reader
 from attnfuse.passes.rewrite.liveness import Liveness, StandIn
@@ -34,6 +42,8 @@ class Plan:
     trace: Trace
     fusions: list[Fusion] = field(default_factory=list)
     kept: list[Fusion] = field(default_factory=list)  # SDPA calls that stay as they are
+    regions: list[Region] = field(default_factory=list)  # that run in blocks
+    reasons: dict[AtenOp, Decline] = field(default_factory=dict)  # why weights got no kernel
     writes: list[Write] = field(default_factory=list)
     protected: dict[AtenOp, AtenOp | Value] = field(default_factory=dict)  # see overlaps.py
     left_alone: list[Unfused] = field(default_factory=list)
@@ -42,6 +52,8 @@ class Plan:
     @property
     def replacements(self) -> dict[AtenOp, StandIn]:
         found: dict[AtenOp, StandIn] = dict(self.protected)
+        for region in self.regions:
+            found |= region.replacements
         for write in self.writes:
             found |= dict.fromkeys(write.originals) | {write.originals[-1]: write.replacement}
         return found | {f.root.op: f.results for f in self.fusions if f.root.op is not None}
@@ -56,13 +68,14 @@ class Plan:
 def make_plan(
     trace: Trace,
     choose: Choose,
+    blocks: BlockSettings,
     rewrite_caches: bool,
     failed: Mapping[AtenOp, Exception] | None = None,
 ) -> Plan:
     """`failed` holds the products of sites that an earlier plan could not build or splice."""
     sizes, survey, plan = Sizes(trace.fake_mode), Survey(trace), Plan(trace)
     context = Context(Exposure(trace, sizes), survey, partial(chosen, choose))
-    reasons: dict[AtenOp, Decline] = {}
+    reasons = plan.reasons
     _find_sites(plan, context, reasons, failed or {})
     if statistics := _statistics_of_sites(plan, survey):
         context.observers = list(statistics)
@@ -70,7 +83,16 @@ def make_plan(
         _find_sites(plan, context, reasons, failed or {})
         _find_statistics(plan, context, reasons, statistics)
     plan.fusions.sort(key=lambda fusion: fusion.root.op.time if fusion.root.op else 0)
+    is_of_interest = not trace.has_tangents and any(
+        may_be_large(sizes, op, blocks) for op in trace.ops
+    )
+    if is_of_interest and plan.fusions:
+        _find_large(plan, context, blocks, failed or {}, only_slices=True)
     live = _drop_shared_scores(plan, reasons)
+    if is_of_interest:
+        plan.regions = [r for r in plan.regions if r.product not in live.ops]
+        _find_large(plan, context, blocks, failed or {}, only_slices=False)
+        live = Liveness(trace, plan.replacements)
     for op in (op for fusion in plan.fusions for op in fusion.candidate.weights if op in live.ops):
         reasons.setdefault(op, Decline(Reason.POSITIONS))
     if rewrite_caches and not trace.has_tangents:
@@ -151,6 +173,32 @@ def _find_statistics(
             for decline in (_as_reason(problem, plan) for problem in problems):
                 if decline.reason in _TELLING:
                     reasons |= dict.fromkeys(group[0].candidate.weights, decline)
+
+
+def _find_large(
+    plan: Plan,
+    context: Context,
+    settings: BlockSettings,
+    failed: Mapping[AtenOp, Exception],
+    only_slices: bool,
+) -> None:
+    """With `only_slices`, just the few rows of weights that would keep a fused site's alive."""
+    trace, sizes = plan.trace, context.exposure.sizes
+    live = Liveness(trace, plan.replacements)
+    for region in regions(trace, sizes, context.survey, live.ops - live.replaced, settings):
+        problems: list[Exception] = []
+        fusions: list[Fusion] = []
+        if not only_slices and region.product not in failed:
+            with collecting(problems):
+                fusions = large.on_kernels(context, region, settings, plan.replacements)
+        plan.fusions += fusions
+        is_wanted = takes_few_rows(region) if only_slices else not fusions
+        if is_wanted and region.ends[0] not in failed:
+            with collecting(problems):
+                if large.in_blocks(context, region, settings, plan.replacements, only_slices):
+                    plan.regions.append(region)
+        for problem in problems:
+            _as_reason(problem, plan)
 
 
 def _as_reason(problem: Exception, plan: Plan) -> Decline:

@@ -12,7 +12,7 @@ def run_unfused(reason):
         write()
         for keys in (70, 71):
             programs.causal(Shape(3, keys)).check(CPU)
-    assert len(caught) == 1
+    assert len(caught) == 2  # one for each program
 
 
 def test_no_compiler(restart, monkeypatch, tmp_path):

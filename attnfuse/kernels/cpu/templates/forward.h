@@ -290,6 +290,7 @@ struct Forward : Block<P> {
           partial.rebase(greatest_lane(top));
       }
       const vf base = greater(splat(partial.base), splat(-__FLT_MAX__));
+      const vf label = splat(p.label(e, rows[picked[i]].at));
       vf totals[P::TOTALS];
       each<P::TOTALS>([&](auto t) INLINED { totals[t.value] = partial.totals[t.value]; });
       ROLLED
@@ -297,7 +298,7 @@ struct Forward : Block<P> {
         vf indices[4], terms[P::TOTALS][4];
         UNROLL
         for (int n = 0; n < 4; n++) indices[n] = B::indices_at(k + n * W);
-        P::terms(scores + k / W, indices, base, terms);
+        P::terms(scores + k / W, indices, label, base, terms);
         each<P::TOTALS>([&](auto t) INLINED {
           const vf* x = terms[t.value];
           vf four = P::merged(t, P::merged(t, x[0], x[1]), P::merged(t, x[2], x[3]));

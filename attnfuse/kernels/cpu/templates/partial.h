@@ -60,7 +60,7 @@ struct Partial {
       factor = move(whole, base, level)[0];
       if constexpr (P::HAS_SINK) {  // one more key, with no value
         vf scores[4] = {splat(sink)}, terms[P::TOTALS][4];
-        P::terms(scores, scores, splat(level), terms);
+        P::terms(scores, scores, vf{}, splat(level), terms);
         each<P::TOTALS>(
             [&](auto t) { whole[t.value] = P::merged(t, whole[t.value], terms[t.value][0]); });
       }

@@ -119,7 +119,7 @@ def _fold(
             top, totals, decay = raised(
                 entry, RowState(top, totals, output), tl.max(scores, 1), rate, P
             )
-        terms = P.terms(entry, keys, (scores, level(top)[:, None], rate))
+        terms = P.terms(entry, rows, keys, (scores, level(top)[:, None], rate))
         totals, weights = merged(totals, along_keys(terms, P), P), terms[0]
         if P.WEIGHTED:
             weights = tl.where(keys.exists, weights * P.weight(entry, rows, keys), 0.0)

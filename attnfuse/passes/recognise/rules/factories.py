@@ -6,7 +6,7 @@ from attnfuse.compat import dispatch, symints
 from attnfuse.ir import build, expr
 from attnfuse.ir.expr import Expr, kind_of
 from attnfuse.ir.primitives import Op
-from attnfuse.passes.capture.record import derive
+from attnfuse.passes.capture.record import seed_for
 from attnfuse.passes.capture.trace import AtenOp, Value
 from attnfuse.passes.indexing.indices import ORIGIN, Point
 from attnfuse.passes.reasons import Decline, Reason
@@ -104,13 +104,7 @@ def _bernoulli(reader: Reader, op: AtenOp, result: Value, point: Point, role: Ro
 
 def _uniform(reader: Reader, op: AtenOp, result: Value, point: Point) -> Expr:
     """The same number for the same element, whichever site asks, and in backward too."""
-    trace = reader.operands.trace
-    if op not in trace.shared:  # `Operands.shared` would draw again in another gradient mode
-        trace.shared[op] = derive(trace, _draw_seed, reader.operands.device)
+    seed = reader.operands.load(seed_for(reader.operands.trace, op), (), None)
     row = reader.space.flatten(point[:-1], reader.sizes.shape(result)[:-1])
     indices = map(reader.space.expr, (row, point[-1] if point else ORIGIN))
-    return expr.apply(Op.RANDOM, reader.operands.load(trace.shared[op], (), None), *indices)
-
-
-def _draw_seed(device: torch.device) -> torch.Tensor:
-    return torch.randint(0, 2**62, (), device=device)
+    return expr.apply(Op.RANDOM, seed, *indices)
