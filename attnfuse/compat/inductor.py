@@ -55,12 +55,12 @@ def compile_graph(module: fx.GraphModule, inputs: Any, config: dict[str, Any]) -
 def in_aten_operators(module: fx.GraphModule) -> fx.GraphModule:
     """Dynamo's graph, for a function that needs no gradient."""
     from torch._dispatch.python import enable_python_dispatcher
-    from torch._guards import detect_fake_mode
+    from torch._guards import tracing
     from torch.fx.experimental.proxy_tensor import make_fx
 
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    mode: Any = detect_fake_mode(examples)
-    with mode, enable_python_dispatcher():
+    mode: Any = next(x.fake_mode for x in examples if hasattr(x, "fake_mode"))
+    with tracing(None), mode, enable_python_dispatcher():  # a backend is given another fake mode
         return make_fx(module)(*examples)
 
 
