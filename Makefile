@@ -8,7 +8,7 @@ RUN := $(VENV)/bin/python
 WORKERS ?= -n auto --maxprocesses 8 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest $(WORKERS)
 
-.PHONY: demo test test-slow test-long test-cuda test-versions test-vllm lint bench bench-peers bench-vllm coverage gpu
+.PHONY: demo test test-slow test-long test-cuda test-versions test-vllm lint bench bench-peers bench-llama bench-vllm coverage gpu
 
 demo: $(VENV)/.ready
 	$(RUN) examples/demo.py
@@ -68,6 +68,10 @@ bench: $(VENV)/.ready
 
 bench-peers:
 	$(MAKE) bench VENV=.venv-peers EXTRAS=peers SECTIONS=runtimes
+
+# Needs `llama-bench` on the PATH; conda-forge's package llama.cpp has it.
+bench-llama:
+	$(MAKE) bench VENV=.venv-peers EXTRAS=peers,hf SECTIONS=llama.cpp
 
 coverage: $(VENV)/.ready
 	$(RUN) -m benchmarks.coverage --page docs/coverage.md

@@ -18,9 +18,11 @@ from benchmarks import (
     bound,
     costs,
     decode,
+    encoders,
     generation,
     linear,
     losses,
+    llama_cpp,
     machine,
     models,
     page,
@@ -47,6 +49,8 @@ SECTIONS: dict[str, tuple[str, Any]] = {
     "models": ("Whole models", models.whole),
     "start": ("The first reply", generation.start),
     "generate": ("Tokens a second", generation.speed),
+    "prompts": ("Prompts", generation.prompts),
+    "encoders": ("Encoders", encoders.speed),
     "static": ("A step in a static cache", models.static),
     "batching": ("Continuous batching", models.batching),
     "memory": ("Memory", costs.memory),
@@ -55,6 +59,7 @@ SECTIONS: dict[str, tuple[str, Any]] = {
 }
 _OPTIONAL = {  # their peers are installed apart
     "runtimes": ("ONNX Runtime and OpenVINO", runtimes.compilers),
+    "llama.cpp": ("llama.cpp", llama_cpp.speed),
     "vllm-kernel": ("vLLM's kernel", runtimes.vllm),
 }
 _PLOTTED = ("variants", "lengths")

@@ -1,4 +1,4 @@
-"""`generate` on SmolLM2 in float32 with default settings: the wait, and the tokens a second."""
+"""`generate` with default settings: the waits, the prompts and the tokens a second."""
 
 import copy
 import functools
@@ -7,112 +7,223 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import attnfuse
-from benchmarks import costs, models
+from benchmarks import costs, limits, models
 from benchmarks.costs import Table
 from benchmarks.machine import Machine
-from benchmarks.race import OURS
-from examples.demo import Stopwatch
+from benchmarks.prefill import Job
+from benchmarks.race import BY_NAME, OURS, Row, race
 
 _REPLY, _TURNS = 24, 3
+_NAMES = {torch.bfloat16: "bfloat16", torch.float32: "float32"}
+_LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+_LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
 
 
 def start(machine: Machine) -> Table:
-    """Seconds to a first reply of 24 tokens to a prompt of 100, in a new process, with stock's
-    tokens. A cold start has empty caches, and a warm one finds those of the cold one. The yardstick
-    is stock Inductor's cold compile of one forward pass."""
+    """SmolLM2 in bfloat16, in a new process: the seconds to a first reply of 24 tokens to a prompt
+    of 100. A cold start has empty caches, and a warm one finds those of the cold one. The yardstick
+    is stock Inductor's cold compile of one forward pass. Then come a prompt of 1,024, a second
+    turn, a padded batch and beams. Each of their waits is its first call's time less its second's.
+    """
 
-    def wait(how: str, layers: int, caches: str) -> float:
-        return costs.apart(__name__, [how, str(layers), machine.device], caches)
+    def waits(how: str, caches: str) -> Any:
+        return costs.apart(__name__, [how, machine.device], caches)
 
-    def cold(how: str, layers: int = 30) -> float:
+    def cold(how: str) -> float:
         with tempfile.TemporaryDirectory() as caches:
-            return wait(how, layers, caches)
+            return waits(how, caches)[0]
 
     with tempfile.TemporaryDirectory() as caches:
-        first, second = wait("enable", 30, caches), wait("enable", 30, caches)
-    yardstick, by_name, shallow = cold("inductor"), cold("by name"), cold("enable", 4)
+        (first, *later), (second, *_) = waits("later calls", caches), waits("enable", caches)
+    yardstick, by_name, stock = cold("inductor"), cold("by name"), cold("stock")
     return [
         ["start", "seconds", "ratio"],
+        ["stock, which waits for nothing", f"{stock:.1f}", ""],
         ["Inductor, one forward pass", f"{yardstick:.1f}", ""],
         ["`enable`, cold", f"{first:.1f}", f"**{first / yardstick:.2f}** of Inductor's"],
         ["by name, cold", f"{by_name:.1f}", f"**{by_name / yardstick:.2f}** of Inductor's"],
         ["`enable`, warm", f"{second:.1f}", f"**{second / first:.2f}** of cold"],
-        ["`enable`, cold, 4 layers", f"{shallow:.1f}", f"30 layers take **{first / shallow:.2f}**"],
+        ["the four later waits", f"{sum(later):.1f}", f"**{sum(later) / first:.2f}** of the first"],
     ]
 
 
 @torch.no_grad()
 def speed(machine: Machine) -> Table:
-    """Tokens a second in `generate`, from the median step, with stock's greedy tokens. The limit is
-    what reading the weights and the cache once a step allows. By name only attention differs from
-    stock, so the time that it saves, over the time that `enable` saves, is attention's share."""
-    stock = models.load(models.SMOLLM, "sdpa")
-    contenders = {
-        OURS: attnfuse.hf.enable(copy.deepcopy(stock), options={"strict": True}),
-        "by name": models.load(models.SMOLLM, "attnfuse"),
-        "SDPA": stock,
-    }
-    table = [["context", "`enable`", "by name", "SDPA", "speed-up", "of the limit", "attention's"]]
-    for length in (100, 4096):
-        ids = _prompt(length)
-        cache = stock(ids[:, :-1].clone(), logits_to_keep=1).cache if length > 100 else None
-        steps: dict[str, list[float]] = {who: [] for who in contenders}
-        for _ in range(_TURNS):
-            replies = []
-            for who, model in contenders.items():
-                watch = Stopwatch()
-                replies.append(_reply(model, ids, streamer=watch, cache=copy.deepcopy(cache)))
-                steps[who] += watch.steps
-            _require_same(*replies)
-        ours, named, peer = map(statistics.median, steps.values())
-        config = stock.config
-        cached = (
-            2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * length
-        )
-        limit = 4 * (stock.num_parameters() + cached) / machine.bandwidth
-        rates = [f"{1 / seconds:.1f}" for seconds in (ours, named, peer)]
-        shares = [f"{limit / ours:.0%}", f"{(peer - named) / (peer - ours):.0%}"]
-        table.append([f"{length:,}", *rates, f"**{peer / ours:.2f}**", *shares])
+    """Tokens a second in `generate`, from the median step. The limit is reading the weights and the
+    cache once, which is timed after each step. By name only attention differs from stock, so the
+    time that it saves, over the time that `enable` saves, is attention's share. In float32 the
+    tokens are stock's. The error is the distance of the logits from float32's, over stock's."""
+    header = ["model", "context", "`enable`", "by name", "SDPA", "speed-up", "of the limit"]
+    table = [[*header, "attention's", "error"]]
+    for name, load, lengths in (
+        ("SmolLM2", functools.partial(smollm, torch.bfloat16), (100, 4096)),
+        ("SmolLM2", functools.partial(smollm, torch.float32), (100, 4096)),
+        ("Llama 3.2 1B's shape", _random_llama, (100, 1024)),
+    ):
+        contenders = _contenders(load())
+        stock = contenders["SDPA"]
+        error = _error(contenders) if name == "SmolLM2" and stock.dtype != torch.float32 else None
+        for length in lengths:
+            (ours, named, peer), limit = step_times(contenders, length)
+            row = [f"{name}, {_NAMES[stock.dtype]}", f"{length:,}"]
+            row += [f"{1 / seconds:.1f}" for seconds in (ours, named, peer)]
+            row += [f"**{peer / ours:.2f}**", f"**{limit / ours:.0%}**" if limit else ""]
+            row += [f"{max(peer - named, 0) / (peer - ours):.0%}", f"{error:.2f}" if error else ""]
+            print(*row, sep=", ", flush=True)
+            table.append(row)
     return table
 
 
-def _prompt(length: int) -> Tensor:
-    random = torch.Generator().manual_seed(0)
-    ids = torch.randint(1000, 20000, (1, length), generator=random, device="cpu")
-    return ids.to(torch.get_default_device())
+def prompts(machine: Machine) -> Iterator[Job]:
+    """A prompt of SmolLM2 up to its first token. With `mode="default"`, `enable` compiles a graph
+    of each block; by default it compiles none. By name only attention differs from SDPA."""
+    for dtype in _NAMES:
+        yield functools.partial(_prompt_row, dtype, 100)
+        yield functools.partial(_prompt_row, dtype, 2048)
 
 
-def _reply(model: Any, ids: Tensor, **options: Any) -> Tensor:
-    given = {name: value for name, value in options.items() if value is not None}
-    return model.generate(ids, max_new_tokens=_REPLY, min_new_tokens=_REPLY, **given)
+def smollm(dtype: torch.dtype) -> Any:
+    return models.load(models.SMOLLM, "sdpa", dtype=dtype)
 
 
-def _require_same(*replies: Tensor) -> None:
-    if not all(torch.equal(reply, replies[0]) for reply in replies):
-        raise AssertionError(f"the tokens of {OURS} are not stock's")
+def step_times(contenders: dict[str, Any], length: int) -> tuple[list[float], float]:
+    """The median step of each contender, and the limit beside ours. The limit is 0 on a GPU."""
+    ids, ours = _prompt(length), contenders[OURS]
+    cache = ours(ids[:, :-1].clone(), logits_to_keep=1).cache
+    memory = [
+        *ours.parameters(),
+        *(x for layer in cache.layers for x in (layer.keys, layer.values)),
+    ]
+    watches = {who: _Stopwatch(None) for who in contenders}
+    watches[OURS] = _Stopwatch(limits.reading(memory) if ids.is_cpu else None)
+    for _ in range(_TURNS):
+        replies = [
+            _reply(model, ids, streamer=watches[who], cache=copy.deepcopy(cache))
+            for who, model in contenders.items()
+        ]
+        if ours.dtype == torch.float32 and not all(torch.equal(x, replies[0]) for x in replies):
+            raise AssertionError(f"the tokens of {OURS} are not stock's")
+    steps = [statistics.median(watch.steps) for watch in watches.values()]
+    return steps, statistics.median(watches[OURS].limits or [0])
+
+
+class _Stopwatch:
+    """A streamer that times each step, and then `limit`."""
+
+    def __init__(self, limit: Callable[[], object] | None) -> None:
+        self.limit, self.count, self.began = limit, 0, 0.0
+        self.steps: list[float] = []
+        self.limits: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        now, self.count = time.perf_counter(), self.count + 1
+        if self.count > 2:  # the prompt comes first, and then its token
+            self.steps.append(now - self.began)
+            if self.limit is not None:
+                self.limit()
+                self.limits.append(time.perf_counter() - now)
+        self.began = time.perf_counter()
+
+    def end(self) -> None:
+        self.count = 0
+
+
+def _contenders(stock: Any) -> dict[str, Any]:
+    ours, named = _sharing_weights(stock), _sharing_weights(stock)
+    named.set_attn_implementation("attnfuse")
+    return {OURS: attnfuse.hf.enable(ours, options={"strict": True}), BY_NAME: named, "SDPA": stock}
+
+
+def _sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def _random_llama() -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig, initialization
+
+    config = LlamaConfig(**_LLAMA_1B, tie_word_embeddings=True, pad_token_id=0)
+    with initialization.no_init_weights():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.tie_weights()
+    noise = torch.randn(2**20 + 1, dtype=torch.bfloat16) / 50  # drawing them all would be slow
+    for weight in model.parameters():
+        for part in weight.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)] + (weight.ndim == 1))
+    return model.eval()
+
+
+def _error(contenders: dict[str, Any]) -> float:
+    """Over 24 steps, in which all three are made to take the tokens of float32."""
+    ids, options = _prompt(100), {"output_logits": True, "return_dict_in_generate": True}
+    exact = _reply(smollm(torch.float32), ids, **options)
+
+    def same_token(batch: int, tokens: Tensor) -> list[int]:
+        return [int(exact.sequences[0, len(tokens)])]
+
+    def distance(model: Any) -> float:
+        logits = _reply(model, ids, prefix_allowed_tokens_fn=same_token, **options).logits
+        return float((torch.cat(logits) - torch.cat(exact.logits)).norm())
+
+    return distance(contenders[OURS]) / distance(contenders["SDPA"])
 
 
 @torch.no_grad()
-def _first_reply(how: str, layers: int) -> float:
-    load = functools.partial(models.load, models.SMOLLM, num_hidden_layers=layers)
-    model, ids = load("attnfuse" if how == "by name" else "sdpa"), _prompt(100)
+def _prompt_row(dtype: torch.dtype, length: int) -> Row:
+    contenders, ids = _contenders(smollm(dtype)), _prompt(length)
+    with_graphs = attnfuse.hf.enable(_sharing_weights(contenders["SDPA"]), mode="default")
+    contenders[f"{OURS}, with graphs"] = with_graphs
+    calls = {who: lambda m=m: m(ids, logits_to_keep=1).logits for who, m in contenders.items()}
+    # Rounding differs through 30 layers, so in bfloat16 `speed` judges the error instead.
+    unlike = () if dtype == torch.float32 else calls
+    return race(f"{_NAMES[dtype]}, {length:,} tokens", calls, unlike=unlike)
+
+
+def _prompt(length: int, batch: int = 1) -> Tensor:
+    random = torch.Generator().manual_seed(0)
+    ids = torch.randint(1000, 20000, (batch, length), generator=random, device="cpu")
+    return ids.to(torch.get_default_device())
+
+
+def _reply(model: Any, ids: Tensor, tokens: int = _REPLY, **options: Any) -> Any:
+    return model.generate(ids, max_new_tokens=tokens, min_new_tokens=tokens, **options)
+
+
+def _seconds(call: Callable[[], Any]) -> float:
     began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+@torch.no_grad()
+def _waits(how: str) -> list[float]:
+    attention = "attnfuse" if how == "by name" else "sdpa"
+    model, ids = models.load(models.SMOLLM, attention, dtype="auto"), _prompt(100)
     if how == "inductor":
-        torch.compile(model)(ids, use_cache=False)
-        return time.perf_counter() - began
-    reply = _reply(attnfuse.hf.enable(model) if how == "enable" else model, ids)
-    seconds = time.perf_counter() - began
-    _require_same(reply, _reply(load("sdpa"), ids))
-    return seconds
+        return [_seconds(lambda: torch.compile(model)(ids, use_cache=False))]
+    prepare = (lambda x: x) if how in ("stock", "by name") else attnfuse.hf.enable
+    first = _seconds(lambda: _reply(prepare(model), ids))
+    if how != "later calls":
+        return [first]
+    turn = _reply(model, ids, 4, return_dict_in_generate=True)
+    longer, mask = torch.cat([turn.sequences, _prompt(20)], 1), torch.ones(3, 40, dtype=torch.long)
+    mask[1:, :15] = 0
+    later = (
+        lambda: _reply(model, _prompt(1024), 4),
+        lambda: _reply(model, longer, 4, cache=copy.deepcopy(turn.cache)),
+        lambda: _reply(model, _prompt(40, 3), 4, attention_mask=mask),
+        lambda: _reply(model, ids, 4, num_beams=4),
+    )
+    return [first, *(max(_seconds(call) - _seconds(call), 0) for call in later)]
 
 
 if __name__ == "__main__":
-    if sys.argv[3] != "cpu":
-        torch.set_default_device(sys.argv[3])
-    print(json.dumps(_first_reply(sys.argv[1], int(sys.argv[2]))))
+    if sys.argv[2] != "cpu":
+        torch.set_default_device(sys.argv[2])
+    print(json.dumps(_waits(sys.argv[1])))

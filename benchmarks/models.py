@@ -23,7 +23,7 @@ def load(name: str, attention: str, kind: str = "AutoModelForCausalLM", **change
 
     importlib.import_module("attnfuse.hf")  # it registers the name
     settings = {"attn_implementation": attention, "dtype": torch.float32}
-    model = getattr(transformers, kind).from_pretrained(name, **settings, **changes)
+    model = getattr(transformers, kind).from_pretrained(name, **settings | changes)
     return model.to(torch.get_default_device()).eval()
 
 
@@ -70,7 +70,7 @@ def _forward(label: str, name: str, given: Tensor) -> Row:
 
 
 @torch.no_grad()
-def _static_decode(filled: int = 4096, room: int = 8192) -> Row:
+def _static_decode(filled: int = 4096, capacity: int = 8192) -> Row:
     from transformers import StaticCache
 
     models = _stock_and_ours(SMOLLM, "AutoModelForCausalLM")
@@ -78,7 +78,7 @@ def _static_decode(filled: int = 4096, room: int = 8192) -> Row:
     models[BY_NAME] = load(SMOLLM, "attnfuse")
     ids, cache = (
         torch.randint(1000, 20000, (1, filled + 1)),
-        StaticCache(models["SDPA"].config, room),
+        StaticCache(models["SDPA"].config, capacity),
     )
     models["SDPA"](ids[:, :-1], cache=cache, logits_to_keep=1)
     token, position = ids[:, -1:].clone(), torch.tensor([[filled]])

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+ATTENTION = "_attn_implementation"
+
 
 def attention_of(config: Any) -> str:
     return config._attn_implementation

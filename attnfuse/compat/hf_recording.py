@@ -36,6 +36,23 @@ def _has_recording_hooks(block: Any) -> bool:
     return False
 
 
+def has_other_hooks(module: Any) -> bool:
+    """Whether the module itself has a forward hook that is not one of these."""
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(getattr(hook, "__module__", None) != _CAPTURING for hook in hooks)
+
+
+def is_collecting() -> bool:
+    """Otherwise these hooks do nothing."""
+    return _collector is not None and bool(_collector.get())
+
+
+def is_recording_code(scope: dict[str, Any]) -> bool:
+    return scope.get("__name__") == _CAPTURING
+
+
 def wants_weights(module: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the caller has asked for attention weights, which not every model passes down."""
     if (asked := kwargs.get("output_attentions")) is not None:

@@ -18,3 +18,8 @@ def has_global_hooks() -> bool:
 
 def has_hooks_or_children(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks or module._modules)
+
+
+def children(module: nn.Module) -> list[nn.Module]:
+    """Several times as fast as `module.children()`."""
+    return [child for child in module._modules.values() if child is not None]

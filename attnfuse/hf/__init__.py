@@ -7,15 +7,18 @@ from attnfuse.hf import releases
 
 releases.require_supported()
 
-from attnfuse.hf import attention, batching, hooks  # noqa: E402  (they import transformers)
+from attnfuse.hf import attention, batching, hooks, progress, substitute  # noqa: E402  (they import transformers)
 from attnfuse.hf.compiler import Compiler  # noqa: E402
+from attnfuse.hf.pickles import restore  # noqa: E402
 
-__all__ = ["disable", "enable"]
+__all__ = ["disable", "enable", "restore"]
 
 Model = TypeVar("Model")
 
 attention.register()
 batching.register()
+progress.register()
+substitute.register()
 
 
 def enable(
@@ -24,13 +27,15 @@ def enable(
     backend: str = "attnfuse",
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
+    unpad: bool = False,
 ) -> Model:
-    """Compile this model's `forward`, `generate` and `generate_batch`, in place.
+    """Speed up this model's `forward`, `generate` and `generate_batch`, in place.
 
-    The keywords are those of `torch.compile`. Other models are not affected.
+    `backend`, `mode` and `options` are those of `torch.compile`. With `unpad`, an encoder's blocks
+    compute only real tokens, and padded places hold zeros. Other models are not affected.
     """
     releases.require_supported()
-    hooks.install(model, Compiler(backend, mode, options))
+    hooks.install(model, Compiler(backend, mode, options, unpad))
     return model
 
 

@@ -36,7 +36,7 @@ def attend(
         raise NotImplementedError(
             "attnfuse: this model's block-sparse attention needs sdpa or eager"
         )
-    obstacle = eager.obstacle(module, kwargs) or _obstacle(query, key, value)
+    obstacle = eager.obstacle(module, kwargs) or obstacle_in(query, key, value)
     if hf_recording.wants_weights(module, kwargs):
         obstacle = "its weights are asked for"
     if "attnfuse_step" in kwargs:
@@ -47,11 +47,11 @@ def attend(
         if obstacle is not None:
             raise NotImplementedError(f"attnfuse: cannot batch this model continuously: {obstacle}")
         return _in_pages(module, query, key, value, kwargs), None
-    call = _DenseCall(module, query, key, value, attention_mask, kwargs)
+    call = DenseCall(module, query, key, value, attention_mask, kwargs)
     return call.run() if obstacle is None else call.on_eager(obstacle)
 
 
-class _DenseCall:
+class DenseCall:
     """One call on dense tensors, and the three ways to run it."""
 
     def __init__(
@@ -62,26 +62,23 @@ class _DenseCall:
         value: Tensor,
         mask: Tensor | None,
         kwargs: dict[str, Any],
+        prefer: str | None = None,
     ) -> None:
+        self.prefer = prefer
         self.module, self.given, self.kwargs = module, (query, key, value), kwargs
         self.mask = masks.opened(mask, module, query, key)
         self.is_causal = mask is None and _is_causal(module, query, kwargs)
         if isinstance(self.mask, masks.Recipe) and self.mask.pattern is not None:
             self.is_causal, self.mask = self.mask.pattern == "causal", None
-        self.terms = _terms(module, kwargs)
+        self.terms = terms_of(module, kwargs)
         self.dropout = float(kwargs.get("dropout") or 0.0)
 
     def run(self) -> tuple[Tensor, Tensor | None]:
-        query, key, value = self.operands()
+        query, suits_sdpa = self.given[0], self.suits_sdpa()
         has_own = bool(eager.place(type(self.module)))
-        suits_sdpa = "s_aux" not in self.terms and not self.kwargs.get("softcap")
         if transform := hf_transforms.active():
             return self.without_kernels(f"it is under {transform}", suits_sdpa and not has_own)
-        if (
-            suits_sdpa
-            and routes.prefers_sdpa(query, key, value, self.is_causal or self.mask is not None)
-            and sdpa.runs_fused(query, value, (self.mask, self.terms.get("bias")), self.dropout)
-        ):
+        if self.takes_sdpa():
             return self.on_sdpa(), None
         if missing := routes.why_no_kernels(query.device):
             return self.without_kernels(missing, suits_sdpa)
@@ -89,6 +86,18 @@ class _DenseCall:
             return self.on_eager(None)
         found = self.on_kernels()
         return self.without_kernels(found, suits_sdpa) if isinstance(found, str) else (found, None)
+
+    def suits_sdpa(self) -> bool:
+        return "s_aux" not in self.terms and not self.kwargs.get("softcap")
+
+    def takes_sdpa(self) -> bool:
+        query, key, value = self.operands()
+        masks_rows = self.is_causal or self.mask is not None
+        return (
+            self.suits_sdpa()
+            and routes.prefers_sdpa(query, key, value, masks_rows, self.prefer)
+            and sdpa.runs_fused(query, value, (self.mask, self.terms.get("bias")), self.dropout)
+        )
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = self.given
@@ -108,7 +117,7 @@ class _DenseCall:
         mask = self.mask.for_sdpa() if isinstance(self.mask, masks.Recipe) else self.mask
         if mask is not None:  # before release 5, it may be longer than the keys
             mask = mask[..., : key.shape[2]].to(query.device)
-        bias, scale = self.terms.get("bias"), _scale(query, self.kwargs)
+        bias, scale = self.terms.get("bias"), scale_of(query, self.kwargs)
         return sdpa.attend(query, key, value, mask, bias, self.is_causal, scale, self.dropout)
 
     def on_eager(self, reason: str | None) -> tuple[Tensor, Tensor | None]:
@@ -150,7 +159,7 @@ class _DenseCall:
         program, summary_program = programs.batched(
             tuple((name, tensor.dtype) for name, tensor in tensors.items()),
             programs.heads_of(query, key, value),
-            _scale(query, self.kwargs),
+            scale_of(query, self.kwargs),
             self.kwargs.get("softcap"),
             self.dropout,
             visible,
@@ -179,7 +188,7 @@ def _is_causal(module: nn.Module, query: Tensor, kwargs: dict[str, Any]) -> bool
     return True if is_causal and query.shape[2] > 1 else False  # noqa: SIM210  (not a SymBool)
 
 
-def _obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
+def obstacle_in(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     q, k, v = query.shape, key.shape, value.shape
     if not {query.dtype, key.dtype, value.dtype} <= _DTYPES:
         return f"the kernels do not take {query.dtype}"
@@ -192,7 +201,7 @@ def _obstacle(query: Tensor, key: Tensor, value: Tensor) -> str | None:
     return None
 
 
-def _terms(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+def terms_of(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Tensor]:
     sinks = kwargs.get("s_aux")
     sinks = getattr(module, "sinks", None) if sinks is None else sinks
     found = {"s_aux": sinks.flatten()} if isinstance(sinks, Tensor) else {}
@@ -201,7 +210,7 @@ def _terms(module: nn.Module, kwargs: dict[str, Any]) -> dict[str, Tensor]:
     return found
 
 
-def _scale(query: Tensor, kwargs: dict[str, Any]) -> float:
+def scale_of(query: Tensor, kwargs: dict[str, Any]) -> float:
     scale = kwargs.get("scaling")
     return operator.index(query.shape[3]) ** -0.5 if scale is None else float(scale)
 
@@ -209,8 +218,8 @@ def _scale(query: Tensor, kwargs: dict[str, Any]) -> float:
 def _in_pages(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, kwargs: dict[str, Any]
 ) -> Tensor:
-    step, sinks = kwargs["attnfuse_step"], _terms(module, kwargs).get("s_aux")
+    step, sinks = kwargs["attnfuse_step"], terms_of(module, kwargs).get("s_aux")
     layer = kwargs["attnfuse_layer"] if "attnfuse_layer" in kwargs else step.sharer(module)
     return step.attend(
-        layer, query, key, value, _scale(query, kwargs), kwargs.get("softcap"), sinks
+        layer, query, key, value, scale_of(query, kwargs), kwargs.get("softcap"), sinks
     )

@@ -1,7 +1,7 @@
 """Continuous batching, with no change to the model or its config.
 
 A manager needs its model's attention to be attnfuse's, while other managers and other threads go
-on using the model as it is. So it is handed a `_Served`, which runs each step on a twin of the
+on using the model as it is. So it is handed a `_Served`, which runs each step on a replica of the
 model: the same weights and leaves, under a copy of each module that holds a config.
 """
 
@@ -108,12 +108,12 @@ class _Served:
 
     def __call__(self, **kwargs: Any) -> Any:
         # Made anew at each step, since an adapter or a layer may be changed between two.
-        twin = _twin(self.served, {})
+        replica = _replica(self.served, {})
         if "write_index" not in kwargs:
-            return _dry_run(twin, kwargs)
+            return _dry_run(replica, kwargs)
         step = Step(kwargs["cache"], kwargs)
         inputs = {name: _own(value) for name, value in kwargs.items() if name not in _SCHEDULE}
-        return twin(**inputs, cache=step, attnfuse_step=step)
+        return replica(**inputs, cache=step, attnfuse_step=step)
 
 
 def _own(value: Any) -> Any:
@@ -135,10 +135,10 @@ class _DryRun:
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
 
-def _dry_run(twin: Any, kwargs: dict[str, Any]) -> Any:
+def _dry_run(replica: Any, kwargs: dict[str, Any]) -> Any:
     """A layer that cached keys and attended by other means would have done so with no mask."""
     run = _DryRun()
-    output = twin(**kwargs, attnfuse_step=run)
+    output = replica(**kwargs, attnfuse_step=run)
     if run.sites < len(kwargs["cache"].hooked):
         raise NotImplementedError(
             "attnfuse: cannot batch this model continuously: its layers do not hand their "
@@ -147,11 +147,11 @@ def _dry_run(twin: Any, kwargs: dict[str, Any]) -> Any:
     return output
 
 
-def _twin(module: Any, configs: dict[int, Any]) -> Any:
+def _replica(module: Any, configs: dict[int, Any]) -> Any:
     """The module itself, unless it or something in it may read the attention from a config."""
     state = vars(module)
     children = {
-        name: None if child is None else _twin(child, configs)
+        name: None if child is None else _replica(child, configs)
         for name, child in state["_modules"].items()
     }
     # A module with no weights is no attention layer, and may keep state, as rotary tables do.
@@ -160,13 +160,13 @@ def _twin(module: Any, configs: dict[int, Any]) -> Any:
     )
     if not has_config and children == state["_modules"]:
         return module
-    twin = object.__new__(type(module))
-    vars(twin).update(state, _modules=children)
+    replica = object.__new__(type(module))
+    vars(replica).update(state, _modules=children)
     if has_config:
-        vars(twin)["config"] = _with_attnfuse(state["config"], configs)
+        vars(replica)["config"] = _with_attnfuse(state["config"], configs)
     if "forward" in state:
-        vars(twin)["forward"] = _rebound(state["forward"], module, twin)
-    return twin
+        vars(replica)["forward"] = _rebound(state["forward"], module, replica)
+    return replica
 
 
 def _with_attnfuse(config: Any, copies: dict[int, Any]) -> Any:
@@ -176,9 +176,9 @@ def _with_attnfuse(config: Any, copies: dict[int, Any]) -> Any:
     return copies[id(config)]
 
 
-def _rebound(forward: Any, module: nn.Module, twin: nn.Module) -> Any:
+def _rebound(forward: Any, module: nn.Module, replica: nn.Module) -> Any:
     if isinstance(forward, subclasses.Wrapper):
-        return subclasses.Wrapper(twin, forward.name, _rebound(forward.wrapped, module, twin))
+        return subclasses.Wrapper(replica, forward.name, _rebound(forward.wrapped, module, replica))
     if isinstance(forward, types.MethodType) and forward.__self__ is module:
-        return types.MethodType(forward.__func__, twin)
+        return types.MethodType(forward.__func__, replica)
     return forward

@@ -1,7 +1,6 @@
 """Compiling a module's `forward` so that all the modules of its class share the code."""
 
 import functools
-import time
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +14,8 @@ from attnfuse import backend, options
 from attnfuse.compat import blocks as private
 from attnfuse.compat import hf_recording, inductor
 from attnfuse.errors import UnfusedAttention
-from attnfuse.hf import linears, masks, progress, returned_weights, routes
+from attnfuse.hf import linears, masks, pickles, progress, returned_weights, routes, substitute
+from attnfuse.hf.replay.recordings import Recordings
 from attnfuse.runtime import choices
 
 _BACKENDS = {"attnfuse": backend.inductor_backend, "attnfuse_eager": backend.eager_backend}
@@ -40,30 +40,42 @@ class _Backend:
 class Compiler:
     """The settings of one call of `enable`, and the functions compiled with them."""
 
-    def __init__(self, name: str, mode: str | None, given: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, name: str, mode: str | None, given: Mapping[str, Any] | None, unpads: bool = False
+    ) -> None:
         if name not in _BACKENDS:
             raise ValueError(f"attnfuse: backend must be one of {tuple(_BACKENDS)}, not {name!r}")
-        options.parse(mode, given)
+        parsed = options.parse(mode, given)
         # A mode is only a set of options.
         self.backend = _Backend(name, options.parse(mode, None).inductor | dict(given or {}))
         self.symbolic_attributes: frozenset[str] = frozenset()
-        self.progress = progress.Progress()
+        self.unpads = unpads
+        # A mode, Inductor's options and a dump all ask for a graph.
+        self.wants_graphs = bool(mode or parsed.inductor or parsed.dump)
+        self.settings = substitute.Settings(self.backend.options.get("prefer"), parsed.strict)
+        self.recordings = Recordings()
         self._compiled: dict[type, Callable[..., Any]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_compiled": {}}
+    def __reduce__(self) -> Any:
+        backend, attributes = self.backend, sorted(self.symbolic_attributes)
+        fields = backend.compiler_name, backend.options, self.unpads, self.wants_graphs, attributes
+        return pickles.restore, ("settings", *fields)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "mode" in state:  # pickled by version 0.1
-            state = vars(Compiler(state["backend"], state["mode"], state["options"]))
-        vars(self).update(state)
+        """Earlier releases pickled the attributes."""
+        backend = state["backend"]
+        if "mode" in state:
+            made = Compiler(backend, state["mode"], state["options"])
+        else:
+            made = _restored(
+                backend.compiler_name, backend.options, False, False, state["symbolic_attributes"]
+            )
+        vars(self).update(vars(made))
 
     def with_defaults(self, mode: str | None, given: Mapping[str, Any] | None) -> "Compiler":
         """The same, with this mode and these options wherever `enable` was given none."""
         name = self.backend.compiler_name
-        other = Compiler(name, mode, {**(given or {}), **self.backend.options})
-        other.progress = self.progress
-        return other
+        return Compiler(name, mode, {**(given or {}), **self.backend.options})
 
     def run(
         self,
@@ -78,13 +90,11 @@ class Compiler:
             entry = _entry_for(kind)
             around = functools.partial(self._compiling, entry)
             compiled = self._compiled[kind] = private.compile_with(entry, self.backend, around)
-        compiles, start = progress.thread.compiles, time.perf_counter()
         reader, prefer = getattr(forward, "__self__", forward), self.backend.options.get("prefer")
         deferred = functools.partial(masks.deferred, reader=reader, prefer=prefer)
-        result = compiled(forward, *masks.replaced(args, kwargs, deferred), recorded)
+        args, kwargs = masks.replaced(args, kwargs, deferred)
+        result = progress.call(lambda: compiled(forward, args, kwargs, recorded))
         returned_weights.a_block_has_run()
-        if progress.thread.compiles != compiles:  # the kernels are built in the first run
-            self.progress.waited(time.perf_counter() - start)
         return result
 
     @contextmanager
@@ -97,13 +107,23 @@ class Compiler:
             if self.backend.options.get("strict"):
                 raise UnfusedAttention(message)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self.progress.starting()
+        progress.compiling()
         prefer = choices.preference(self.backend.options.get("prefer"))
         with (
             private.settings_for_sharing(self.symbolic_attributes),
             routes.left_to_the_pass(prefer),
         ):
             yield
+
+
+def _restored(name: str, given: Any, unpads: bool, wants_graphs: bool, attributes: Any) -> Compiler:
+    compiler = Compiler(name, None, given, unpads)
+    compiler.wants_graphs |= wants_graphs
+    compiler.symbolic_attributes = frozenset(attributes)
+    return compiler
+
+
+pickles.register("settings", _restored)
 
 
 def _entry(

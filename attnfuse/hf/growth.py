@@ -8,7 +8,7 @@ concatenates as stock does. When `generate` ends, every layer is transformers' o
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,15 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from attnfuse.compat import hf_caches
 from attnfuse.hf.interrupts import with_cleanup
+
+
+class Span(NamedTuple):
+    """A layer's buffers. A step attends to [start, stop), and its own token is the last."""
+
+    keys: Tensor  # [batch, KV heads, capacity, head size], contiguous
+    values: Tensor
+    start: int
+    stop: int
 
 
 class _Buffers:
@@ -71,8 +80,19 @@ class _Growing(DynamicLayer):
     def first_kept(self) -> int:
         return 0
 
-    def count(self, tokens: int) -> None:
-        pass
+    def advance(self, tokens: int) -> None:
+        """Take in the tokens that have been written past the end. No interrupt can split it."""
+        self.buffers.stop += tokens
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        buffers = self.buffers
+        if buffers.copies is not None or not _may_append(self):
+            return super().reorder_cache(beam_idx)
+        order = beam_idx.to(buffers.keys.device)
+        keys, values = buffers.keys.index_select(0, order), buffers.values.index_select(0, order)
+        with self.lock:
+            buffers.keys, buffers.values, buffers.start = keys, values, self.first_kept()
+        return None
 
     def get_seq_length(self) -> int:
         if self.is_sliding or self.buffers.copies is not None:
@@ -92,8 +112,7 @@ class _Growing(DynamicLayer):
         stop = buffers.stop
         buffers.keys[:, :, stop : stop + tokens] = key_states
         buffers.values[:, :, stop : stop + tokens] = value_states
-        self.count(tokens)
-        buffers.start, buffers.stop = self.first_kept(), stop + tokens
+        self.advance(tokens)
         return buffers.filled(buffers.start)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -105,8 +124,10 @@ class _GrowingWindow(_Growing, DynamicSlidingWindowLayer):
     def first_kept(self) -> int:
         return torch.sym_max(self.buffers.start, self.buffers.stop - self.sliding_window + 1)
 
-    def count(self, tokens: int) -> None:
-        self.cumulative_length += tokens
+    def advance(self, tokens: int) -> None:
+        buffers, length = self.buffers, self.cumulative_length + tokens
+        span = self.first_kept(), buffers.stop + tokens
+        self.cumulative_length, (buffers.start, buffers.stop) = length, span
 
 
 _GROWING: dict[type, type] = {DynamicLayer: _Growing, DynamicSlidingWindowLayer: _GrowingWindow}
@@ -134,6 +155,15 @@ class Generation:
             elif not buffers.has_space(tokens):
                 keys, values = buffers.filled(buffers.start)
                 layer.buffers = _Buffers(keys, values, tokens)
+
+    def next_span(self, layer: Any) -> Span | None:
+        """Where a replay is to put one more token. None unless the layer grows in place."""
+        self.before_block(layer, 1)
+        is_ours = type(layer) in _STOCK and layer.lock is self.lock
+        if not is_ours or "update" in vars(layer) or not _may_append(layer):
+            return None
+        buffers = layer.buffers
+        return Span(buffers.keys, buffers.values, layer.first_kept(), buffers.stop + 1)
 
     def after_block(self, layer: Any) -> None:
         """A hook or an attention function may have kept what `update` returned."""
@@ -178,6 +208,10 @@ def while_generating(generate: Callable[[], Any]) -> Any:
         generation.end()
 
     return with_cleanup(run, end)
+
+
+def is_dynamic(layer: Any) -> bool:
+    return type(layer) in _GROWING or type(layer) in _STOCK
 
 
 def _restore(layer: Any) -> None:

@@ -6,24 +6,28 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from attnfuse.hf import blocks, subclasses
+from attnfuse.hf import blocks, direct, subclasses, unpad
 from attnfuse.hf.compiler import Compiler
 from attnfuse.hf.roles import BlockRole, ModelRole
 
 
 def install(given: Any, compiler: Compiler) -> None:
     model = _transformers_model(given)
+    if compiler.unpads:
+        unpad.require_possible(model, blocks.find(model))
     remove(model)
     # The next block's replay of a CUDA graph would overwrite the result of the one before.
     replays = compiler.backend.options.get("triton.cudagraphs") and torch.cuda.is_available()
-    found = [] if replays else blocks.find(model)
+    found = [] if replays and not compiler.unpads else blocks.find(model)
     if found:
         compiler.symbolic_attributes = blocks.numbering_attributes(found)
     elif model.config.is_encoder_decoder and model.get_encoder() is not model:
         # `generate` calls it apart.
         subclasses.enter(model.get_encoder(), ModelRole(compiler, is_whole=True))
+    owners = {block.owner for block in found if direct.has_interface(block.module)}
     for block in found:
-        subclasses.enter(block.module, BlockRole(compiler, block.cache_index))
+        role = BlockRole(compiler, block.cache_index, has_interface=block.owner in owners)
+        subclasses.enter(block.module, role)
     subclasses.enter(model, ModelRole(compiler, is_whole=not found))
 
 

@@ -1,63 +1,50 @@
 """Sending a model's linear layers on a CPU to `runtime/linear.py`."""
 
 import operator
-import threading
-from collections.abc import Callable
+import types
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from transformers.pytorch_utils import Conv1D
 
-from attnfuse.compat import dispatch, dynamo, hf_transforms
-from attnfuse.hf.interrupts import with_cleanup
+from attnfuse.compat import dispatch, dynamo, hf_transforms, recording
 from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.runtime import linear
 
+KINDS: dict[Any, int] = {
+    nn.Linear: 0,
+    Conv1D: 1,
+}  # the dimension of the weight that has the outputs
 _SMALL = 2**16  # in a weight with fewer elements, the call costs more than the product
 
 
-class _OutputForward:
-    """The `forward` of an output layer, for as long as any call of its model runs."""
+class Forward:
+    """The `forward` of a linear layer, for as long as any call in `calls` runs."""
 
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, layer: Any) -> None:
         self.layer = layer
         self.calls: set[int] = set()
 
-    def __call__(self, input: Tensor) -> Tensor:
-        weight, bias = self.layer.weight, self.layer.bias
-        tensors = [input, weight] if bias is None else [input, weight, bias]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        layer = self.layer
         is_special = torch.compiler.is_compiling() or torch.is_grad_enabled()
-        is_special = is_special or torch.is_autocast_enabled("cpu")
-        if not is_special and dispatch.are_plain(tensors) and _suits(*tensors):
-            return linear.apply(input, weight, bias)
-        return F.linear(input, weight, bias)
+        if len(args) == 1 and not (kwargs or is_special or torch.is_autocast_enabled("cpu")):
+            x, weight, bias, outputs = args[0], layer.weight, layer.bias, KINDS[type(layer)]
+            tensors = [x, weight] if bias is None else [x, weight, bias]
+            is_plain = recording.is_recording_plain(tensors) or dispatch.are_plain(tensors)
+            if is_plain and _suits(*tensors, outputs=outputs):
+                return linear.linear.direct(x, weight.t() if outputs else weight, bias)
+        return type(layer).forward(layer, *args, **kwargs)
 
 
-_lock = threading.RLock()
-
-
-def with_output_layer(layer: Any, model: Callable[[], Any]) -> Any:
-    """Run `model` with this layer on our product. Between calls it is a plain `nn.Linear`, since
-    quantisers look for exactly that type, and a lasting `forward` would keep its weight alive."""
-    if type(layer) is not nn.Linear or torch.is_grad_enabled():
-        return model()
-
-    def run() -> Any:
-        with _lock:
-            forward = vars(layer).setdefault("forward", _OutputForward(layer))
-            if isinstance(forward, _OutputForward):
-                forward.calls.add(id(model))
-        return model()
-
-    def end() -> None:
-        with _lock:
-            if isinstance(forward := vars(layer).get("forward"), _OutputForward):
-                forward.calls.discard(id(model))
-                if not forward.calls:
-                    del layer.forward
-
-    return with_cleanup(run, end)
+def is_served(module: Any) -> bool:
+    """Not a subclass, and not if another library has replaced the code."""
+    kind = type(module)
+    if kind not in KINDS or type(F.linear) is not types.BuiltinFunctionType:
+        return False
+    return getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
 
 
 class _Layer(NamedTuple):

@@ -196,6 +196,12 @@ def opened(
     return recipe.for_the_model()
 
 
+def for_a_step(mask: LazyMask) -> Tensor | None:
+    """None if it hides nothing."""
+    recipe = mask.recipe
+    return None if recipe.built is None and recipe.pattern == "open" else recipe.for_the_model()
+
+
 def deferred(value: Any, reader: object, prefer: str | None) -> Any:
     """What a block that `enable` compiled takes in place of a mask."""
     if type(value) is not LazyMask:

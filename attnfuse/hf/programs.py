@@ -39,6 +39,31 @@ def paged(*settings: Any) -> str:
     return _paged(*settings)
 
 
+@functools.lru_cache(maxsize=256)
+def packed(
+    tensors: tuple[tuple[str, torch.dtype], ...],
+    heads: tuple[int, ...],
+    scale: float,
+    soft_cap: float | None,
+    dropout: float,
+    with_stats: bool,
+) -> str:
+    """Each token of [tokens, heads, size] tensors sees its own sequence. The ints are the number of
+    sequences, the most tokens in one (twice), and the number of tokens."""
+    batch = Batch({name: Operand(name, dtype) for name, dtype in tensors}, Heads(*heads))
+    batch.pack("starts", batch.length("starts"))
+    place = checked(batch.at("starts", SEQUENCE) + KEY, TOKENS)
+    site = batch.site(
+        lambda which, feature: batch.at("kv"[which], place, batch.kv_head, feature),
+        lambda product: capped(product * scale, soft_cap),
+        (),
+        batch.operands["v"].dtype,
+        with_stats,
+        weight=batch.dropout(dropout),
+    )
+    return text.dumps(replace(site, unrounded=with_stats and site.dtype != torch.float32))
+
+
 @torch.compiler.assume_constant_result
 def update(*settings: Any) -> str:
     return _update(*settings)

@@ -1,59 +1,61 @@
-"""Telling the user about the wait for the compiler, once for each model."""
+"""Telling the user about a wait for a compiler, before it starts."""
 
 import gc
 import logging
-import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from attnfuse.hf.interrupts import with_cleanup
+from attnfuse.kernels.cpu import compiler
 
 logger = logging.getLogger("attnfuse.hf")
 
-_WAITING = "attnfuse: compiling ..."
+_KERNELS = "attnfuse: building kernels, which takes some seconds; they are then kept on disk"
+_GRAPH = "attnfuse: compiling the model, which can take a minute; later calls reuse it"
 
 
 class _Thread(threading.local):
     depth = 0  # of the calls of models in progress
-    seconds = 0.0  # that the outermost has waited
-    compiles = 0
+    said: str | None = None  # in the outermost of them
 
 
 thread = _Thread()
 
 
 class Progress:
-    def __init__(self) -> None:
-        self.has_reported = False
+    """Older pickles name this class."""
 
-    def call(self, model: Callable[[], Any]) -> Any:
-        """All the compiling within one call of the user's is reported together."""
-        depth = thread.depth
 
-        def run() -> Any:
-            thread.depth = depth + 1
-            return model()
+def call(model: Callable[[], Any]) -> Any:
+    """All the waits within one call of the user's are announced together."""
+    depth, start = thread.depth, time.perf_counter()
 
-        def end() -> None:
-            thread.depth = depth
-            self.waited(0.0)
+    def run() -> Any:
+        thread.depth = depth + 1
+        return model()
 
-        return with_cleanup(run, end)
+    def end() -> None:
+        thread.depth = depth
+        if depth == 0 and thread.said is not None:
+            said, thread.said = thread.said, None
+            logger.info("attnfuse: that call took %.1f s", time.perf_counter() - start)
+            if said == _GRAPH:
+                gc.collect()  # compiling leaves cycles that hold weights, and would outlive `del`
 
-    def starting(self) -> None:
-        """On a terminal, begin the line that the report will overwrite."""
-        thread.compiles += 1
-        is_first = not self.has_reported and not thread.seconds
-        if is_first and logger.isEnabledFor(logging.WARNING) and sys.stderr and sys.stderr.isatty():
-            print(_WAITING, end="\r", file=sys.stderr, flush=True)
+    return with_cleanup(run, end)
 
-    def waited(self, seconds: float) -> None:
-        thread.seconds += seconds
-        if thread.depth == 0 and thread.seconds:
-            level = logging.INFO if self.has_reported else logging.WARNING
-            logger.log(
-                level, "attnfuse: compiling took %.1f s; later calls reuse it", thread.seconds
-            )
-            self.has_reported, thread.seconds = True, 0.0
-            gc.collect()  # compiling leaves cycles that hold weights, and would outlive `del model`
+
+def compiling() -> None:
+    _announce(_GRAPH)
+
+
+def _announce(message: str) -> None:
+    if thread.depth > 0 and thread.said not in (message, _GRAPH):
+        thread.said = message
+        logger.warning(message)
+
+
+def register() -> None:
+    compiler.before_build.append(lambda: _announce(_KERNELS))

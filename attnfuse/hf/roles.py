@@ -4,7 +4,6 @@ Each takes the module, the method that it had before, and the call's arguments. 
 module, so that copies may share it and it keeps nothing alive.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,23 @@ from torch import Tensor
 from transformers import CompileConfig, EncoderDecoderCache
 
 from attnfuse.compat import dynamo, hf_recording, hf_transforms, modules
-from attnfuse.hf import blocks, fallbacks, focus, growth, linears, pages, returned_weights
+from attnfuse.hf import (
+    blocks,
+    callers,
+    direct,
+    fallbacks,
+    focus,
+    growth,
+    linears,
+    pages,
+    pickles,
+    progress,
+    returned_weights,
+    unpad,
+)
 from attnfuse.hf.compiler import Compiler
 from attnfuse.hf.interrupts import with_cleanup
+from attnfuse.hf.replay import steps
 
 Method = Callable[..., Any]
 
@@ -25,6 +38,9 @@ Method = Callable[..., Any]
 class ModelRole:
     compiler: Compiler
     is_whole: bool  # it is compiled whole, and not block by block
+
+    def __reduce__(self) -> Any:
+        return pickles.restore, ("model", self.compiler, self.is_whole)
 
     def forward(self, model: Any, original: Method, args: Any, kwargs: Any) -> Any:
         def whole() -> Any:
@@ -35,7 +51,11 @@ class ModelRole:
 
         def by_blocks() -> Any:
             head = blocks.output_layer(model)
-            return linears.with_output_layer(head, lambda: original(*args, **kwargs))
+            call = callers.call_as_caller(original, args, kwargs)
+            parts = direct.Parts([], [head] if head is not None and linears.is_served(head) else [])
+            return steps.while_stepping(
+                self.compiler.recordings, lambda: direct.run(parts, None, call)
+            )
 
         def run() -> Any:
             if self.is_whole:
@@ -44,11 +64,14 @@ class ModelRole:
                 return by_blocks()
             return returned_weights.by_blocks_or_whole(by_blocks, whole)
 
-        return self.compiler.progress.call(run)
+        result = progress.call(run)
+        return unpad.with_zeros(result, original, args, kwargs) if self.compiler.unpads else result
 
     def generate(self, model: Any, original: Method, args: Any, kwargs: Any) -> Any:
-        run = functools.partial(original, *args, **kwargs)
-        return self.compiler.progress.call(lambda: growth.while_generating(run))
+        call, recordings = callers.call_as_caller(original, args, kwargs), self.compiler.recordings
+        return progress.call(
+            lambda: growth.while_generating(lambda: steps.while_generating(recordings, call))
+        )
 
     def get_compiled_call(self, model: Any, original: Method, args: Any, kwargs: Any) -> Method:
         """`generate` asks for this on a GPU with a static cache, to replay each step as a CUDA
@@ -70,10 +93,35 @@ class ModelRole:
 class BlockRole:
     compiler: Compiler
     cache_index: int
+    has_interface: bool = False  # its model calls attention through transformers' interface
+
+    def __reduce__(self) -> Any:
+        return pickles.restore, ("block", self.compiler, self.cache_index, self.has_interface)
 
     def forward(self, block: Any, original: Method, args: Any, kwargs: Any) -> Any:
-        if _must_not_compile(self.compiler, kwargs, block):
+        compiler = self.compiler
+        may_skip_graph = self.has_interface and (compiler.unpads or not compiler.wants_graphs)
+        if may_skip_graph and (step := steps.current_step(compiler.recordings)) is not None:
+            result = step.block(block, self.cache_index, original, args, kwargs, compiler.settings)
+            if result is not NotImplemented:
+                returned_weights.a_block_has_run()
+                return result
+        if _must_not_compile(compiler, kwargs, block):
             return original(*args, **kwargs)
+        is_direct = may_skip_graph and (compiler.unpads or not _repays_a_graph(block, args, kwargs))
+        parts = direct.parts_of(block) if is_direct else None
+        if parts is None:
+            return self._compiled(block, original, args, kwargs)
+        returned_weights.a_block_has_run()
+        if compiler.unpads:
+            return unpad.run(parts, compiler.settings, original, args, kwargs)
+
+        def run() -> Any:
+            return direct.run(parts, compiler.settings, lambda: original(*args, **kwargs))
+
+        return focus.call(run, (*args, *kwargs.values()), self.cache_index)
+
+    def _compiled(self, block: Any, original: Method, args: Any, kwargs: Any) -> Any:
         recorded = hf_recording.begin(block)
 
         def run() -> Any:
@@ -85,6 +133,17 @@ class BlockRole:
         if recorded is None:
             return run_focused()
         return with_cleanup(run_focused, lambda: hf_recording.end(recorded))
+
+
+pickles.register("model", ModelRole)
+pickles.register("block", BlockRole)
+
+
+def _repays_a_graph(block: Any, args: Any, kwargs: Any) -> bool:
+    """Training and serving repeat for long, and on a GPU a graph saves most of the launches."""
+    first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+    trains = block.training and torch.is_grad_enabled()
+    return trains or "attnfuse_step" in kwargs or first is None or not first.is_cpu
 
 
 def _must_not_compile(compiler: Compiler, kwargs: Any, block: Any = None) -> bool:

@@ -34,7 +34,9 @@ def pass_will_fuse() -> bool:
     return _block_preference.get() is not None
 
 
-def prefers_sdpa(query: Tensor, key: Tensor, value: Tensor, masks_rows: bool) -> bool:
+def prefers_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, masks_rows: bool, prefer: str | None
+) -> bool:
     work = kind_of_work(
         trains=query.requires_grad or key.requires_grad or value.requires_grad,
         queries=query.shape[2],
@@ -42,7 +44,7 @@ def prefers_sdpa(query: Tensor, key: Tensor, value: Tensor, masks_rows: bool) ->
         value_size=operator.index(value.shape[3]),
         masks_rows=masks_rows,
     )
-    return _is_pytorchs(query.device, query.dtype, work, None)
+    return _is_pytorchs(query.device, query.dtype, work, prefer)
 
 
 def masks_go_to_sdpa(
@@ -63,17 +65,7 @@ def _is_pytorchs(device: torch.device, dtype: torch.dtype, work: Any, prefer: st
 @torch.compiler.assume_constant_result
 def why_no_kernels(device: torch.device) -> str | None:
     """As far as the device alone tells, which is all that a tracer can ask."""
-    if not lowerings.serves(device):
-        return f"there are no kernels for {device.type} tensors"
-    name = lowerings.choose(device, lowerings.forced())
-    try:
-        lowerings.lowering(name)
-    except Unavailable as error:
-        return str(error)
-    is_nvidia = name == "triton" and device.type == "cuda" and not torch.version.hip
-    if is_nvidia and torch.cuda.get_device_capability(device) < (8, 0):
-        return "the Triton kernels need a GPU of compute capability 8.0 or later"
-    return None
+    return lowerings.why_no_kernels(device)
 
 
 def why_no_kernel(program: str, tensors: Sequence[Tensor], ints: Sequence[int]) -> str | None:

@@ -5,6 +5,7 @@ collector, and a shallow copy runs the original. So, as in `torch.nn.utils.param
 moves to a subclass of the same name. Its methods hand each call to the module's *role*.
 """
 
+import copyreg
 import functools
 import inspect
 from collections.abc import Callable
@@ -13,20 +14,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from attnfuse.hf import pickles
+
 ROLE = "attnfuse_role"  # the attribute
 METHODS = ("forward", "generate", "get_compiled_call")
 
 
 class _Enabled:
     """The first base of each subclass. The second is the module's own class."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickle can name only the original class."""
-        reduced: Any = super().__reduce_ex__(max(protocol, 2))
-        make, arguments, *rest = reduced
-        if _is_ours(type(self)) and arguments == (type(self),):
-            make, arguments = _new, (type(self).__bases__[1],)
-        return make, arguments, *rest
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Earlier releases stored every method on the module, and pickled it there."""
@@ -41,6 +36,9 @@ class Wrapper:
 
     def __init__(self, module: Any, name: str, wrapped: Callable[..., Any] | None) -> None:
         self.module, self.name, self.wrapped = module, name, wrapped
+
+    def __reduce__(self) -> Any:
+        return pickles.restore, ("method",), vars(self)
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -95,7 +93,7 @@ def _is_ours(kind: type) -> bool:
 
 
 def _new(base: type) -> Any:
-    """Pickles name this function."""
+    """Older pickles name this function."""
     return object.__new__(_subclass(base))
 
 
@@ -104,7 +102,23 @@ def _subclass(base: Any) -> Any:
     namespace = {name: _method(base, name) for name in METHODS if hasattr(base, name)}
     # transformers finds its tables and a model's source by these.
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(base)(base.__name__, (_Enabled, base), namespace | names)
+    return _metaclass(type(base))(base.__name__, (_Enabled, base), namespace | names)
+
+
+@functools.cache
+def _metaclass(base: Any) -> Any:
+    """A subclass's name leads to the original class, so `pickle` has to be told how to make it."""
+    kind = type("EnabledType", (base,), {})
+    copyreg.pickle(kind, _reduce_class)
+    return kind
+
+
+def _reduce_class(kind: Any) -> Any:
+    return (pickles.restore, ("class", kind.__bases__[1])) if _is_ours(kind) else kind.__qualname__
+
+
+pickles.register("class", _subclass)
+pickles.register("method", lambda: object.__new__(Wrapper))
 
 
 def _method(base: type, name: str) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tempfile
 import warnings
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -36,6 +37,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 # A failure is kept too, or a growing cache would start the compiler at every step.
 _libraries: dict[str, ctypes.CDLL | str] = {}
 _files: dict[ctypes.CDLL, Path] = {}
+before_build: list[Callable[[], None]] = []  # each is called when the compiler is about to start
 
 
 def flags(isa: InstructionSet) -> list[str]:
@@ -132,6 +134,8 @@ def _compiler() -> list[str]:
 
 
 def _build(command: list[str], source: str) -> bytes:
+    for announce in before_build:
+        announce()
     with tempfile.TemporaryDirectory(prefix="attnfuse-") as folder:
         result = Path(folder, "kernel.so")
         files = [f"-I{TEMPLATES}", "-shared", "-fPIC", "-o", str(result), "-x", "c++", "-"]

@@ -3,16 +3,13 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache
 
-import torch
 from torch import Tensor
 
 from attnfuse.compat.dispatch import empty_on_cpu
 from attnfuse.ir.expr import DTYPE_NAMES
 from attnfuse.ir.program import FLOAT_DTYPES
-from attnfuse.kernels.cpu import compiler, isa, runtime
-from attnfuse.kernels.cpu.generate import file_text
+from attnfuse.kernels.cpu import isa, runtime, tape
 from attnfuse.kernels.geometry import contiguous
 
 MOST_ROWS = 16
@@ -39,11 +36,7 @@ def fits(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> bool:
 def product(x: Tensor, weights: Sequence[Tensor]) -> Product:
     """For calls that `fits` accepts, with these shapes and strides. Raises Unavailable."""
     dtype, is_dense = x.dtype, x.is_contiguous()
-    by_inputs = any(weight.stride(1) != 1 for weight in weights)
-    numbers = [math.prod(x.shape[:-1]), x.shape[-1], x.shape[-1], by_inputs, len(weights)]
-    for weight in weights:
-        numbers += weight.shape[0], weight.stride(int(by_inputs))
-    call = runtime.caller(_entry(dtype, isa.chosen()), struct.pack(f"{len(numbers)}q", *numbers))
+    call = runtime.caller(*_kernel(x, weights))
     shapes = [(*x.shape[:-1], weight.shape[0]) for weight in weights]
     layouts = [(shape, contiguous(shape)) for shape in shapes]
 
@@ -59,7 +52,15 @@ def product(x: Tensor, weights: Sequence[Tensor]) -> Product:
     return run
 
 
-@cache
-def _entry(dtype: torch.dtype, instructions: isa.InstructionSet) -> runtime.Entry:
-    source = file_text("linear", [DTYPE_NAMES[dtype]])
-    return runtime.entry_point(compiler.load(source, instructions))
+def launch(x: Tensor, weights: Sequence[Tensor]) -> tape.Launch:
+    """The same on a tape, for a contiguous input. After it come each weight, bias and result."""
+    return tape.Launch(*_kernel(x, weights))
+
+
+def _kernel(x: Tensor, weights: Sequence[Tensor]) -> tuple[runtime.Entry, bytes]:
+    by_inputs = any(weight.stride(1) != 1 for weight in weights)
+    numbers = [math.prod(x.shape[:-1]), x.shape[-1], x.shape[-1], by_inputs, len(weights)]
+    for weight in weights:
+        numbers += weight.shape[0], weight.stride(int(by_inputs))
+    entry = tape.entry("linear", isa.chosen(), DTYPE_NAMES[x.dtype])
+    return entry, struct.pack(f"{len(numbers)}q", *numbers)

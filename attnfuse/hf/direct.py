@@ -1,0 +1,111 @@
+"""Running a block on the kernels with no graph.
+
+For the length of the block's call, its linear layers get another `forward`, and its attention
+modules a config that names `substitute.py`. Between calls they are plain: quantisers look for
+exactly `nn.Linear`, and a lasting `forward` would keep its layer alive.
+"""
+
+import threading
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import nn
+
+from attnfuse.compat import hf_recording, modules
+from attnfuse.hf import attention, eager, linears, substitute
+from attnfuse.hf.interrupts import with_cleanup
+from attnfuse.hf.substitute import ConfigView
+
+_lock = threading.RLock()
+
+
+class Parts(NamedTuple):
+    attentions: list[nn.Module]
+    linears: list[nn.Module]
+    has_hooks: bool = False  # on a module inside the block
+
+
+def has_interface(block: nn.Module) -> bool:
+    return any(eager.interface(type(module)) is not None for module in block.modules())
+
+
+def parts_of(block: nn.Module) -> Parts | None:
+    """None if only a graph can tell what the block's attention computes."""
+    attentions, layers, has_hooks = [], [], False
+    paths: list[tuple[nn.Module, ...]] = [(block,)]
+    for path in paths:
+        module = path[-1]
+        if linears.is_served(module):
+            layers.append(module)
+        elif eager.interface(type(module)) is not None:
+            attentions.append(path)
+        has_hooks = has_hooks or (module is not block and hf_recording.has_other_hooks(module))
+        paths += [(*path, child) for child in modules.children(module)]
+    if not all(map(_is_known, attentions)):
+        return None
+    return Parts([path[-1] for path in attentions], layers, has_hooks)
+
+
+def _is_known(path: Sequence[nn.Module]) -> bool:
+    """Whether the last module's attention function is one whose meaning is known."""
+    module = path[-1]
+    if "config" not in vars(module) or eager.singles_out_sdpa(type(module)):
+        return False
+    name, function = substitute.implementation(module.config), substitute.stock_function(module)
+    if name != "eager":
+        is_sdpa = name == "sdpa" and eager.is_from_transformers(function)
+        is_stock = is_sdpa and type(F.scaled_dot_product_attention) is types.BuiltinFunctionType
+        return is_stock or function is attention.attend
+    # Eager attention also returns its weights, which a hook or a user's own layer may read.
+    return (
+        eager.is_from_transformers(function)
+        and eager.obstacle(module, {}) is None
+        and not any(map(hf_recording.has_other_hooks, path[1:]))
+        and all(eager.has_stock_forward(each) for each in path)
+    )
+
+
+def run(parts: Parts, settings: substitute.Settings | None, call: Callable[[], Any]) -> Any:
+    """Several threads may be in one module, so each stand-in counts the calls that use it."""
+    outer, token = substitute.running.settings, id(call)
+
+    def enter() -> Any:
+        with _lock:
+            for state in map(vars, parts.attentions):
+                if type(state["config"]) is not ConfigView:
+                    state["config"] = ConfigView(state["config"])
+                state["config"].attnfuse_calls.add(token)
+            for layer in parts.linears:
+                forward = vars(layer).setdefault("forward", linears.Forward(layer))
+                if type(forward) is linears.Forward:
+                    forward.calls.add(token)
+        substitute.running.settings = settings
+        return call()
+
+    def leave() -> None:
+        substitute.running.settings = outer
+        with _lock:
+            for state in map(vars, parts.attentions):
+                if type(view := state["config"]) is ConfigView:
+                    view.attnfuse_calls.discard(token)
+                    if not view.attnfuse_calls:
+                        state["config"] = view.attnfuse_config
+            for state in map(vars, parts.linears):
+                if type(forward := state.get("forward")) is linears.Forward:
+                    forward.calls.discard(token)
+                    if not forward.calls:
+                        del state["forward"]
+
+    return with_cleanup(enter, leave)
+
+
+def between_calls(state: dict[str, Any]) -> dict[str, Any]:
+    """An object's attributes, without the stand-ins of any thread."""
+    state = state.copy()
+    if type(state.get("forward")) is linears.Forward:
+        del state["forward"]
+    if type(state.get("config")) is ConfigView:
+        state["config"] = state["config"].attnfuse_config
+    return state
