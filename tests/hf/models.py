@@ -92,8 +92,14 @@ def with_image(rows):
     return inputs | {"pixel_values": pixels, "token_type_ids": (inputs["input_ids"] == 1).long()}
 
 
-def enabled(model, backend="attnfuse_eager"):
-    return attnfuse.hf.enable(copy.deepcopy(model), backend=backend, options={"strict": True})
+def enabled(model, backend="attnfuse_eager", **more):
+    options = {"strict": True}
+    return attnfuse.hf.enable(copy.deepcopy(model), backend=backend, options=options, **more)
+
+
+def with_graphs(model, backend="attnfuse_eager"):
+    """Each block is compiled, as it is on a GPU."""
+    return enabled(model, backend, mode="default")
 
 
 def generate(model, rows, steps=12, **options):

@@ -1,8 +1,8 @@
 import copy
 import importlib.metadata
+import io
 import logging
 import pickle
-import re
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ import transformers
 import attnfuse
 from attnfuse.compat import blocks as private
 from attnfuse.hf import progress
+from attnfuse.kernels.cpu import compiler
 from tests.hf.models import (
     CACHE,
     causal_lm,
@@ -20,6 +21,7 @@ from tests.hf.models import (
     left_padded,
     prompts,
     t5,
+    with_graphs,
     with_image,
 )
 from tests.probes import fused, graphs_compiled, ops_run
@@ -35,8 +37,8 @@ def slowly(*cases):
     "family, attention, cache, backend",
     [
         ("llama", "sdpa", "dynamic", "attnfuse"),
-        ("gemma2", "eager", "static", "attnfuse_eager"),
         *slowly(
+            ("gemma2", "eager", "static", "attnfuse_eager"),
             ("gpt_oss", "eager", "dynamic", "attnfuse_eager"),
             ("lfm2", "sdpa", "dynamic", "attnfuse_eager"),
             ("llama", "sdpa", "static", "attnfuse"),
@@ -54,9 +56,9 @@ def slowly(*cases):
         ),
     ],
 )
-def test_a_padded_batch_gives_stocks_tokens(family, attention, cache, backend):
+def test_compiled_blocks_give_stocks_tokens(family, attention, cache, backend):
     model, rows = causal_lm(family, attention), prompts(5, 3, 6)
-    ours, options = enabled(model, backend), {"cache_implementation": cache}
+    ours, options = with_graphs(model, backend), {"cache_implementation": cache}
     expected = generate(causal_lm(family), rows, **options)
     for _ in range(2):  # transformers 4.57 keeps a static cache for the next call, in another state
         assert torch.equal(generate(ours, rows, **options), expected)
@@ -96,7 +98,7 @@ def test_sampling_and_beams(options):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_depth_lengths_and_batches_compile_nothing(cache):
     model = causal_lm("llama", num_hidden_layers=10)
-    ours = enabled(model)
+    ours = with_graphs(model)
     generate(ours, prompts(5, 3), cache_implementation=cache)
     assert graphs_compiled() == 2  # one for prompts and one for steps
     rows = prompts(9, 70, 4)
@@ -108,7 +110,7 @@ def test_depth_lengths_and_batches_compile_nothing(cache):
 @slow
 def test_each_new_kind_of_call_compiles_one_block_at_most():
     model = causal_lm("llama", "sdpa", num_hidden_layers=5)
-    ours = enabled(model)
+    ours = with_graphs(model)
     for rows, options, in_inference_mode in [
         (prompts(5), {}, False),
         (prompts(1), {}, False),
@@ -123,17 +125,17 @@ def test_each_new_kind_of_call_compiles_one_block_at_most():
         assert graphs_compiled() - before <= 2
 
 
-@slow
-def test_layers_that_compute_on_their_index_stay_right():
+@pytest.mark.parametrize("prepare", [enabled, pytest.param(with_graphs, marks=slow)])
+def test_layers_that_compute_on_their_index_stay_right(prepare):
     model = causal_lm("gpt2", scale_attn_by_inverse_layer_idx=True, num_hidden_layers=3)
     rows = prompts(5, 3)
-    assert torch.equal(generate(enabled(model), rows), generate(model, rows))
+    assert torch.equal(generate(prepare(model), rows), generate(model, rows))
 
 
 @torch.no_grad()
 def test_a_block_that_uses_another_layer_of_the_cache_gets_that_layer():
     model, rows = causal_lm("llama"), prompts(5, 3)
-    ours = enabled(model)
+    ours = with_graphs(model)
     for each in (model, ours):  # `enable` has by now guessed otherwise
         for layer, index in zip(each.model.layers, (1, 0)):
             layer.self_attn.layer_idx = index
@@ -144,17 +146,19 @@ def test_a_block_that_uses_another_layer_of_the_cache_gets_that_layer():
 @torch.no_grad()
 def test_a_hook_on_one_layer_is_not_lost_in_shared_code():
     model, inputs = causal_lm("llama"), left_padded(prompts(5))
-    ours = enabled(model)
+    ours = with_graphs(model)
     ours(**inputs)
     for each in (model, ours):
         each.model.layers[1].mlp.register_forward_hook(lambda module, args, result: result * 3)
     torch.testing.assert_close(ours(**inputs).logits, model(**inputs).logits, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:attnfuse.*its weights are asked for")
+@pytest.mark.parametrize("mode", [None, pytest.param("default", marks=slow)])
 @torch.no_grad()
-def test_hidden_states_and_weights_are_recorded():
+def test_hidden_states_and_weights_are_recorded(mode):
     model, inputs = causal_lm("llama", num_hidden_layers=3), left_padded(prompts(5))
-    ours = attnfuse.hf.enable(copy.deepcopy(model), backend="attnfuse_eager")
+    ours = attnfuse.hf.enable(copy.deepcopy(model), backend="attnfuse_eager", mode=mode)
     for name in ("hidden_states", "attentions"):
         found, expected = (each(**inputs, **{f"output_{name}": True}) for each in (ours, model))
         torch.testing.assert_close(found[name], expected[name], rtol=1e-4, atol=1e-4)
@@ -164,11 +168,11 @@ def test_hidden_states_and_weights_are_recorded():
     assert fused(names) == 3
 
 
-@slow
+@pytest.mark.parametrize("prepare", [enabled, pytest.param(with_graphs, marks=slow)])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_an_encoder_decoder(cache):
+def test_an_encoder_decoder(cache, prepare):
     model, rows, options = t5(layers=5), prompts(7, 4), {"cache_implementation": cache}
-    ours = enabled(model)
+    ours = prepare(model)
     assert torch.equal(generate(ours, rows, 4, **options), generate(model, rows, 4, **options))
     assert graphs_compiled() <= 6  # only the first block of each stack makes the bias
     with ops_run() as names:
@@ -205,24 +209,42 @@ def test_a_model_without_blocks_is_compiled_whole():
     assert fused(names) == 1
 
 
-def test_the_first_call_says_once_how_long_compiling_took(capsys, monkeypatch):
+@torch.no_grad()
+def test_a_wait_is_announced_once_before_it_starts(capsys, monkeypatch):
     monkeypatch.setattr(progress.logger, "handlers", [logging.StreamHandler()])
-    ours = enabled(causal_lm("llama"))
+    heard, transform = [], attnfuse.backend.transform
+    monkeypatch.setattr(
+        attnfuse.backend,
+        "transform",
+        lambda *a: heard.append(capsys.readouterr().err) or transform(*a),
+    )
+    ours = with_graphs(causal_lm("llama"))
     for _ in range(2):
         generate(ours, prompts(5, 3), steps=3)
-    assert re.fullmatch(r"attnfuse: compiling took [\d.]+ s.*\n", capsys.readouterr().err)
-    logging.getLogger("attnfuse").setLevel(logging.ERROR)
-    try:
-        enabled(causal_lm("llama"))(torch.tensor([[5, 6]]))
-    finally:
-        logging.getLogger("attnfuse").setLevel(logging.NOTSET)
-    assert graphs_compiled() == 3 and not capsys.readouterr().err
+    assert heard[0].startswith("attnfuse: compiling the model") and heard[1:] == [""]
+    assert not capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_so_is_the_building_of_kernels(capsys, monkeypatch, tmp_path):
+    def run(*args, **kwargs):
+        heard.append(capsys.readouterr().err)
+        raise OSError("no build is needed for this test")
+
+    heard = []
+    monkeypatch.setattr(progress.logger, "handlers", [logging.StreamHandler()])
+    monkeypatch.setenv("ATTNFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "_libraries", {})
+    monkeypatch.setattr(compiler.subprocess, "run", run)
+    with pytest.warns(RuntimeWarning, match="no build is needed"):
+        enabled(causal_lm("llama", head_dim=6))(torch.tensor([[5, 6]]))  # no other test's kernel
+    assert heard[0].startswith("attnfuse: building kernels")
 
 
 @torch.no_grad()
 def test_the_recompile_limit_is_never_met_in_silence(monkeypatch):
     monkeypatch.setattr(private, "GRAPH_LIMIT", 2)
-    ours = attnfuse.hf.enable(causal_lm("llama"), backend="attnfuse_eager")
+    ours = attnfuse.hf.enable(causal_lm("llama"), backend="attnfuse_eager", mode="default")
     with torch._dynamo.config.patch(recompile_limit=1):
         generate(ours, prompts(5, 3), steps=2)
         assert graphs_compiled() == 2 and torch._dynamo.config.recompile_limit == 1
@@ -240,7 +262,7 @@ def test_a_step_that_stock_would_replay_as_a_cuda_graph_is_compiled_whole_in_tha
     model, rows, options = causal_lm("llama"), prompts(5, 3), {"cache_implementation": "static"}
     found = generate(enabled(model), rows, 4, compile_config=how, **options)
     assert torch.equal(found, generate(model, rows, 4, **options))
-    assert [s.inductor.get("triton.cudagraphs", False) for s in seen] == [False, True]
+    assert [s.inductor.get("triton.cudagraphs", False) for s in seen] == [True]
 
 
 def test_an_enabled_model_can_be_exported():
@@ -257,6 +279,32 @@ def test_a_copy_runs_on_its_own_weights(duplicate):
     other = duplicate(model)
     other.lm_head.weight.zero_()
     assert not other(**inputs).logits.any()
+
+
+def test_a_pickle_names_only_public_parts_of_attnfuse():
+    class Naming(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    model, named = with_graphs(causal_lm("llama", num_hidden_layers=1)), set()
+    kinds = type(model), type(model.model.layers[0])
+    other, *loaded = Naming(io.BytesIO(pickle.dumps((model, *kinds)))).load()
+    assert tuple(loaded) == kinds and type(other) is type(model)
+    assert {pair for pair in named if "attnfuse" in pair[0]} == {("attnfuse.hf", "restore")}
+    assert other.attnfuse_role.compiler.wants_graphs
+
+
+def test_a_warning_of_transformers_points_at_the_callers_line():
+    def places(model):
+        with pytest.warns(FutureWarning, match="past_key_values") as caught, torch.no_grad():
+            model.forward(torch.tensor([[5]]), past_key_values=transformers.DynamicCache())
+        return [(each.filename, each.lineno) for each in caught]
+
+    if CACHE != "cache":
+        pytest.skip("this release has not renamed the keyword")
+    model = causal_lm("llama", num_hidden_layers=1)
+    assert places(enabled(model)) == places(model) and places(model)[0][0] == __file__
 
 
 def test_disable_restores_the_model():

@@ -13,10 +13,14 @@ import transformers
 from transformers import DynamicCache
 
 from attnfuse.hf import growth
-from tests.hf.models import CACHE, EachStep, causal_lm, enabled, generate, prompts
+from tests.hf.models import CACHE, EachStep, causal_lm, enabled, generate, prompts, with_graphs
 from tests.probes import graphs_compiled
 
 TOKENS = torch.tensor(prompts(80))
+WAYS = [
+    pytest.param(enabled, id="no graph"),
+    pytest.param(lambda model: with_graphs(model, "attnfuse"), id="graphs", marks=pytest.mark.slow),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -68,12 +72,10 @@ def buffers(monkeypatch):
     return made
 
 
-@pytest.mark.parametrize(
-    "backend", ["attnfuse_eager", pytest.param("attnfuse", marks=pytest.mark.slow)]
-)
-def test_steps_seldom_move_it_and_it_ends_as_stocks(backend, buffers):
+@pytest.mark.parametrize("prepare", WAYS)
+def test_steps_seldom_move_it_and_it_ends_as_stocks(prepare, buffers):
     model, kinds = causal_lm("gemma2"), set()
-    ours = enabled(model, backend)
+    ours = prepare(model)
     found, cache = reply(ours, lambda _, c: kinds.update(map(type, c.layers)), 40)
     expected, stock = reply(model, lambda *_: None, 40)
     assert_same(found, expected)
@@ -120,7 +122,8 @@ def read_in_a_thread(cache):
     return found
 
 
-def test_whatever_a_streamer_does_to_it():
+@pytest.mark.parametrize("prepare", WAYS)
+def test_whatever_a_streamer_does_to_it(prepare):
     def outcome(each, use, steps):
         kept = []
         logits, cache = reply(each, lambda n, cache: n in steps and kept.extend(use(cache)))
@@ -128,7 +131,7 @@ def test_whatever_a_streamer_does_to_it():
         return logits, kept + contents(cache)
 
     model = causal_lm("gemma2")
-    ours = enabled(model)
+    ours = prepare(model)
     for use in (read, edit, assign, deep_copy, shallow_copy, pickled, read_in_a_thread):
         for steps in ({3}, {9, 11}, range(1, 14)):
             found, expected = outcome(ours, use, steps), outcome(model, use, steps)
@@ -189,10 +192,8 @@ def test_an_error_in_a_streamer_leaves_it_as_stocks():
     assert_same_tensors(outcome(enabled(model)), outcome(model))
 
 
-@pytest.mark.parametrize(
-    "backend", ["attnfuse_eager", pytest.param("attnfuse", marks=pytest.mark.slow)]
-)
-def test_outside_generate_its_tensors_are_the_callers_own(backend):
+@pytest.mark.parametrize("prepare", WAYS)
+def test_outside_generate_its_tensors_are_the_callers_own(prepare):
     def outcome(model):
         cache, kept = DynamicCache(config=model.config), []
         for start, stop in ((0, 19), (19, 20), (20, 21), (21, 22)):
@@ -203,12 +204,12 @@ def test_outside_generate_its_tensors_are_the_callers_own(backend):
         return [*kept, safetensors.torch.load(saved)["keys"]]
 
     model = causal_lm("gemma2")
-    assert_same_tensors(outcome(enabled(model, backend)), outcome(model))
+    assert_same_tensors(outcome(prepare(model)), outcome(model))
 
 
 def test_a_crop_and_copies_go_their_own_ways():
     model = causal_lm("llama", "sdpa", num_hidden_layers=4)
-    ours, cache, stock = enabled(model), DynamicCache(), DynamicCache()
+    ours, cache, stock = with_graphs(model), DynamicCache(), DynamicCache()
     for each, its in ((ours, cache), (model, stock)):
         for start, stop in ((0, 20), (20, 21), (21, 22)):
             feed(each, its, start, stop)
@@ -229,7 +230,6 @@ def test_a_crop_and_copies_go_their_own_ways():
     assert torch.equal(keys, before)
 
 
-@pytest.mark.slow
 def test_the_next_turn_reuses_it_even_out_of_inference_mode():
     model = causal_lm("gemma2")
 
@@ -242,7 +242,6 @@ def test_the_next_turn_reuses_it_even_out_of_inference_mode():
     assert torch.equal(converse(enabled(model)), converse(model))
 
 
-@pytest.mark.slow
 def test_assisted_decoding():
     model, helper, rows = causal_lm("llama", "sdpa"), causal_lm("qwen3", "sdpa"), prompts(9)
     found = generate(enabled(model), rows, assistant_model=enabled(helper))

@@ -118,7 +118,9 @@ def test_pipeline():
     expected = write("5 60 7", max_new_tokens=6, do_sample=False)
     attnfuse.hf.enable(model, backend="attnfuse_eager")
     assert write("5 60 7", max_new_tokens=6, do_sample=False) == expected
-    assert graphs_compiled() == 2
+    with ops_run() as names:
+        write("5 60 7", max_new_tokens=6, do_sample=False)
+    assert fused(names) == 2 * 6
 
 
 def test_attention_weights_can_be_differentiated_by():
@@ -141,7 +143,7 @@ def test_a_hook_on_all_modules_that_comes_after_compiling():
             each(IDS).logits.sum().backward()
         return seen
 
-    model = causal_lm("llama", num_hidden_layers=1)
+    model = causal_lm("llama", num_hidden_layers=1).train()
     ours = enabled(model)
     ours(IDS).logits.sum().backward()
     with pytest.warns(RuntimeWarning, match="a hook is registered for all modules") as caught:

@@ -6,19 +6,17 @@ import transformers
 
 from attnfuse.hf import linears
 from tests.compare import assert_same
-from tests.hf.models import causal_lm, enabled, generate, prompts
+from tests.hf.models import causal_lm, enabled, generate, prompts, with_graphs
 from tests.probes import ops_run
 
 WIDE = {"hidden_size": 256, "intermediate_size": 258, "head_dim": 64, "vocab_size": 300}
 WIDE |= {"num_hidden_layers": 1, "tie_word_embeddings": True, "initializer_range": 0.05}
 
 
-@pytest.mark.parametrize(
-    "backend", ["attnfuse_eager", pytest.param("attnfuse", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("backend", [None, pytest.param("attnfuse", marks=pytest.mark.slow)])
 def test_weights_are_never_copied_so_any_change_is_seen(backend):
     model, rows = causal_lm("llama", "sdpa", **WIDE, mlp_bias=True), prompts(6)
-    ours, results = enabled(model, backend), []
+    ours, results = with_graphs(model, backend) if backend else enabled(model), []
     for _ in range(2):
         found, expected = (
             generate(each, rows, 4, output_logits=True, return_dict_in_generate=True).logits
@@ -32,7 +30,9 @@ def test_weights_are_never_copied_so_any_change_is_seen(backend):
     assert ours.lm_head.weight is ours.model.embed_tokens.weight
     with ops_run() as names:
         generate(ours, rows, 2)
-    assert (names["attnfuse::linears"], names["attnfuse::linear"]) == (2, 4)  # k and v are small
+    # In each of two calls: q, k and v; o; gate and up; down; the output layer.
+    counts = names["attnfuse::linears"], names["attnfuse::linear"]
+    assert counts == ((2, 2 * 4) if backend else (0, 2 * 6))  # k and v are small
 
 
 def test_training_and_autocast_keep_pytorchs_own():
@@ -49,21 +49,22 @@ def test_the_output_layer_is_served_and_is_plain_between_calls():
     ours(ids)
     with ops_run() as names:
         ours(ids)
-    assert not names["aten::linear"]
+    assert (names["attnfuse::linear"], names["aten::linear"]) == (6, 2)  # k and v are small
     assert type(ours.lm_head) is torch.nn.Linear and "forward" not in vars(ours.lm_head)
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_weights_with_a_line_for_each_input_are_served(dtype):
+@pytest.mark.parametrize("prepare", [enabled, pytest.param(with_graphs, marks=pytest.mark.slow)])
+def test_weights_with_a_line_for_each_input_are_served(dtype, prepare):
     sizes = {"n_embd": 256, "n_layer": 1, "n_head": 4, "vocab_size": 300}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     model, ids = transformers.GPT2LMHeadModel(config).to(dtype).eval(), torch.tensor(prompts(6))
-    ours = enabled(model)
+    ours = prepare(model)
     assert_same(ours(ids).logits, model(ids).logits)
     with ops_run() as names:
         ours(ids)
-    assert names["attnfuse::linear"] == 4 and not names["aten::addmm"]
+    assert names["attnfuse::linear"] == 4 + 1 and not names["aten::addmm"]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -84,7 +85,9 @@ def test_layers_do_not_share_an_input_that_is_written_between_them(mode):
         assert_same(compiled(*args), function(*args))
         with ops_run() as names:
             compiled(*args)
-    assert (names["attnfuse::linear"], names["attnfuse::linears"]) == (2, 1)
+    # An inference tensor has no version, so nothing shows that it is never written.
+    counts = (2, 1) if mode is torch.no_grad else (4, 0)
+    assert (names["attnfuse::linear"], names["attnfuse::linears"]) == counts
 
 
 @torch.no_grad()

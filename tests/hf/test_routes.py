@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 from attnfuse.hf import attention
-from attnfuse.kernels.lowering import Unavailable
 from attnfuse.runtime import lowerings
 from tests.hf.models import causal_lm, enabled, generate, left_padded, prompts, t5
 from tests.probes import fused, ops_run
@@ -34,10 +33,7 @@ def as_on_a_gpu(default_preference, monkeypatch):
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    def lowering(name):
-        raise Unavailable("there is no Triton")
-
-    monkeypatch.setattr(lowerings, "lowering", lowering)
+    monkeypatch.setattr(lowerings, "_obstacle", lambda name, device: "there is no Triton")
 
 
 def sdpa_calls(call):
