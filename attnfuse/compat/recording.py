@@ -1,6 +1,8 @@
 """The private PyTorch APIs behind recording the operators that a block runs."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +59,18 @@ class OperatorWatcher(TorchDispatchMode):
                     torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {}
                 )
         return self.handle(op, args, kwargs or {})
+
+
+_guards: Any = torch._C._dynamo.guards
+version: Callable[[Any], int] = _guards.dict_version  # it rises with each change to a dict
+# From 3.13, setting an attribute may pass by the object's dict.
+ATTRIBUTES_HAVE_VERSIONS = sys.version_info < (3, 13)
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+    """Whether they still have the dtypes, devices, sizes and strides that they have now."""
+    guard = _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return functools.partial(guard.check, *tensors)
 
 
 without_function_modes = torch._C.DisableTorchFunction

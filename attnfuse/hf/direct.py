@@ -8,6 +8,7 @@ exactly `nn.Linear`, and a lasting `forward` would keep its layer alive.
 import threading
 import types
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -67,7 +68,7 @@ def _is_known(path: Sequence[nn.Module]) -> bool:
     )
 
 
-def run(parts: Parts, settings: substitute.Settings | None, call: Callable[[], Any]) -> Any:
+def run(parts: Parts, settings: substitute.BlockSettings | None, call: Callable[[], Any]) -> Any:
     """Several threads may be in one module, so each stand-in counts the calls that use it."""
     outer, token = substitute.running.settings, id(call)
 
@@ -78,14 +79,16 @@ def run(parts: Parts, settings: substitute.Settings | None, call: Callable[[], A
                     state["config"] = ConfigView(state["config"])
                 state["config"].attnfuse_calls.add(token)
             for layer in parts.linears:
-                forward = vars(layer).setdefault("forward", linears.Forward(layer))
-                if type(forward) is linears.Forward:
+                forward = vars(layer).setdefault("forward", linears.LinearForward(layer))
+                if type(forward) is linears.LinearForward:
                     forward.calls.add(token)
         substitute.running.settings = settings
         return call()
 
     def leave() -> None:
         substitute.running.settings = outer
+        with suppress(RuntimeError):  # an interrupt may have come just before a release
+            _lock.release()
         with _lock:
             for state in map(vars, parts.attentions):
                 if type(view := state["config"]) is ConfigView:
@@ -93,7 +96,7 @@ def run(parts: Parts, settings: substitute.Settings | None, call: Callable[[], A
                     if not view.attnfuse_calls:
                         state["config"] = view.attnfuse_config
             for state in map(vars, parts.linears):
-                if type(forward := state.get("forward")) is linears.Forward:
+                if type(forward := state.get("forward")) is linears.LinearForward:
                     forward.calls.discard(token)
                     if not forward.calls:
                         del state["forward"]
@@ -104,7 +107,7 @@ def run(parts: Parts, settings: substitute.Settings | None, call: Callable[[], A
 def between_calls(state: dict[str, Any]) -> dict[str, Any]:
     """An object's attributes, without the stand-ins of any thread."""
     state = state.copy()
-    if type(state.get("forward")) is linears.Forward:
+    if type(state.get("forward")) is linears.LinearForward:
         del state["forward"]
     if type(state.get("config")) is ConfigView:
         state["config"] = state["config"].attnfuse_config

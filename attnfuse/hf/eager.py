@@ -9,8 +9,9 @@ import functools
 import inspect
 import os
 import sys
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -28,13 +29,20 @@ _SELECTING_KEYWORDS = (
 )  # some functions take these out of **kwargs
 
 
+T = TypeVar("T")
+
+
+def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    return functools.lru_cache(maxsize=4096)(function)
+
+
 @torch.compiler.assume_constant_result
 def place(kind: type) -> tuple[str, ...]:
     """The Python module and name of the function, or nothing. Dynamo takes only constants."""
     return _place(kind)
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def interface(kind: Any) -> Any:
     """The table from which this class's `forward` takes its attention function, or None."""
     forward = inspect.unwrap(kind.forward)
@@ -43,7 +51,7 @@ def interface(kind: Any) -> Any:
     return next((x for x in found if isinstance(x, transformers.AttentionInterface)), None)
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def singles_out_sdpa(kind: Any) -> bool:
     """Whether a method compares the attention's name with "sdpa", and so treats others apart."""
     members = (x for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))

@@ -26,17 +26,27 @@ class Span(NamedTuple):
     values: Tensor
     start: int
     stop: int
+    layout: tuple[Any, ...]  # the bytes of a key and of a value, then the dtypes and the sizes
+
+    def addresses(self, position: int) -> tuple[int, int]:
+        keys, values, layout = self.keys, self.values, self.layout
+        return keys.data_ptr() + position * layout[0], values.data_ptr() + position * layout[1]
 
 
 class _Buffers:
     """The last step saw the tokens in [start, stop)."""
 
     def __init__(self, keys: Tensor, values: Tensor, tokens: int) -> None:
-        self.start, self.stop = 0, keys.shape[2]
+        self.stop = keys.shape[2]
         # Under twice what is filled, and never quite full, which would need a graph of its own.
         capacity = (self.stop + tokens) * 3 // 2
-        self.keys, self.values = _with_capacity(keys, capacity), _with_capacity(values, capacity)
+        self.replace(_with_capacity(keys, capacity), _with_capacity(values, capacity), 0)
         self.copies: list[Tensor] | None = None  # once they exist, they are the layer's contents
+
+    def replace(self, keys: Tensor, values: Tensor, start: int) -> None:
+        rows = [x.shape[3] * x.element_size() for x in (keys, values)]
+        layout = *rows, keys.dtype, values.dtype, *keys.shape, *values.shape
+        self.keys, self.values, self.start, self.layout = keys, values, start, layout
 
     def filled(self, start: int) -> tuple[Tensor, Tensor]:
         return self.keys[:, :, start : self.stop], self.values[:, :, start : self.stop]
@@ -91,7 +101,7 @@ class _Growing(DynamicLayer):
         order = beam_idx.to(buffers.keys.device)
         keys, values = buffers.keys.index_select(0, order), buffers.values.index_select(0, order)
         with self.lock:
-            buffers.keys, buffers.values, buffers.start = keys, values, self.first_kept()
+            buffers.replace(keys, values, self.first_kept())
         return None
 
     def get_seq_length(self) -> int:
@@ -121,6 +131,8 @@ class _Growing(DynamicLayer):
 
 
 class _GrowingWindow(_Growing, DynamicSlidingWindowLayer):
+    cumulative_length: int
+
     def first_kept(self) -> int:
         return torch.sym_max(self.buffers.start, self.buffers.stop - self.sliding_window + 1)
 
@@ -163,7 +175,9 @@ class Generation:
         if not is_ours or "update" in vars(layer) or not _may_append(layer):
             return None
         buffers = layer.buffers
-        return Span(buffers.keys, buffers.values, layer.first_kept(), buffers.stop + 1)
+        return Span(
+            buffers.keys, buffers.values, layer.first_kept(), buffers.stop + 1, buffers.layout
+        )
 
     def after_block(self, layer: Any) -> None:
         """A hook or an attention function may have kept what `update` returned."""

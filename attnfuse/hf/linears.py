@@ -20,7 +20,7 @@ KINDS: dict[Any, int] = {
 _SMALL = 2**16  # in a weight with fewer elements, the call costs more than the product
 
 
-class Forward:
+class LinearForward:
     """The `forward` of a linear layer, for as long as any call in `calls` runs."""
 
     def __init__(self, layer: Any) -> None:
@@ -47,7 +47,7 @@ def is_served(module: Any) -> bool:
     return getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
 
 
-class _Layer(NamedTuple):
+class _Product(NamedTuple):
     call: fx.Node
     input: fx.Node
     weight: fx.Node
@@ -59,7 +59,7 @@ def rewrite(module: fx.GraphModule) -> None:
     """Layers that share their input become one call, in the place of the first."""
     if _is_transformed(module):
         return
-    groups: dict[Any, list[_Layer]] = {}
+    groups: dict[Any, list[_Product]] = {}
     for layer in filter(None, map(_as_layer, module.graph.nodes)):
         may_move = not layer.is_transposed and _may_run_earlier(layer)
         groups.setdefault(layer.input if may_move else layer, []).append(layer)
@@ -73,14 +73,14 @@ def rewrite(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _as_layer(node: fx.Node) -> _Layer | None:
+def _as_layer(node: fx.Node) -> _Product | None:
     args: Any = node.args
     if node.op != "call_function" or node.kwargs:
         return None
     if node.target is F.linear:
-        layer = _Layer(node, *(*args, None)[:3])
+        layer = _Product(node, args[0], args[1], args[2] if len(args) > 2 else None)
     elif node.target is torch.addmm:  # as GPT-2's Conv1D spells it
-        layer = _Layer(node, args[1], args[2], args[0], is_transposed=True)
+        layer = _Product(node, args[1], args[2], args[0], is_transposed=True)
     else:
         return None
     result, x, weight, *bias = (dynamo.example(arg) for arg in layer[:4] if arg is not None)
@@ -92,14 +92,14 @@ def _as_layer(node: fx.Node) -> _Layer | None:
     )
 
 
-def _may_run_earlier(layer: _Layer) -> bool:
+def _may_run_earlier(layer: _Product) -> bool:
     parameters = [node for node in (layer.weight, layer.bias) if node is not None]
     return all(node.op == "placeholder" for node in parameters) and all(
         map(dynamo.is_never_written, [layer.input, *parameters])
     )
 
 
-def _replace_together(layers: list[_Layer]) -> None:
+def _replace_together(layers: list[_Product]) -> None:
     first = layers[0].call
     graph, weights, biases = first.graph, [x.weight for x in layers], [x.bias for x in layers]
     with graph.inserting_before(first):

@@ -88,11 +88,11 @@ def leave(module: Any) -> None:
         object.__setattr__(module, "__class__", type(module).__bases__[1])
 
 
-def _is_ours(kind: type) -> bool:
+def _is_ours(kind: Any) -> bool:
     return kind.__bases__[0] is _Enabled
 
 
-def _new(base: type) -> Any:
+def _new(base: Any) -> Any:
     """Older pickles name this function."""
     return object.__new__(_subclass(base))
 

@@ -27,7 +27,7 @@ NAME = "attnfuse_substitute"
 _CAUSAL = KEY <= QUERY + param(3)  # with the number of keys there, every key is visible
 
 
-class Settings(NamedTuple):
+class BlockSettings(NamedTuple):
     prefer: str | None
     strict: bool
     # It is handed each call, in place of `Substitution.run`.
@@ -35,7 +35,7 @@ class Settings(NamedTuple):
 
 
 class _Running(threading.local):
-    settings: Settings | None = None  # while this thread is in such a block
+    settings: BlockSettings | None = None  # while this thread is in such a block
 
 
 running = _Running()
@@ -108,7 +108,7 @@ class Substitution(NamedTuple):
     value: Tensor
     mask: Tensor | None
     kwargs: dict[str, Any]
-    settings: Settings
+    settings: BlockSettings
 
     def run(self) -> Any:
         obstacle = self.obstacle()
@@ -152,7 +152,7 @@ class KernelCall(NamedTuple):
     summary_program: str | None
 
 
-class Formula(NamedTuple):
+class Scoring(NamedTuple):
     """What a call computes, apart from its tensors.
 
     Prompts and steps share one kernel, with a mask and without, so it is built once. A missing mask
@@ -210,11 +210,11 @@ class _Substituted(attention.DenseCall):
             kwargs = kwargs | {"is_causal": getattr(call.module, "is_causal", True)}
         super().__init__(*call[:5], kwargs, call.settings.prefer)
 
-    def formula(self) -> Formula:
+    def scoring(self) -> Scoring:
         query = self.given[0]
         mask_dtype = torch.bool if self.stock == "sdpa" else query.dtype
         scale = attention.scale_of(query, self.kwargs)
-        return Formula(scale, self.kwargs.get("softcap"), mask_dtype)
+        return Scoring(scale, self.kwargs.get("softcap"), mask_dtype)
 
     def on_eager(self, reason: str | None) -> Any:
         return self.call.fall_back(reason) if reason else self.call.on_stock()
@@ -227,7 +227,7 @@ class _Substituted(attention.DenseCall):
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in given)
         if trains or not dispatch.are_plain(given):
             return super().on_kernels()
-        call = self.formula().call(tensors, mask, self.is_causal)
+        call = self.scoring().call(tensors, mask, self.is_causal)
         if missing := routes.why_no_kernel(*call[:3]):
             return missing
         if mask is None and "bias" not in tensors:

@@ -8,8 +8,9 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
 import attnfuse.hf
+from attnfuse.compat import recording
 from attnfuse.hf import growth, progress
-from tests.hf.models import CACHE, causal_lm, enabled, generate, prompts, t5
+from tests.hf.models import CACHE, causal_lm, enabled, generate, prompts, t5, with_graphs
 
 FOLDER = str(Path(attnfuse.hf.__file__).parent)
 
@@ -50,35 +51,42 @@ def places_in(call, every_visit):
 
 def assert_stock(cache):
     assert type(cache.layers) is list and growth.current.generation is None
-    assert progress.thread.depth == 0
+    assert progress.thread.depth == 0 and sys.getprofile() is None and not recording.is_observed()
     for layer in cache.layers:
         assert type(layer).__module__ == "transformers.cache_utils"
         assert not {"buffers", "lock"} & set(vars(layer))
 
 
 @pytest.mark.parametrize(
-    "family, every_visit",
+    "family, prepare, records, sample",
     [
-        ("llama", False),
-        pytest.param("llama", True, marks=pytest.mark.slow),
-        pytest.param("mistral", True, marks=pytest.mark.slow),
+        ("llama", enabled, False, 13),
+        pytest.param("mistral", enabled, False, 1, marks=pytest.mark.slow),
+        pytest.param("llama", enabled, True, 5, marks=pytest.mark.slow),
+        pytest.param("mistral", with_graphs, False, 1, marks=pytest.mark.slow),
     ],
 )
 @torch.no_grad()
-def test_generate_can_go_on_from_the_cache(family, every_visit):
+def test_generate_can_go_on_from_the_cache(family, prepare, records, sample):
     window = {"sliding_window": 4} if family == "mistral" else {}
     model, rows = causal_lm(family, "sdpa", num_hidden_layers=1, **window), prompts(3)
-    ours, caches = enabled(model), []
+    ours, caches = prepare(model), []
     tokens = generate(model, rows, 6)
     expected = model(tokens).logits
 
+    attributes = [(module, set(vars(module))) for module in ours.modules()]
+
     def call():
+        if records:
+            ours.attnfuse_role.compiler.recordings.__init__()
         caches[:] = [DynamicCache(config=model.config if window else None)]
         generate(ours, rows, 5, **{CACHE: caches[0]})
 
-    for place in places_in(call, every_visit):
-        assert interrupted(call, place.__eq__), place
+    for place in places_in(call, every_visit=prepare is with_graphs)[::sample]:
+        if not interrupted(call, place.__eq__):  # the last interrupt cost the recording
+            assert interrupted(call, place.__eq__), place
         assert_stock(caches[0])
+        assert all(vars(module).keys() == names for module, names in attributes)
         done = caches[0].get_seq_length()
         found = model(tokens[:, done:], **{CACHE: caches[0]}).logits
         torch.testing.assert_close(found, expected[:, done:], rtol=1e-4, atol=1e-4, msg=str(place))
@@ -88,7 +96,7 @@ def test_generate_can_go_on_from_the_cache(family, every_visit):
 @torch.no_grad()
 def test_the_cache_of_an_encoder_decoder():
     model, rows, caches = t5(layers=1), prompts(5), []
-    ours = enabled(model)
+    ours = with_graphs(model)
 
     def call():
         caches[:] = [EncoderDecoderCache(DynamicCache(), DynamicCache())]

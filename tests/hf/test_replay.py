@@ -337,11 +337,14 @@ def test_threads_that_share_a_model_get_the_bits_that_they_get_alone():
         return torch.cat(ours.generate(torch.tensor([rows[n]]), **options).logits)
 
     expected = [reply(n) for n in range(3)]
-    threads = [threading.Thread(target=lambda n=n: found.update({n: reply(n)})) for n in range(3)]
+    threads = [
+        threading.Thread(target=lambda n=n: found.update({n: reply(n)}), daemon=True)
+        for n in range(3)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join()
+        thread.join(60)
     assert all(torch.equal(found[n], expected[n]) for n in range(3))
 
 

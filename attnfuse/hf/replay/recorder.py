@@ -48,7 +48,7 @@ class Tape:
     arguments: list[Any] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     layer: int | None = None  # of the cache
-    appends: list[keys.Append] = field(default_factory=list)
+    append: keys.Append | None = None
     attends: list[keys.Attend] = field(default_factory=list)
     results: list[Port | None] = field(default_factory=list)
     returns_tuple: bool = False
@@ -69,7 +69,7 @@ def flattened(args: Any, kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], li
     return tuple(structure), leaves
 
 
-class Recorder:
+class BlockRecorder:
     def __init__(
         self, block: nn.Module, watch: Watch, scratch: Scratch, known: Mapping[int, Port]
     ) -> None:
@@ -194,14 +194,11 @@ class Recorder:
 
     def _append(self, layer: int, new: tuple[Tensor, ...]) -> None:
         self._read(list(new))
-        if self.tape.appends or not all(self._to.places.is_temporary(x) for x in new):
+        if self.tape.append or not all(self._to.places.is_temporary(x) for x in new):
             raise CannotReplay("it does not append new keys to the cache exactly once")
-        self.tape.layer, self.tape.appends = (
-            layer,
-            [keys.Append(self._to.places.of(x)) for x in new],
-        )
-        for append in self.tape.appends:
-            self._to.append(append.call)
+        self.tape.layer, self.tape.append = layer, keys.Append(*map(self._to.places.of, new))
+        for call in self.tape.append.calls:
+            self._to.append(call)
 
     def _attend(self, call: substitute.Substitution) -> Any:
         def work() -> Any:
@@ -229,7 +226,7 @@ class Recorder:
         places.add_temporary(result)
         sinks = dense.terms.get("s_aux")
         attend = (keys.AttendOnSdpa if on_sdpa else keys.Attend)(
-            dense.formula(),
+            dense.scoring(),
             places.of(call.query),
             None if sinks is None else places.lasting(places.of(sinks)),
             self._mask_port(call.mask),
@@ -276,7 +273,7 @@ class _CacheStandIn:
 
     __slots__ = ("_fields",)
 
-    def __init__(self, cache: Any, recorder: Recorder, layer: int) -> None:
+    def __init__(self, cache: Any, recorder: BlockRecorder, layer: int) -> None:
         object.__setattr__(self, "_fields", (cache, weakref.ref(recorder), layer))
 
     def __getattribute__(self, name: str) -> Any:

@@ -21,7 +21,7 @@ from attnfuse.hf import direct, eager, growth, linears, substitute
 from attnfuse.hf.interrupts import with_cleanup
 from attnfuse.hf.replay import keys
 from attnfuse.hf.replay.memory import Port, Source
-from attnfuse.hf.replay.recorder import CACHE, UNREAD, Recorder, Tape, flattened
+from attnfuse.hf.replay.recorder import CACHE, UNREAD, BlockRecorder, Tape, flattened
 from attnfuse.hf.replay.recordings import Recording, Recordings
 from attnfuse.kernels.cpu import isa
 from attnfuse.kernels.cpu import tape as native
@@ -41,7 +41,7 @@ class Replay:
         self.recordings = recordings
         self.taken: dict[Any, Recording] = {}
         self.changes = 0  # the steps that found a recording out of date
-        self.step: Step | None = None
+        self.step: ReplayedStep | None = None
 
     def recording(self, kind: Any) -> tuple[Recording, bool]:
         """Also whether this is its first step."""
@@ -84,7 +84,7 @@ def while_stepping(recordings: Recordings, forward: Callable[[], Any]) -> Any:
     outer = replay.step
 
     def run() -> Any:
-        replay.step = Step(replay, generation, is_over=outer is not None)
+        replay.step = ReplayedStep(replay, generation, is_over=outer is not None)
         return forward()
 
     def end() -> None:
@@ -93,14 +93,14 @@ def while_stepping(recordings: Recordings, forward: Callable[[], Any]) -> Any:
     return with_cleanup(run, end)
 
 
-def current_step(recordings: Recordings) -> "Step | None":
+def current_step(recordings: Recordings) -> "ReplayedStep | None":
     replay = _thread.replay
     if replay is None or replay.recordings is not recordings or replay.step is None:
         return None
     return None if replay.step.is_over else replay.step
 
 
-class Step:
+class ReplayedStep:
     """`block` returns NotImplemented for a call that has to take the ordinary path."""
 
     recording: Recording
@@ -123,7 +123,7 @@ class Step:
         original: Callable[..., Any],
         args: Any,
         kwargs: Any,
-        settings: substitute.Settings,
+        settings: substitute.BlockSettings,
     ) -> Any:
         structure, leaves = flattened(args, kwargs)
         if self.position < self.ahead:
@@ -237,9 +237,8 @@ class Step:
         return self.generation.next_span(layers[index]) if 0 <= index < len(layers) else None
 
     def _bind(self, tape: Tape, span: Any) -> bool:
-        for append, buffer in zip(tape.appends, span):
-            if not append.bind(buffer, span.stop - 1, self.launches):
-                return False
+        if tape.append is not None and not tape.append.bind(span, self.launches):
+            return False
         for attend in tape.attends:
             mask = None if attend.mask is None else self.sources[attend.mask].tensor
             if mask is not None and not _suits(mask, attend.query, span.stop - span.start):
@@ -286,7 +285,7 @@ class Step:
         """The result comes from the new tape, so that it has the bits of every later replay."""
         recorded, span = self.recording, self._span(layer)
         known = {id(x.tensor): port for port, x in self.sources.items() if x.is_still(x.tensor)}
-        recorder = Recorder(block, recorded.watch.copy(), recorded.scratch, known)
+        recorder = BlockRecorder(block, recorded.watch.copy(), recorded.scratch, known)
         result = recorder.record(run, args, kwargs, self.cache, layer)
         tape, watch, refusal = recorder.tape, recorder.watch, recorder.refusal
         del recorder  # it holds views of the cache

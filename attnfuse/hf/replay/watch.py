@@ -27,7 +27,7 @@ import torch
 from torch import Tensor, nn
 
 from attnfuse.compat import dispatch, recording
-from attnfuse.hf import direct
+from attnfuse.hf import direct, eager
 
 VALUES = (type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum)
 VALUES += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
@@ -60,6 +60,30 @@ class _Variable:
         self.get = lambda name, missing: variable.get(missing)
 
 
+class _Fingerprint:
+    """A check of many objects in a few native loops. It also fails after a change that was undone,
+    as by another thread's call of a block, so a failure is only a reason to look closer."""
+
+    def __init__(self, objects: list[Any], tensors: list[Tensor]) -> None:
+        tables = [vars(x) for x in objects if _kind(type(x)) != "container" and _has_attributes(x)]
+        plain = [x for x in objects if type(x) is dict or (type(x) is OrderedDict and not x)]
+        self._versioned = plain + tables * recording.ATTRIBUTES_HAVE_VERSIONS
+        versioned = set(map(id, self._versioned))
+        self._others = [x for x in objects + tables if id(x) not in versioned]
+        self._keyed = [x for x in self._others if isinstance(x, dict)]
+        self._tensors, self._have_same_layouts = tensors, recording.layout_check(tensors)
+        self._numbers, self._referents = self._read()
+
+    def holds(self) -> bool:
+        numbers, referents = self._read()
+        is_same = numbers == self._numbers and _are_same(referents, self._referents)
+        return is_same and self._have_same_layouts()
+
+    def _read(self) -> tuple[list[int], list[Any]]:
+        numbers = [*map(recording.version, self._versioned), *map(Tensor.data_ptr, self._tensors)]
+        return numbers, [*gc.get_referents(*self._others), *chain.from_iterable(self._keyed)]
+
+
 class Watch:
     def __init__(self) -> None:
         self.roots: list[Any] = []
@@ -72,7 +96,7 @@ class Watch:
         self._namespaces: list[tuple[Mapping[str, Any], int]] = []  # each with its length
         self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
         self._layouts: list[tuple[Tensor, tuple[Any, ...]]] = []
-        self._quick: tuple[list[Any], list[Any], list[Any]] | None = None
+        self._quick: _Fingerprint | None = None
 
     def copy(self) -> "Watch":
         other = object.__new__(Watch)
@@ -92,7 +116,7 @@ class Watch:
         names, global_names, imports = _names_in(code)
         found = [self._entry(scope, name) for name in global_names]
         found += [sys.modules.get(name) for name in imports]
-        new = [name for name in (code, *names) if name not in self._names]
+        new: list[Any] = [name for name in (code, *names) if name not in self._names]
         self._names.update(new)
         for name in new:
             found += self._waiting.pop(name, ())
@@ -102,12 +126,24 @@ class Watch:
 
     def holds(self) -> bool:
         """Whether everything is as it was when it was first met."""
-        return (
-            all(scope.get(name, _MISSING) is value for scope, name, value in self._entries)
-            and all(len(namespace) == length for namespace, length in self._namespaces)
-            and all(_layout(tensor) == layout for tensor, layout in self._layouts)
-            and self._has_same_contents()
-        )
+        for scope, name, value in self._entries:
+            if scope.get(name, _MISSING) is not value:
+                return False
+        if any(len(namespace) != length for namespace, length in self._namespaces):
+            return False
+        if self._quick is not None and self._quick.holds():
+            return True
+        quick = self._fingerprint()
+        if not all(_layout(tensor) == layout for tensor, layout in self._layouts):
+            return False
+        if not all(_are_same(_contents(x), contents) for x, contents in self._mutable):
+            return False
+        self._quick = quick
+        return True
+
+    def settle(self) -> None:
+        """For a watch that has only just been made, and so needs no first comparison."""
+        self._quick = self._fingerprint()
 
     def description(self) -> tuple[list[Any], list[Any]]:
         """A list that equal states share, and the objects that it knows only by their ids."""
@@ -126,19 +162,8 @@ class Watch:
         described += [(name, _named(value, numbers)) for _, name, value in self._entries]
         return described, known
 
-    def _has_same_contents(self) -> bool:
-        """The collector lists what objects refer to in one native loop. That list also changes
-        while another thread is in a block, so a difference is only a reason to look closer."""
-        if self._quick is not None and _are_same(_referents(*self._quick[:2]), self._quick[2]):
-            return True
-        objects = [x for x, _ in self._mutable]
-        keyed = [x for x in objects if type(x) is dict and x]
-        objects += [vars(x) for x in objects if type(x) is not OrderedDict and _has_attributes(x)]
-        quick = objects, keyed, _referents(objects, keyed)
-        if not all(_are_same(_contents(x), contents) for x, contents in self._mutable):
-            return False
-        self._quick = quick
-        return True
+    def _fingerprint(self) -> _Fingerprint:
+        return _Fingerprint([x for x, _ in self._mutable], [x for x, _ in self._layouts])
 
     def _entry(self, namespace: Any, name: str) -> Any:
         value = namespace.get(name, _MISSING)
@@ -226,6 +251,7 @@ class Trail:
             watch = self._search()
         except CannotReplay:
             return None
+        watch.settle()
         return watch if watch.description()[0] == self._described else None
 
     def _search(self) -> Watch:
@@ -237,7 +263,7 @@ class Trail:
         return watch
 
 
-@functools.lru_cache(maxsize=4096)
+@eager.per_class
 def _kind(kind: type) -> str:
     if issubclass(kind, VALUES):
         return "value"
@@ -288,7 +314,7 @@ def _parts(x: Any) -> list[Any]:
     return [getattr(x, name, _MISSING) for name in _slots(type(x))]
 
 
-@functools.lru_cache(maxsize=4096)
+@eager.per_class
 def _slots(kind: type) -> tuple[str, ...]:
     members = (item for base in kind.__mro__ for item in vars(base).items())
     return tuple(n for n, x in members if type(x) is types.MemberDescriptorType and n != "__dict__")
@@ -299,10 +325,6 @@ def _contents(x: Any) -> list[Any]:
         return _parts(x)
     attributes = _attributes(x)
     return [type(x), *_parts(x), *attributes, *attributes.values()]
-
-
-def _referents(objects: list[Any], keyed: list[Any]) -> list[Any]:
-    return [*gc.get_referents(*objects), *chain.from_iterable(keyed)]
 
 
 def _are_same(these: list[Any], those: list[Any]) -> bool:

@@ -52,9 +52,9 @@ def product(x: Tensor, weights: Sequence[Tensor]) -> Product:
     return run
 
 
-def launch(x: Tensor, weights: Sequence[Tensor]) -> tape.Launch:
+def launch(x: Tensor, weights: Sequence[Tensor]) -> tape.BoundKernel:
     """The same on a tape, for a contiguous input. After it come each weight, bias and result."""
-    return tape.Launch(*_kernel(x, weights))
+    return tape.BoundKernel(*_kernel(x, weights))
 
 
 def _kernel(x: Tensor, weights: Sequence[Tensor]) -> tuple[runtime.Entry, bytes]:

@@ -22,7 +22,7 @@ _Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
 
 def launch(
     operator: str, result: Tensor, inputs: Sequence[Tensor], epsilon: float = 0.0
-) -> tape.Launch | None:
+) -> tape.BoundKernel | None:
     """None if the kernel cannot take these tensors. The inputs are broadcast, and a sum's result
     keeps its last dimension."""
     layouts = tuple((x.dtype, x.shape, x.stride()) for x in (result, *inputs))
@@ -32,7 +32,7 @@ def launch(
 @lru_cache(maxsize=1024)
 def _launch(
     operator: str, layouts: tuple[_Layout, ...], epsilon: float, instructions: isa.InstructionSet
-) -> tape.Launch | None:
+) -> tape.BoundKernel | None:
     is_along_a_row = operator in _ALONG_A_ROW
     shape = layouts[1 if is_along_a_row else 0][1]
     if 0 in shape or any(dtype not in _TYPES for dtype, _, _ in layouts):
@@ -54,4 +54,4 @@ def _launch(
     for n, (dtype, _, _) in enumerate(layouts):
         numbers += _TYPES.index(dtype), *(steps[n] for _, steps in dims)
     packed = struct.pack(f"{len(numbers)}q", *numbers)
-    return tape.Launch(tape.entry("pointwise", instructions), packed)
+    return tape.BoundKernel(tape.entry("pointwise", instructions), packed)

@@ -17,7 +17,7 @@ from attnfuse.kernels.cpu.sites import forward_struct, result_shapes
 from attnfuse.kernels.geometry import Geometry
 
 
-class Launch:
+class BoundKernel:
     """A kernel with its sizes and strides."""
 
     def __init__(self, entry: runtime.Entry, numbers: bytes) -> None:
@@ -34,7 +34,7 @@ class NativeCall:
         self._fill = struct.Struct(f"{4 + tensors}q").pack_into
         self.address = self._words.buffer_info()[0]
 
-    def set(self, launch: Launch, *addresses: int) -> "NativeCall":
+    def set(self, launch: BoundKernel, *addresses: int) -> "NativeCall":
         self._launch = launch
         self._fill(self._words, 0, *launch.header, *addresses)
         return self
@@ -47,11 +47,11 @@ def joined(calls: Sequence[NativeCall]) -> Callable[[], None]:
     return lambda: run(runtime.thread_count(), [kept[1].buffer_info()[0]])
 
 
-def attention(site: Site, geometry: Geometry) -> Launch:
+def attention(site: Site, geometry: Geometry) -> BoundKernel:
     """Its tensors are the operands, the summary, the result and the stats."""
     extras = result_shapes(site, geometry)
     kernel = specialize("forward", site, geometry, extras, lambda *a: [forward_struct(site, *a)])
-    return Launch(kernel.variant.run, kernel.variant.arguments.numbers(kernel.geometry))
+    return BoundKernel(kernel.variant.run, kernel.variant.arguments.numbers(kernel.geometry))
 
 
 @cache
