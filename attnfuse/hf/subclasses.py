@@ -102,7 +102,8 @@ def _subclass(base: Any) -> Any:
     namespace = {name: _method(base, name) for name in METHODS if hasattr(base, name)}
     # transformers finds its tables and a model's source by these.
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return _metaclass(type(base))(base.__name__, (_Enabled, base), namespace | names)
+    meta: Any = type(base)
+    return _metaclass(meta)(base.__name__, (_Enabled, base), namespace | names)
 
 
 @functools.cache
