@@ -10,7 +10,7 @@ from torch import fx
 
 from attnfuse import options
 from attnfuse.backend import transform
-from attnfuse.compat import dispatch
+from attnfuse.compat import dispatch, transforms
 from attnfuse.compat.faults import eager_graphs
 from attnfuse.ir.program import Site
 from attnfuse.passes.rewrite.graph import Outcome
@@ -87,7 +87,7 @@ def _draw_tiles(outcome: Outcome, sites: list[FusedSite]) -> None:
 def _drawing(op: Callable[..., Any], site: FusedSite) -> Callable[..., Any]:
     def draw(program: str, tensors: list[torch.Tensor], ints: list[int], summary: Any) -> Any:
         result = op(program, tensors, ints, summary)
-        if site.tiles is None:
+        if site.tiles is None and not transforms.is_active():
             site.tiles = tile_map(launch.parse(program, Site), [t.detach() for t in tensors], ints)
         return result
 

@@ -24,6 +24,7 @@ from attnfuse.ir.program import Site
 from attnfuse.ir.traversal import find
 from attnfuse.kernels.cpu import compiler
 from attnfuse.kernels.lowering import Unavailable
+from attnfuse.passes.recognise.rules.reductions import matrices
 from attnfuse.passes.recognise.sites import Fusion
 from attnfuse.passes.rewrite.graph import Rewrite
 from attnfuse.report import describe
@@ -139,16 +140,32 @@ def _follow_dtypes(done: Rewrite) -> None:
         is_cast = torch.is_autocast_enabled(fusion.root.device.type)
         dtypes = {fusion.root.dtype, *[torch.float32] * is_cast}
         values = _read(done, fusion, dtypes, lambda site: [site.value])
+        sides = _read(done, fusion, dtypes, lambda site: site.products)
         follow: Any = exported_ops.like_a_product, *values[:1]
-        if fusion.candidate.product.bypassed:  # it is spelled as a sum
-            sides = _read(done, fusion, dtypes, lambda site: site.products)
+        if not fusion.launcher.reader.product:  # a statistic; autocast keeps a loss in float32
+            is_loss = fusion.root.op is not None and fusion.root.op.name == "gather"
+            values = [] if is_loss or not fusion.root.dtype.is_floating_point else sides
+            follow = exported_ops.like_a_sum, sides
+        elif fusion.candidate.product.bypassed:  # it is spelled as a sum
             follow = exported_ops.like_a_sum, values + sides
-        if values and fusion.launcher.reader.product:
+        elif not is_cast and _is_cast_by_hand(done, fusion):
+            follow = exported_ops.like_a_product, done.node_of[fusion.root]
+        if values and fusion.root in done.node_of:
             result = done.node_of[fusion.root]
             with done.after.inserting_after(result):
                 cast = done.after.call_function(follow[0], (result, follow[1]))
             cast.meta = dict(result.meta)
             result.replace_all_uses_with(cast, lambda user: user is not cast)  # noqa: B023
+
+
+def _is_cast_by_hand(done: Rewrite, fusion: Fusion) -> bool:
+    """Whether its values pass through a cast, such as `v.float()`, that changed nothing here."""
+    values = matrices(fusion.candidate.product)[1 - fusion.candidate.side]
+    while (maker := values.root.op) is not None and maker.name == "clone":
+        values = maker.inputs[0]
+    casts = done.before.find_nodes(op="call_function", target=torch.ops.aten.to.dtype)
+    results = (done.plan.trace.results[node] for node in casts)
+    return any(getattr(result, "storage", None) is values.storage for result in results)
 
 
 def _read(
@@ -157,7 +174,8 @@ def _read(
     """The tensors of these dtypes that some parts of its programs load."""
     values = (
         call.values[call.program.operands.index(node.value)]
-        for call in fusion.calls
+        for launcher in (fusion.launcher, *fusion.launcher.sources)
+        for call in launcher.calls
         for node in find(Op.LOAD, *parts(call.program))
         if node.value.dtype in dtypes
     )

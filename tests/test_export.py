@@ -1,6 +1,7 @@
 """Exported models are fused, equal to eager, and run in another process with no compiler."""
 
 import copy
+import functools
 import math
 import os
 import subprocess
@@ -213,9 +214,17 @@ def test_an_export_leaves_the_models_own_parameters_learnt():
     assert all(weight.requires_grad for weight in model.parameters())
 
 
-@pytest.mark.parametrize("trains", [False, True])
-def test_a_tangent_is_refused(reference, trains):
-    with torch.set_grad_enabled(trains):
+def test_a_program_that_trains_has_tangents(reference):
+    model, (x, positions) = Causal(), inputs(20)
+    found, expected = (
+        torch.func.jvp(functools.partial(each, positions=positions), (x,), (x.sin(),))
+        for each in (exported(model).module(), model)
+    )
+    assert_same(found, expected)
+
+
+def test_a_program_for_inference_refuses_a_tangent(reference):
+    with torch.no_grad():
         module = exported(Causal()).module()
     x, positions = inputs(20)
     with torch.no_grad(), pytest.raises(NotImplementedError, match="forward-mode"):
@@ -252,6 +261,26 @@ def test_it_follows_autocast_and_a_cast_of_the_model(way, trains, preference):
         both = zip((found, expected), (module, model))
         found, expected = (gradients(out, [m.project.weight]) for out, m in both)
         assert_same_gradients(found, expected, torch.bfloat16)
+
+
+class WithStatistics(Projected):
+    def forward(self, q, k, v):
+        scores = self.project(q) @ k.mT
+        return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+
+class InFloat32(Projected):
+    def forward(self, q, k, v):
+        return attend(q, k, self.project(v).float())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", [WithStatistics, InFloat32])
+def test_each_result_has_eagers_dtype_after_a_cast(reference, kind):
+    model, args = kind(), torch.randn(3, 2, 3, 40, 16) / 2
+    module = attnfuse.export(copy.deepcopy(model), args.unbind()).module()
+    given = [*args[:2], args[2].bfloat16()] if kind is InFloat32 else args.bfloat16()
+    assert_same(module.bfloat16()(*given), model.bfloat16()(*given))
 
 
 class BySums(nn.Module):

@@ -43,14 +43,6 @@ UNDER_A_TRANSFORM = "FuncTorchDynamicLayerFrontMode"
 KEYS = ("Autograd", UNDER_A_TRANSFORM)
 
 
-def is_recorded(tensors: Sequence[Tensor]) -> bool:
-    """Whether a call on these tensors may be differentiated or batched."""
-    if torch._C._functorch.peek_interpreter_stack() is not None:
-        return True
-    has_tangents = in_forward_mode() and torch._C._is_fwd_grad_enabled()
-    return has_tangents or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
-
-
 def may_have_tangents(tensors: Sequence[Tensor]) -> bool:
     """For an op's implementation, where `torch.func.jvp` has already taken its tangents off."""
     if eager_transforms.JVP_NESTING > 0:

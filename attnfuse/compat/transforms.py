@@ -1,44 +1,39 @@
-"""`torch.func` as Dynamo records it: calls that open and close each transform."""
+"""`torch.func` as Dynamo records it: calls that open and close each transform, and wrappers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from typing import Any
 
 import torch
-from torch import fx
-from torch._functorch import eager_transforms
-from torch.autograd import forward_ad
-
-from attnfuse.compat.dispatch import tensors_in
+from torch import Tensor, fx
 
 _functorch: Any = torch._C._functorch
+# By name, since each release of PyTorch keeps these functions in other modules.
+_NESTING = re.compile(r"_(\w+)_(in|de)crement_nesting")
+_WRAPPING = re.compile(r"_batch_dim|_for_grad|_dual$|_tensor_requires_grad|_autograd_grad")
+
+is_wrapped = _functorch.is_functorch_wrapped_tensor
 
 
-def nesting_change(node: fx.Node) -> int:
-    """By name, since each release of PyTorch keeps the functions in other modules."""
-    name = getattr(node.target, "__name__", "")
-    return name.endswith("_increment_nesting") - name.endswith("_decrement_nesting")
+def open_transforms(graph: fx.Graph) -> dict[fx.Node, list[str]]:
+    """For each node inside any: "vmap", "grad" or "jvp", outermost first."""
+    found: dict[fx.Node, list[str]] = {}
+    stack: list[str] = []
+    for node in graph.nodes:
+        if match := _NESTING.fullmatch(getattr(node.target, "__name__", "")):
+            stack = [*stack, match[1]] if match[2] == "in" else stack[:-1]
+        elif stack:
+            found[node] = stack
+    return found
 
 
-def is_wrapped(example: Any) -> bool:
-    return any(map(_functorch.is_functorch_wrapped_tensor, tensors_in(example)))
+def wraps(node: fx.Node) -> bool:
+    """Whether it is a transform's own step, such as putting on a wrapper or taking one off."""
+    return bool(_WRAPPING.search(getattr(node.target, "__name__", "")))
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    return torch.func.debug_unwrap(tensor)
 
 
 def is_active() -> bool:
     return _functorch.peek_interpreter_stack() is not None
-
-
-@contextmanager
-def closed_afterwards() -> Iterator[None]:
-    """Recorded calls have no `finally`, so an error would leave their transforms open."""
-    depth, level = _functorch.get_dynamic_layer_stack_depth(), forward_ad._current_level
-    nesting, has_tangents = eager_transforms.JVP_NESTING, torch._C._is_fwd_grad_enabled()
-    try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
-            yield
-    finally:
-        while forward_ad._current_level > level:
-            forward_ad.exit_dual_level()
-        _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
-        eager_transforms.JVP_NESTING = nesting
-        torch._C._set_fwd_grad_enabled(has_tangents)

@@ -25,7 +25,7 @@ from attnfuse.ir.program import (
     Update,
     flat_index,
 )
-from attnfuse.ir.reductions import KEY, LABEL, NOISE, OF_RESULT, SCORE, TOP, WEIGHED
+from attnfuse.ir.reductions import KEY, LABEL, MAXIMUM, NOISE, OF_RESULT, SCORE, TOP, WEIGHED
 from attnfuse.ir.transforms.checks import checks, index_error
 from attnfuse.ir.traversal import find, substitute, walk
 from attnfuse.kernels.geometry import Geometry
@@ -92,6 +92,9 @@ def _cotangents(
     reducer, slopes = site.reducer, site.reducer.slopes
     names = [*reducer.stored, *reducer.d_stored, OF_RESULT, NOISE]
     seeds = {name: _read(numbers, site.stats, at) for name, numbers in zip(names, rows)}
+    if MAXIMUM in site.reductions:  # another lowering's top may equal none of the scores here
+        own = zip(reducer.stored, _reduced(site, at)[1])
+        seeds |= {name: x.detach() for name, x in own if name.value != "place"}
     row = dict(zip(slopes.row_names, at.formulas(slopes.row_values, seeds)))
     row[KEY] = at(site.key).float()
     d_weights = at.contract(site.feature, _read(d_out, site.out, at), at(site.value))

@@ -65,8 +65,7 @@ class _Attention(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.call, *saved = inputs
         ctx.save_for_backward(*saved, *output)
-        if autograd.in_forward_mode():
-            ctx.save_for_forward(*saved[1:], *output)
+        ctx.save_for_forward(*saved[1:], *output)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_stats: Tensor) -> Any:
@@ -135,7 +134,7 @@ class _Gradients(torch.autograd.Function):
 
 
 def _primals(ctx: Any) -> list[Tensor]:
-    return [unpack_dual(x).primal for x in ctx.saved_tensors]
+    return [unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
 
 
 def _with_samples(x: Tensor, dim: int | None, size: int, to: int) -> Tensor:
@@ -184,17 +183,11 @@ def define_derivatives(
     )
 
     def attend(*args: Any) -> Any:
-        if not autograd.is_recorded(args[at]):
-            with autograd.below_autograd():
-                return forward(*args)
         return _Attention.apply(*_parted(op, args), *args[at])
 
     def differentiate(*args: Any) -> Any:
         *given, out, stats, d_out, d_stats, wanted = args
         tensors = *given[at], out, stats, d_out, d_stats
-        if not autograd.is_recorded(tensors):
-            with autograd.below_autograd():
-                return op.gradients(*args)
         call, summary = _parted(op, given)
         return list(_Gradients.apply(replace(call, wanted=tuple(wanted)), summary, *tensors))
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.compat.dispatch import storage_id
 from attnfuse.compat.faults.shared_inputs import lie_apart
 from attnfuse.runtime import library, ops
@@ -95,6 +97,10 @@ _refused = library.define(
 
 
 def _no_gradient(result: Tensor, sources: list[Tensor]) -> Tensor:
+    if in_forward_mode() and unpack_dual(result).tangent is not None:
+        raise NotImplementedError(
+            "attnfuse: this program was exported under no_grad, so it has no forward-mode AD"
+        )
     learnt = [x for x in sources if x.requires_grad] if torch.is_grad_enabled() else []
     return _NoGradient.apply(result.detach(), *learnt) if learnt else result
 

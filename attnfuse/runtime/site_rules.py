@@ -52,12 +52,16 @@ def tangents_of(
     def of_a_row(parts: list[Site]) -> Tensor:
         return sum((run(part)[1][1] for part in parts), torch.zeros_like(stats[0]))
 
+    weighed = list(map(run, found.weighed))
+    if found.has_one_total:
+        mean = weighed[0][1][1]
+        of_result, d_stats = -mean, [mean * stats[1]]
+    else:
+        of_result, d_stats = of_a_row(found.of_result), list(map(of_a_row, found.stats))
     features = [dim for dim, index in enumerate(site.out.index) if site.feature in index.axes]
     shape = [1 if dim in features else size for dim, size in enumerate(out.shape)]
-    d_out = out * of_a_row(found.of_result).reshape(shape)
-    d_out = sum((run(part)[0] for part in found.weighed), d_out)
-    d_stats = [torch.zeros_like(stats[0]), *map(of_a_row, found.stats)]
-    return d_out.to(out.dtype), torch.stack(d_stats)
+    d_out = sum((part for part, _ in weighed), out * of_result.reshape(shape))
+    return d_out.to(out.dtype), torch.stack([torch.zeros_like(stats[0]), *d_stats])
 
 
 def vmapped(

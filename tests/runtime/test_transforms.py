@@ -137,19 +137,33 @@ def test_compiled_transforms_are_fused_and_can_be_trained(reference, transform):
 
     args = [x.requires_grad_() for x in inputs_for(attend)]
     report = attnfuse.explain(function, **SMALL)(*args)
-    assert (report.sites or report.blocks) and not report.left_alone and not report.errors
-    assert_same(report.output, function(*args))
+    assert report.sites and not report.left_alone and not report.errors
+    assert_same_gradients(tensors(report.output), tensors(function(*args)))
     found, expected = (loss(lambda x: x)(x) for x in (report.output, function(*args)))
     assert_same_gradients(*(torch.autograd.grad(x, args) for x in (found, expected)))
 
 
-def test_inductor_compiles_a_tangent():
+@pytest.mark.parametrize("transform", [jvp, gradient_of_each_sample])
+@torch.no_grad()
+def test_inductor_compiles_them(transform):
     args = inputs_for(attend)
-    compiled = torch.compile(lambda *x: jvp(attend, *x), backend="attnfuse")
-    assert_same(compiled(*args), jvp(attend, *args))
+    compiled = torch.compile(lambda *x: transform(attend, *x), backend="attnfuse")
+    assert_same_gradients(tensors(compiled(*args)), tensors(transform(attend, *args)))
     with ops_run() as names:
         compiled(*args)
     assert fused(names)
+
+
+@torch.no_grad()
+def test_a_detached_score_has_no_tangent(reference):
+    def inner(q, k, v):
+        s = scores(q, k)
+        return (s.detach() + s * 0.5).softmax(-1) @ v, s.amax(-1)
+
+    args = inputs_for(attend)
+    report = attnfuse.explain(jvp)(inner, *args)
+    assert report.sites
+    assert_same(report.output, jvp(inner, *args))
 
 
 def test_a_region_without_gradients_is_kept_inside_a_transform(reference):

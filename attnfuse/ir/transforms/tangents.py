@@ -33,6 +33,8 @@ class Tangents:
     weighed: list[Site]  # their results add to the result's tangent
     of_result: list[Site]  # and so does this multiple of the result
     stats: list[list[Site]]  # of all but the top
+    # With a plain softmax, the first of `weighed` has the total sum(p * ds), and that serves all.
+    has_one_total: bool
 
 
 def tangents(site: Site, varied: tuple[Operand, ...]) -> Tangents:
@@ -75,6 +77,10 @@ def tangents(site: Site, varied: tuple[Operand, ...]) -> Tangents:
         [each for each in weighed if each is not None],
         of_a_row(OF_RESULT),
         list(map(of_a_row, reducer.d_stored)),
+        site.is_plain_softmax
+        and site.weight is ONE
+        and site.sink is None
+        and weighed[0] is not None,
     )
 
 

@@ -52,7 +52,7 @@ def may_be_large(sizes: Sizes, product: AtenOp, settings: BlockSettings) -> bool
 def is_large(sizes: Sizes, product: AtenOp, settings: BlockSettings, share: int = 1) -> bool:
     """Where sizes vary, a guard decides. If there may be none, what could be large counts as so."""
     excess = _bytes(sizes, product) - settings.large(result_of(product).device) // share
-    if settings.may_guard and sizes.may_guard and sizes.example(excess) is not None:
+    if sizes.may_guard and sizes.example(excess) is not None:
         return not sizes.is_negative(excess)
     columns = sizes.shape(result_of(product))[-1]
     return (

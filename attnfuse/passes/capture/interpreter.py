@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from attnfuse.compat import autograd, dispatch, dynamo, symints
+from attnfuse.compat import autograd, dispatch, dynamo, symints, transforms
 from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.record import Recorder
@@ -42,7 +42,8 @@ def capture(module: fx.GraphModule) -> Trace | None:
     if not dispatch.tensors_in(examples):
         return None
     fake_mode = dynamo.fake_mode_of(fakes)
-    entered = any(map(autograd.enters_forward_mode, module.graph.nodes))
+    inside = transforms.open_transforms(module.graph)
+    entered = any(autograd.enters_forward_mode(n) for n in module.graph.nodes if n not in inside)
     has_tangents = in_forward_mode() or entered
     trace, grad_enabled = (
         Trace(module, fake_mode, has_tangents=has_tangents),
@@ -50,7 +51,38 @@ def capture(module: fx.GraphModule) -> Trace | None:
     )
     # The math backend spells SDPA in products and a softmax, which the general rules then read.
     with dispatch.fake_execution(fake_mode), torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+        trace.transforms.update(_readable(inside))
+        trace.has_tangents |= any("jvp" in inside[n] for n in inside.keys() - trace.transforms)
         return _Interpreter(trace, grad_enabled).run()
+
+
+def _readable(inside: dict[fx.Node, list[str]]) -> dict[Any, list[str]]:
+    """The ops have a rule for each transform, so code inside one is read as if it were plain, and
+    as if everything were learnt. `no_grad` would not fit that, as it does not stop a tangent."""
+    is_odd = any(
+        (
+            node.target in (dynamo.SET_GRAD_ENABLED, dynamo.ENTER_INFERENCE_MODE)
+            and stack[-1] != "grad"
+        )
+        or (
+            node.target is dynamo.SET_GRAD_ENABLED
+            and not (node.args[0] or _closes_a_transform(node))
+        )
+        or dispatch.is_higher_order(node.target)
+        or len(stack) - stack.count("vmap") > 1
+        for node, stack in inside.items()
+    )
+    return {} if is_odd or transforms.is_active() else inside
+
+
+def _closes_a_transform(node: fx.Node) -> bool:
+    """Whether no operator of the user's follows it within its transform."""
+    later = node.next
+    while later.op != "output" and "decrement_nesting" not in str(later.target):
+        if dispatch.tensors_in(dynamo.example(later)) and not transforms.wraps(later):
+            return False
+        later = later.next
+    return True
 
 
 def reads_only_metadata(node: fx.Node) -> bool:
@@ -113,6 +145,11 @@ class _Interpreter:
         is_write = node.target is operator.setitem or dispatch.is_operator(node.target)
         plain = all(map(dispatch.is_plain_fake, tensors + results))
         is_call = node.op in ("call_function", "call_method")
+        if node in self.trace.transforms:
+            plain = all(dispatch.is_plain_fake(transforms.unwrapped(x)) for x in tensors + results)
+            # PyTorch's own attention stays fused under the other transforms.
+            is_fused = "attention" in str(node.target) and "jvp" not in self.trace.transforms[node]
+            is_call &= not (transforms.wraps(node) or is_fused)
         if (
             is_call
             and plain
@@ -129,7 +166,7 @@ class _Interpreter:
     def _traced(self, node: fx.Node, args: Any, kwargs: Any, example: Any) -> Any:
         if getattr(node.target, "__name__", node.target) in _GRADIENT_EDITS:
             raise _Mismatch
-        recorder = Recorder(self.trace, node, self.grad_enabled)
+        recorder = Recorder(self.trace, node, self.grad_enabled or node in self.trace.transforms)
         with recorder:
             if flex.is_call(node):
                 out, *stats = flex.spelled(example[0].dtype, *args, **kwargs)
@@ -176,7 +213,11 @@ class _Interpreter:
         if node in self.stale:
             op.why_opaque = Reason.RESHAPED
         result = map_tree(example, Tensor, lambda tensor: self._adopt(tensor, op))
-        if node.op != "output" and node.target not in ("item", "tolist"):
+        if (
+            node.op != "output"
+            and node.target not in ("item", "tolist")
+            and not transforms.wraps(node)
+        ):
             op.written = list(inputs)
         for value in inputs:
             value.storage.escapes = True
@@ -207,19 +248,29 @@ class _Interpreter:
 
     def _adopt(self, example: Tensor, op: AtenOp | None) -> Tensor:
         """A tensor that comes from outside the trace."""
+        is_inside = op is not None and op.owner in self.trace.transforms
+        wrapper = example if is_inside and transforms.is_wrapped(example) else None
+        example = example if wrapper is None else transforms.unwrapped(wrapper)
         if not dispatch.is_plain_fake(example):
             return example
         storage = self.storages.setdefault(
             dispatch.storage_id(example), Storage(is_input=op is None)
         )
         storage.escapes = True
-        assumed = self.all_learnt and example.is_floating_point()
+        assumed = (self.all_learnt or wrapper is not None) and example.is_floating_point()
         storage.requires_grad |= example.requires_grad or assumed
-        tensor = example.detach()
+        tensor = example.detach() if wrapper is None else _like(wrapper, example)
         self.trace.values[id(tensor)] = value = Value(tensor, storage, op)
         if op is not None:
             op.outputs.append(value)
         return tensor
+
+
+def _like(wrapper: Tensor, plain: Tensor) -> Tensor:
+    """A plain tensor with the shape that the code sees: under `vmap`, that of one sample."""
+    if wrapper.ndim == plain.ndim:
+        return plain.detach()
+    return plain.new_empty_strided(wrapper.shape, wrapper.stride())
 
 
 def _ends_in_a_matmul(node: fx.Node) -> bool:

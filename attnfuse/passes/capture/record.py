@@ -30,9 +30,7 @@ class Recorder(dispatch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim" or dispatch.op_name(func).startswith(("sym_", "is_", "_has_")):
-            return func(*args, **kwargs)
-        if _infers_a_shape(args, kwargs):
+        if func.namespace == "prim" or dispatch.op_name(func).startswith(("sym_", "is_")):
             return func(*args, **kwargs)
         expand = DECOMPOSITIONS.get(dispatch.op_name(func))
         if expand is not None or dispatch.is_composite(func):
@@ -47,8 +45,6 @@ class Recorder(dispatch.DispatchMode):
         if self.owner is not None and (result := self._respelled(op)) is not NotImplemented:
             return result
         result = func(*args, **kwargs)
-        if op.name == "_efficientzerotensor":  # it has no memory, which Inductor cannot take
-            op.name, op.target = "zeros", torch.ops.aten.zeros.default
         if dispatch.mutates(func):
             formals = dispatch.arguments(func, op.args, op.kwargs)
             op.written = values_in([actual for _, actual, is_written in formals if is_written])
@@ -92,12 +88,6 @@ class Recorder(dispatch.DispatchMode):
         self.trace.values[id(tensor)] = value
         op.outputs.append(value)
         return value
-
-
-def _infers_a_shape(args: Any, kwargs: Any) -> bool:
-    """Forward mode does so on the meta device, whenever a tangent is zero."""
-    is_to_meta = kwargs.get("device") == torch.device("meta")
-    return is_to_meta or any(isinstance(x, Tensor) and x.is_meta for x in args)
 
 
 def derive(trace: Trace, compute: Callable[..., Any], *args: Any) -> Any:

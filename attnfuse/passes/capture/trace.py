@@ -135,8 +135,6 @@ class AtenOp:
     def describe(self) -> str:
         """How the user spelled it."""
         target = self.target if self.owner is None else self.owner.target
-        if getattr(target, "is_outlined", False):  # see `transforms.py`
-            return self.name
         return getattr(target, "__name__", str(target))
 
 
@@ -151,6 +149,8 @@ class Trace:
     shared: dict[Any, Any] = field(default_factory=dict)  # what the sites compute only once
     storages: dict[int, Storage] = field(default_factory=dict)  # by those of Dynamo's examples
     under_autocast: set[fx.Node] = field(default_factory=set)
+    # The nodes inside `torch.func`, each with its transforms: "vmap", "grad" or "jvp".
+    transforms: dict[fx.Node | None, list[str]] = field(default_factory=dict)
     is_replayed: bool = False  # a checkpoint's body, which backward runs again
     has_tangents: bool = False  # it may run under forward-mode differentiation
 

@@ -12,7 +12,8 @@ from attnfuse.ir.build import all_of, dot
 from attnfuse.ir.expr import ONE, TRUE, ZERO, Expr, Operand, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Layout, Site
-from attnfuse.ir.reductions import MAXIMUM, REDUCTIONS, SOFTMAX, Reduction
+from attnfuse.ir.reducer import reducer
+from attnfuse.ir.reductions import MAXIMUM, MOST_PLACES, REDUCTIONS, SOFTMAX, Reduction
 from attnfuse.ir.transforms.visibility import MARGIN, hidden_unless, visibility
 from attnfuse.ir.traversal import find, rewrite, substitute, walk
 from attnfuse.passes.capture.record import derive
@@ -171,6 +172,11 @@ class Launcher:
             sides = {p: p.args for p in find(Op.DOT, score)}
             score = substitute(score, {p: dot(f, k, q) for p, (f, q, k) in sides.items()})
         products = find(Op.DOT, score)
+        transforms = self.operands.trace.transforms.get(self.operands.at.owner, ())
+        if len(products) > 1 and set(transforms) - {"vmap"}:  # each has three in its tangent
+            raise Decline(Reason.FORWARD_MODE)
+        if reducer(reductions).reads_keys:
+            self._limit_keys(work.key)
         if work.key is self.key:
             self._require_shared_keys(products, work.value)
         weighing = score.axes | weight.axes | work.keeps_nan.axes | label.axes
@@ -245,9 +251,15 @@ class Launcher:
         return x
 
     def _limit_head_size(self, feature: Expr) -> None:
-        size, most = self.space.extents[feature], limits.LIMITS["head size"]
-        if self.space.sizes.is_negative(most - size):
+        most = limits.LIMITS["head size"]
+        if self.space.sizes.is_negative(most - self.space.extents[feature]):
             raise Decline(Reason.HEAD_SIZE, most)
+
+    def _limit_keys(self, key: Expr) -> None:
+        """A float32 holds the index of only so many. With no guard, a launch checks that."""
+        sizes, spare = self.space.sizes, MOST_PLACES - self.space.extents[key]
+        if sizes.may_guard and sizes.example(spare) is not None and sizes.is_negative(spare):
+            raise Decline(Reason.BEYOND_KERNELS, f"it has more than {MOST_PLACES} keys")
 
     def _names(self, site: Site) -> dict[Operand | str, str]:
         names: dict[Operand | str, str] = {site.feature.value: "e", site.key.value: "j"}

@@ -85,7 +85,8 @@ def _with_keys_at(
     def attempt(reader: Reader) -> Fusion:
         point, space = grid.lay_out(reader.space), reader.space
         examples = dispatch.tensors_in(dynamo.example(op.owner))
-        if not any(example.requires_grad for example in examples):  # as after `detach`
+        is_learnt_inside = op.owner in context.exposure.trace.transforms
+        if not (is_learnt_inside or any(x.requires_grad for x in examples)):  # as after `detach`
             reader.operands.saved, reader.needs_grad = None, False
         reader.rounds_as_eager = context.feeds_back(site) or _gives_places(op)
         reader.key, reader.rows = space.axis("j", shape[dim]), point[other].axes
@@ -100,6 +101,7 @@ def _with_keys_at(
         reduced = _reduced(op, inner, build.convert(body, "float"), is_learnt(body))
         launcher = Launcher(reader, [axis for own in grid.axes for axis in own], context.stats)
         launcher.is_statistic, launcher.same_bits = True, op in context.survey.fed_back
+        launcher.same_bits |= reader.rounds_as_eager and source.dtype != torch.float32
         if op.name == "gather":
             label = reader.read(op.named["index"], point, op.time)
             if is_scored(label):

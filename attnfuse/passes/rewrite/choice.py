@@ -40,7 +40,9 @@ def _of_one_kernel(choose: Choose, builder: SiteBuilder, work: KernelWork) -> Pl
     call = launcher.call(work, site)
     is_ours, why = choose(builder.root.device, site.dtype, _kind_of_work(builder, site))
     is_usual = site.is_plain_softmax and len(site.products) == len(launcher.calls) == 1
-    is_usual &= not builder.context.statistics_of(builder.candidate)
+    is_usual &= not (
+        builder.context.statistics_of(builder.candidate) or node in operands.trace.transforms
+    )
     if is_usual and not is_ours and node is not None:
         is_fused = sdpa.is_already_fused(site, operands, node)
         repeats_heads = launcher.group != 1 and not node.kwargs.get("enable_gqa")

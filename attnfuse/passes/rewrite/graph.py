@@ -11,7 +11,7 @@ from attnfuse.compat import dispatch
 from attnfuse.compat.dynamo import written_inputs
 from attnfuse.ir.work import Work
 from attnfuse.passes.blocks.stage import BlockSettings
-from attnfuse.passes.capture import flex, transforms
+from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.interpreter import capture
 from attnfuse.passes.capture.trace import AtenOp, Storage, Trace, Value, collecting
 from attnfuse.passes.indexing.sizes import Sizes
@@ -72,20 +72,11 @@ class Kernels(Protocol):
 
 
 def rewrite(module: fx.GraphModule, kernels: Kernels) -> Outcome:
-    outcome, original = Outcome(), module.graph
-    if _is_of_interest(module):
-        with collecting(outcome.errors):
-            if (graph := transforms.outlined(module)) is not None:
-                module.graph = graph
-            _rewrite_all(module, kernels, outcome)
-    if module.graph is not original and not any(done.live for done in outcome.rewrites):
-        module.graph = original
-    return outcome
-
-
-def _rewrite_all(module: fx.GraphModule, kernels: Kernels, outcome: Outcome) -> None:
-    if (trace := capture(module)) is None:
-        return
+    outcome, trace = Outcome(), None
+    with collecting(outcome.errors):
+        trace = capture(module) if _is_of_interest(module) else None
+    if trace is None:
+        return outcome
     given = enumerate(trace.results[node] for node in module.graph.find_nodes(op="placeholder"))
     outcome.inputs = {n: value.storage for n, value in given if isinstance(value, Value)}
     for part in trace.with_bodies():
@@ -95,6 +86,7 @@ def _rewrite_all(module: fx.GraphModule, kernels: Kernels, outcome: Outcome) -> 
     for done in outcome.rewrites:
         if done.after is not done.before:
             done.plan.trace.module.graph = done.after
+    return outcome
 
 
 def _is_of_interest(module: fx.GraphModule) -> bool:

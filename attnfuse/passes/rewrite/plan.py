@@ -74,6 +74,7 @@ def make_plan(
 ) -> Plan:
     """`failed` holds the products of sites that an earlier plan could not build or splice."""
     sizes, survey, plan = Sizes(trace.fake_mode), Survey(trace), Plan(trace)
+    sizes.may_guard &= blocks.may_guard
     context = Context(Exposure(trace, sizes), survey, partial(chosen, choose))
     reasons = plan.reasons
     _find_sites(plan, context, reasons, failed or {})
@@ -97,6 +98,7 @@ def make_plan(
         reasons.setdefault(op, Decline(Reason.POSITIONS))
     if rewrite_caches and not trace.has_tangents:
         writes = [op for op in trace.ops if is_cache_write(op, bool(survey.candidates))]
+        writes = [op for op in writes if op.owner not in trace.transforms]
         with collecting(plan.errors):
             plan.writes = rewrite_writes(trace, sizes, writes, plan.delays, live)
     taken = plan.replacements
@@ -193,6 +195,7 @@ def _find_large(
                 fusions = large.on_kernels(context, region, settings, plan.replacements)
         plan.fusions += fusions
         is_wanted = takes_few_rows(region) if only_slices else not fusions
+        is_wanted &= region.product.owner not in trace.transforms  # blocks have no rule for them
         if is_wanted and region.ends[0] not in failed:
             with collecting(problems):
                 if large.in_blocks(context, region, settings, plan.replacements, only_slices):

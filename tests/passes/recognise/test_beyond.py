@@ -294,3 +294,33 @@ def test_what_no_gradient_reaches_gets_none(weigh, backend):
     assert q.grad is None and k.grad is None
     assert_same(v.grad, weigh(q @ k.mT).mT @ torch.ones_like(v))
     assert not compiled(q, k, v.detach()).requires_grad
+
+
+def test_the_reference_finds_the_ties_of_another_kernels_forward(monkeypatch):
+    function = beyond.beside(lambda s, p: s.amax(-1), beyond.unmasked)
+    x, k, v = (each.requires_grad_() for each in inputs_for(function))
+    twice = k[:, :, :35].repeat(1, 1, 2, 1)
+    found = torch.compile(function, backend="attnfuse_eager")(x, twice, v)[1]
+    monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
+    both = found, function(x, twice, v)[1]
+    assert_same_gradients(*(torch.autograd.grad(each.sum(), x) for each in both))
+
+
+def test_a_half_precision_argmax_rounds_its_scaled_queries(reference):
+    def function(q, k, v):
+        scores = (q * 0.3) @ k.mT
+        return scores.softmax(-1) @ v, scores.argmax(-1)
+
+    args = torch.randn(3, 2, 4, 128, 32).bfloat16()
+    assert compare(function, *args).sites
+
+
+def test_too_many_keys_for_a_place_are_left_alone(reference, monkeypatch):
+    monkeypatch.setattr("attnfuse.passes.recognise.launches.MOST_PLACES", 100)
+    run = torch.compile(CASES["argmax"][0], backend="attnfuse_eager", dynamic=True)
+    for keys, calls in ((70, 1), (130, 0)):
+        args = torch.randn(1, 4, keys, 16), *torch.randn(2, 1, 2, keys, 16)
+        run(*args)
+        with ops_run() as names:
+            run(*args)
+        assert fused(names) == calls

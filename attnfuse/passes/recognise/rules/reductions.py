@@ -95,6 +95,8 @@ def _score(reader: Reader, op: AtenOp, point: Point) -> Expr:
     query = _factor(reader, op, 1 - side, point, inner, Role.QUERY)
     key = _factor(reader, op, side, point, inner, Role.KEY)
     product, scale = unscaled_product(reader.key, feature, query, key, moderate=reader.of_sizes)
+    if reader.rounds_as_eager and op.outputs[0].dtype != torch.float32:  # a scaled query is rounded
+        product, scale = build.dot(feature, query, key), expr.ONE
     reader.origins.setdefault(product, []).append(op.outputs[0])
     return product * scale
 
