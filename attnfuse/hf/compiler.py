@@ -52,7 +52,7 @@ class Compiler:
         self.unpads = unpads
         # A mode, Inductor's options and a dump all ask for a graph.
         self.wants_graphs = bool(mode or parsed.inductor or parsed.dump)
-        self.settings = substitute.BlockSettings(self.backend.options.get("prefer"), parsed.strict)
+        self.settings = substitute.Preferences(self.backend.options.get("prefer"), parsed.strict)
         self.recordings = Recordings()
         self._compiled: dict[type, Callable[..., Any]] = {}
 

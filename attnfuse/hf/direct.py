@@ -68,7 +68,7 @@ def _is_known(path: Sequence[nn.Module]) -> bool:
     )
 
 
-def run(parts: Parts, settings: substitute.BlockSettings | None, call: Callable[[], Any]) -> Any:
+def run(parts: Parts, settings: substitute.Preferences | None, call: Callable[[], Any]) -> Any:
     """Several threads may be in one module, so each stand-in counts the calls that use it."""
     outer, token = substitute.running.settings, id(call)
 

@@ -27,7 +27,7 @@ NAME = "attnfuse_substitute"
 _CAUSAL = KEY <= QUERY + param(3)  # with the number of keys there, every key is visible
 
 
-class BlockSettings(NamedTuple):
+class Preferences(NamedTuple):
     prefer: str | None
     strict: bool
     # It is handed each call, in place of `Substitution.run`.
@@ -35,7 +35,7 @@ class BlockSettings(NamedTuple):
 
 
 class _Running(threading.local):
-    settings: BlockSettings | None = None  # while this thread is in such a block
+    settings: Preferences | None = None  # while this thread is in such a block
 
 
 running = _Running()
@@ -108,7 +108,7 @@ class Substitution(NamedTuple):
     value: Tensor
     mask: Tensor | None
     kwargs: dict[str, Any]
-    settings: BlockSettings
+    settings: Preferences
 
     def run(self) -> Any:
         obstacle = self.obstacle()

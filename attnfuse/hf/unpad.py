@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from attnfuse.compat import dispatch
 from attnfuse.hf import attention, blocks, direct, masks, programs, routes
-from attnfuse.hf.substitute import BlockSettings, Substitution
+from attnfuse.hf.substitute import Preferences, Substitution
 from attnfuse.runtime import ops
 
 # The trial batch: a whole row, padding on the right, and padding on the left and in the middle.
@@ -98,7 +98,7 @@ class _Packing:
         return ops.attention_with_stats(program, operands, ints, None)[0].to(value.dtype, copy=True)
 
 
-def run(parts: direct.Parts, settings: BlockSettings, block: Any, args: Any, kwargs: Any) -> Any:
+def run(parts: direct.Parts, settings: Preferences, block: Any, args: Any, kwargs: Any) -> Any:
     packing = _packing_for(args, kwargs)
     if packing is None:
         return direct.run(parts, settings, lambda: block(*args, **kwargs))
@@ -206,7 +206,7 @@ def _block_obstacle(layer: Any, args: Any, kwargs: Any, expected: Any) -> str | 
     forward = inspect.unwrap(type(layer).forward)  # not through `enable`, if that came before
 
     def run_with(listener: Any, args: Any, kwargs: Any) -> list[Tensor]:
-        settings = BlockSettings(None, False, listener)
+        settings = Preferences(None, False, listener)
         result = direct.run(parts, settings, lambda: forward(layer, *args, **kwargs))
         return [x[0] for x in dispatch.tensors_in(result) if x.ndim == 3]
 

@@ -123,7 +123,7 @@ class ReplayedStep:
         original: Callable[..., Any],
         args: Any,
         kwargs: Any,
-        settings: substitute.BlockSettings,
+        settings: substitute.Preferences,
     ) -> Any:
         structure, leaves = flattened(args, kwargs)
         if self.position < self.ahead:
