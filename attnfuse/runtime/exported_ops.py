@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from attnfuse.compat import transforms
 from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.compat.dispatch import storage_id
 from attnfuse.compat.faults.shared_inputs import lie_apart
@@ -111,6 +112,8 @@ no_gradient = library.define_composite(
 
 
 def _snapshot_for_backward(source: Tensor) -> Tensor:
+    if in_forward_mode() or transforms.is_active():
+        return source.clone()
     return ops.snapshot(source) if torch.is_grad_enabled() else source
 
 

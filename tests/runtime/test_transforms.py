@@ -118,6 +118,16 @@ def test_the_flash_functions_have_them(reference, transform):
     assert_same_gradients(tensors(found), tensors(transform(plain, *args)))
 
 
+@pytest.mark.parametrize("transform", [jvp, with_duals])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_flash_function_keeps_its_tangent(reference, transform, backend):
+    def function(*qkv):
+        return transform(lambda *x: serving.flash_attn_func(*x, causal=True), *qkv)
+
+    args = [torch.randn(2, 9, 2, 16) for _ in "qkv"]
+    assert_same(torch.compile(function, backend=backend)(*args), function(*args))
+
+
 @pytest.mark.parametrize("name", ["sigmoid", "z-loss", "entropy", "of a row", "weight of each key"])
 def test_double_backward_under_the_eager_backend(reference, name):
     function, _ = (beyond.WEIGHTS | beyond.STATISTICS | beyond.MAXIMA)[name]

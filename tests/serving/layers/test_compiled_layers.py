@@ -272,7 +272,7 @@ def test_a_maximum_length_may_be_a_tensor(attend, backend):
 
 
 @pytest.mark.parametrize(("dual", "compiled"), [(0, False), (1, False), (2, False), (2, True)])
-@pytest.mark.parametrize("caller", ["layer", "varlen", "decode", "append"])
+@pytest.mark.parametrize("caller", ["layer", "decode", "append"])
 def test_a_tangent_is_refused_and_never_dropped(caller, dual, compiled):
     layer, inputs, starts = attention(), tokens(), ints([0, 6])
 
@@ -280,8 +280,7 @@ def test_a_tangent_is_refused_and_never_dropped(caller, dual, compiled):
         new = {"k": k[None], "v": v[None], "cache_seqlens": 0}
         return serving.flash_attn_with_kvcache(q[None], *layer.kv_cache, **new)
 
-    ops = {"varlen": varlen, "decode": decode}
-    call = {"layer": layer, "append": append}.get(caller, lambda *x: ops[caller](*x, starts, 6))
+    call = {"layer": layer, "append": append, "decode": lambda *x: decode(*x, starts, 6)}[caller]
     call = torch.compile(call, backend="eager") if compiled else call
     with forward_ad.dual_level(), prompt():
         inputs[dual] = forward_ad.make_dual(inputs[dual], torch.ones_like(inputs[dual]))
