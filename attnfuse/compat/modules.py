@@ -1,5 +1,7 @@
 """What `nn.Module` keeps to itself."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch._dynamo import mark_static as mark_static
@@ -23,3 +25,11 @@ def has_hooks_or_children(module: nn.Module) -> bool:
 def children(module: nn.Module) -> list[nn.Module]:
     """Several times as fast as `module.children()`."""
     return [child for child in module._modules.values() if child is not None]
+
+
+def weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
+    """Several times as fast as the attributes, which a module finds only after a failed search."""
+    table = layer._parameters
+    if "weight" in table and "bias" in table and vars(layer).keys().isdisjoint(table):
+        return table["weight"], table["bias"]
+    return layer.weight, layer.bias

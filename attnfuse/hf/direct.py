@@ -7,7 +7,7 @@ exactly `nn.Linear`, and a lasting `forward` would keep its layer alive.
 
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -34,24 +34,26 @@ def has_interface(block: nn.Module) -> bool:
 
 def parts_of(block: nn.Module) -> Parts | None:
     """None if only a graph can tell what the block's attention computes."""
-    attentions, layers, has_hooks = [], [], False
-    paths: list[tuple[nn.Module, ...]] = [(block,)]
-    for path in paths:
-        module = path[-1]
-        if linears.is_served(module):
-            layers.append(module)
-        elif eager.interface(type(module)) is not None:
-            attentions.append(path)
-        has_hooks = has_hooks or (module is not block and hf_recording.has_other_hooks(module))
-        paths += [(*path, child) for child in modules.children(module)]
-    if not all(map(_is_known, attentions)):
-        return None
-    return Parts([path[-1] for path in attentions], layers, has_hooks)
+    found = [block]
+    for module in found:
+        found += modules.children(module)
+    attentions = [module for module in found if eager.interface(type(module)) is not None]
+    layers = linears.served_among(found)
+    has_hooks = any(map(hf_recording.has_other_hooks, found[1:]))
+    is_known = all(_is_known(block, module) for module in attentions)
+    return Parts(attentions, layers, has_hooks) if is_known else None
 
 
-def _is_known(path: Sequence[nn.Module]) -> bool:
-    """Whether the last module's attention function is one whose meaning is known."""
-    module = path[-1]
+def _path(parent: nn.Module, module: nn.Module) -> list[nn.Module]:
+    """From the parent down to the module, or nothing."""
+    if parent is module:
+        return [module]
+    rest = next(filter(None, (_path(child, module) for child in modules.children(parent))), None)
+    return [parent, *rest] if rest else []
+
+
+def _is_known(block: nn.Module, module: nn.Module) -> bool:
+    """Whether the module's attention function is one whose meaning is known."""
     if "config" not in vars(module) or eager.singles_out_sdpa(type(module)):
         return False
     name, function = substitute.implementation(module.config), substitute.stock_function(module)
@@ -59,6 +61,7 @@ def _is_known(path: Sequence[nn.Module]) -> bool:
         is_sdpa = name == "sdpa" and eager.is_from_transformers(function)
         is_stock = is_sdpa and type(F.scaled_dot_product_attention) is types.BuiltinFunctionType
         return is_stock or function is attention.attend
+    path = _path(block, module)
     # Eager attention also returns its weights, which a hook or a user's own layer may read.
     return (
         eager.is_from_transformers(function)

@@ -16,6 +16,8 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache
 from attnfuse.hf import growth, pages
 from attnfuse.hf.interrupts import with_cleanup
 
+_CACHES = (Cache, pages.Step)
+
 
 class _Entries:
     """A list of layers, or a dict by layer, with one entry set apart."""
@@ -112,9 +114,11 @@ class _FlagFocus:
 
 def call(block: Callable[[], Any], arguments: Sequence[Any], index: int) -> Any:
     """Run `block` with each cache among its arguments focused on the layer `index`."""
+    caches = {id(value): value for value in arguments if isinstance(value, _CACHES)}
+    if not caches:
+        return block()
     first = next((value for value in arguments if isinstance(value, Tensor)), None)
     tokens = first.shape[-2] if first is not None and first.ndim > 1 else 0
-    caches = {id(value): value for value in arguments if isinstance(value, Cache | pages.Step)}
     focuses = [focus for cache in caches.values() for focus in _focuses(cache, index)]
     generation = growth.current.generation
 

@@ -16,6 +16,7 @@ def install(given: Any, compiler: Compiler) -> None:
     if compiler.unpads:
         unpad.require_possible(model, blocks.find(model))
     remove(model)
+    _keep_freed_memory()
     # The next block's replay of a CUDA graph would overwrite the result of the one before.
     replays = compiler.backend.options.get("triton.cudagraphs") and torch.cuda.is_available()
     found = [] if replays and not compiler.unpads else blocks.find(model)
@@ -29,6 +30,12 @@ def install(given: Any, compiler: Compiler) -> None:
         role = BlockRole(compiler, block.cache_index, has_interface=block.owner in owners)
         subclasses.enter(block.module, role)
     subclasses.enter(model, ModelRole(compiler, is_whole=not found))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands freed memory back to the system unless it has seen a larger block come and go.
+    A prompt's temporaries would then be faulted in again at every layer. No page is touched."""
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 def remove(given: Any) -> None:

@@ -2,6 +2,7 @@
 
 import operator
 import types
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from transformers.pytorch_utils import Conv1D
 
-from attnfuse.compat import dispatch, dynamo, hf_transforms, recording
+from attnfuse.compat import dispatch, dynamo, hf_transforms, modules, recording
 from attnfuse.ir.program import FLOAT_DTYPES
-from attnfuse.runtime import linear
+from attnfuse.runtime import call_cache, linear
 
 KINDS: dict[Any, int] = {
     nn.Linear: 0,
@@ -29,22 +30,48 @@ class LinearForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
         layer = self.layer
-        is_special = torch.compiler.is_compiling() or torch.is_grad_enabled()
-        if len(args) == 1 and not (kwargs or is_special or torch.is_autocast_enabled("cpu")):
-            x, weight, bias, outputs = args[0], layer.weight, layer.bias, KINDS[type(layer)]
-            tensors = [x, weight] if bias is None else [x, weight, bias]
-            is_plain = recording.is_recording_plain(tensors) or dispatch.are_plain(tensors)
-            if is_plain and _suits(*tensors, outputs=outputs):
-                return linear.linear.direct(x, weight.t() if outputs else weight, bias)
+        is_special = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
+        if len(args) == 1 and not (kwargs or is_special or torch.compiler.is_compiling()):
+            result = _served(args[0], *modules.weight_and_bias(layer), KINDS[type(layer)])
+            if result is not None:
+                return result
         return type(layer).forward(layer, *args, **kwargs)
 
 
-def is_served(module: Any) -> bool:
-    """Not a subclass, and not if another library has replaced the code."""
-    kind = type(module)
-    if kind not in KINDS or type(F.linear) is not types.BuiltinFunctionType:
-        return False
-    return getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
+def _served(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: int) -> Tensor | None:
+    """It runs for each layer of each call, so its checks are remembered."""
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    if recording.is_observed() or not dispatch.are_plain(tensors):
+        is_plain = recording.is_recording_plain(tensors) or dispatch.are_plain(tensors)
+        if not (is_plain and _suits(*tensors, outputs=outputs)):
+            return None
+        return linear.linear(x, weight.t() if outputs else weight, bias)
+    try:
+        key = outputs, *[(t.shape, t.stride(), t.dtype, t.is_cpu, t.layout) for t in tensors]
+    except RuntimeError:  # a nested or compressed tensor has no strides
+        return None
+    entry = call_cache.entry("layer", *key)
+    if entry.prepared is None:
+        suits = _suits(*tensors, outputs=outputs)
+        entry.prepared = suits and linear.prepare(x, [weight.t() if outputs else weight], [bias])
+    product = entry.prepared
+    return product(x, (weight.t() if outputs else weight,), (bias,))[0] if product else None
+
+
+def can_gain(hidden: Tensor) -> bool:
+    """For a block's input. Otherwise every layer would only be handed back to PyTorch."""
+    rows = hidden.numel() // max(hidden.shape[-1], 1) if hidden.ndim else 0
+    return not torch.is_grad_enabled() and linear.differs_from_stock(hidden.dtype, rows)
+
+
+def served_among(found: Sequence[Any]) -> list[nn.Module]:
+    """No subclass is served, and no class whose code another library has replaced."""
+    if type(F.linear) is not types.BuiltinFunctionType:
+        return []
+    kinds = [
+        k for k in KINDS if getattr(k.forward, "__globals__", {}).get("__name__") == k.__module__
+    ]
+    return [module for module in found if type(module) in kinds]
 
 
 class _Product(NamedTuple):

@@ -52,7 +52,7 @@ class ModelRole:
         def by_blocks() -> Any:
             head = blocks.output_layer(model)
             call = callers.call_as_caller(original, args, kwargs)
-            parts = direct.Parts([], [head] if head is not None and linears.is_served(head) else [])
+            parts = direct.Parts([], linears.served_among([head]))
             return steps.while_stepping(
                 self.compiler.recordings, lambda: direct.run(parts, None, call)
             )
@@ -108,7 +108,10 @@ class BlockRole:
                 return result
         if _must_not_compile(compiler, kwargs, block):
             return original(*args, **kwargs)
-        is_direct = may_skip_graph and (compiler.unpads or not _repays_a_graph(block, args, kwargs))
+        hidden = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+        if hidden is None or not may_skip_graph:
+            return self._compiled(block, original, args, kwargs)
+        is_direct = compiler.unpads or not _repays_a_graph(block, hidden, kwargs)
         parts = direct.parts_of(block) if is_direct else None
         if parts is None:
             return self._compiled(block, original, args, kwargs)
@@ -116,8 +119,10 @@ class BlockRole:
         if compiler.unpads:
             return unpad.run(parts, compiler.settings, original, args, kwargs)
 
+        used = parts if linears.can_gain(hidden) else parts._replace(linears=[])
+
         def run() -> Any:
-            return direct.run(parts, compiler.settings, lambda: original(*args, **kwargs))
+            return direct.run(used, compiler.settings, lambda: original(*args, **kwargs))
 
         return focus.call(run, (*args, *kwargs.values()), self.cache_index)
 
@@ -139,11 +144,10 @@ pickles.register("model", ModelRole)
 pickles.register("block", BlockRole)
 
 
-def _repays_a_graph(block: Any, args: Any, kwargs: Any) -> bool:
+def _repays_a_graph(block: Any, hidden: Tensor, kwargs: Any) -> bool:
     """Training and serving repeat for long, and on a GPU a graph saves most of the launches."""
-    first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
     trains = block.training and torch.is_grad_enabled()
-    return trains or "attnfuse_step" in kwargs or first is None or not first.is_cpu
+    return trains or "attnfuse_step" in kwargs or not hidden.is_cpu
 
 
 def _must_not_compile(compiler: Compiler, kwargs: Any, block: Any = None) -> bool:

@@ -191,7 +191,12 @@ class Scoring(NamedTuple):
 def open_summary(call: KernelCall) -> Tensor:
     """For a call with no mask and no bias: every tile is wholly visible."""
     assert call.summary_program is not None
-    size = math.prod(launch.parse(call.summary_program, Summary).shape(call.ints))
+    return _open_summary(call.summary_program, *call.ints)
+
+
+@functools.lru_cache(maxsize=16)
+def _open_summary(program: str, *ints: int) -> Tensor:
+    size = math.prod(launch.parse(program, Summary).shape(ints))
     return _filled(1, torch.uint8, size.bit_length())
 
 

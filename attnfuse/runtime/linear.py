@@ -35,7 +35,7 @@ def apply_all(x: Tensor, weights: Sequence[Tensor], biases: few_rows.Biases) -> 
         )
     entry = call_cache.entry("linear", *key)
     if entry.prepared is None:
-        entry.prepared = _prepare(x, weights, biases)
+        entry.prepared = prepare(x, weights, biases)
     return entry.prepared(x, weights, biases)
 
 
@@ -43,7 +43,15 @@ def apply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return apply_all(x, (weight,), (bias,))[0]
 
 
-def _prepare(x: Tensor, weights: Sequence[Tensor], biases: few_rows.Biases) -> few_rows.Product:
+def differs_from_stock(dtype: torch.dtype, rows: int) -> bool:
+    """Whether any layer may get another product than `F.linear`."""
+    if rows <= few_rows.MOST_ROWS:
+        return True
+    return onednn_from() < math.inf if dtype == torch.float32 else not onednn.multiplies(dtype)
+
+
+def prepare(x: Tensor, weights: Sequence[Tensor], biases: few_rows.Biases) -> few_rows.Product:
+    """The product for tensors of these shapes, strides and dtypes."""
     if len(weights) != len(biases):
         raise ValueError(f"attnfuse: there are {len(weights)} weights and {len(biases)} biases")
     if few_rows.fits(x, weights, biases) and lowerings.forced() != "reference":
