@@ -38,6 +38,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--dtype", default="auto", choices=("auto", "bfloat16", "float32"))
     options = parser.parse_args()
     if options.tokens < 2:
         parser.error("--tokens must be at least 2")
@@ -57,7 +58,7 @@ def main():
         print(f"Running {way}", file=sys.stderr)
         attention = "attnfuse" if way == "by name" else None
         model = AutoModelForCausalLM.from_pretrained(
-            options.model, attn_implementation=attention, dtype=torch.float32
+            options.model, attn_implementation=attention, dtype=options.dtype
         ).to(device)
         start, watch = time.perf_counter(), Stopwatch()
         if way == "enable":
@@ -70,11 +71,18 @@ def main():
     print(f"{'on ' + device:10}{'first reply':>14}{'tokens a second':>18}{'over stock':>13}")
     for way, (_, wait, rate) in results.items():
         print(f"{way:10}{wait:>12.1f} s{rate:>18.1f}{rate / stock_rate:>12.2f}x")
-    if any(tokens != expected for tokens, _, _ in results.values()):
+    replies = zip(*(tokens[-options.tokens :] for tokens, _, _ in results.values()))
+    shared = next((n for n, tokens in enumerate(replies) if len(set(tokens)) > 1), None)
+    if shared is not None and model.dtype == torch.float32:
         sys.exit("The replies differ.")
     kernels = os.environ.get("ATTNFUSE_KERNEL") or {"cpu": "C++", "cuda": "Triton"}[device]
     print(f"\nBy name and after `enable`, attention ran on the {kernels} kernels.")
-    print("All three wrote the same tokens. A second run finds the compiled code on disk.")
+    if shared is None:
+        print("All three wrote the same tokens.")
+    else:
+        print(f"The replies part after {shared} tokens, since rounding decides near ties.")
+        print("With `--dtype float32`, all three write the same tokens.")
+    print("A second run finds the kernels on disk.")
 
 
 if __name__ == "__main__":

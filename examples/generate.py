@@ -18,7 +18,7 @@ def main():
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(device)
+    model = AutoModelForCausalLM.from_pretrained(options.model).to(device)
     attnfuse.hf.enable(model)
 
     text = options.prompt

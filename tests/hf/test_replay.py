@@ -1,7 +1,6 @@
 """Inside `generate`, steps are replayed, and whatever a replay cannot follow runs as in stock."""
 
 import copy
-import functools
 import itertools
 import random
 import sys
@@ -13,6 +12,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+import attnfuse.hf
 from attnfuse.hf.replay import recordings, steps
 from tests.hf.models import CACHE, EachStep, causal_lm, enabled, generate, prompts
 from tests.probes import graphs_compiled
@@ -212,12 +212,21 @@ def test_a_change_is_seen_between_two_steps_and_between_two_calls(name, monkeypa
         assert_close(outcome(enabled(llama()), step), outcome(llama(), step))
 
 
+class Clock:
+    time = 0
+
+    def tick(self):
+        self.time += 1
+        return self.time
+
+
 class Odd(nn.Module):
     """Takes the place of an activation."""
 
     def __init__(self, function):
         super().__init__()
         self.function, self.count, self.kept, self.counter = function, 0, [], itertools.count()
+        vars(self)["clock".upper()] = Clock()
         self.register_buffer("total", torch.zeros(()))
 
     def forward(self, x):
@@ -252,6 +261,7 @@ HABITS = {
     "a new tensor": lambda self, x: x * torch.tensor([x.max()]),
     "a selection": lambda self, x: x * len(x[x > 0]) / 50,
     "noise": lambda self, x: x * torch.rand(()),
+    "a computed name": lambda self, x: x * getattr(self, "clock".upper()).tick(),
     "Python's noise": lambda self, x: x * random.random(),
 }
 
@@ -307,7 +317,9 @@ def test_a_change_at_every_step_ends_the_recording(runs):
         streamer = EachStep(lambda step: setattr(attention, "scaling", 0.25 if step % 2 else 0.5))
         return logits(model, steps=12, streamer=streamer)
 
-    assert_close(outcome(enabled(llama())), outcome(llama()))
+    ours = enabled(llama())
+    for _ in range(2):
+        assert_close(outcome(ours), outcome(llama()))
     assert 0 < sum(runs) <= 2 * 4
 
 
@@ -315,18 +327,32 @@ def test_what_the_code_between_blocks_keeps_or_changes(runs):
     def outcome(model):
         kept, calls = [], itertools.count()
 
-        def forward(block, *args, **kwargs):
-            kept.append(result := type(block).forward(block, *args, **kwargs))
-            hidden = result[0] if isinstance(result, tuple) else result
-            hidden.data.mul_(1 + (next(calls) == 5))
-            return result
+        class Meddling(type(model.model.layers[0])):
+            def __call__(self, *args, **kwargs):
+                kept.append(result := super().__call__(*args, **kwargs))
+                hidden = result[0] if isinstance(result, tuple) else result
+                hidden.data.mul_(1 + (next(calls) == 5))
+                return result
 
-        first = model.model.layers[0]
-        first.forward = functools.partial(forward, first)
+        model.model.layers[0].__class__ = Meddling
         return logits(model), kept
 
     assert_close(outcome(enabled(llama())), outcome(llama()))
     assert 2 in runs
+
+
+def test_a_forward_that_was_stored_on_a_block_before_enable():
+    def outcome(prepare):
+        model, calls = llama(), [0]
+
+        def forward(hidden_states, *args, **kwargs):
+            calls[0] += 1
+            return stock(hidden_states * calls[0], *args, **kwargs)
+
+        stock, second(model).forward = second(model).forward, forward
+        return logits(prepare(model))
+
+    assert_close(outcome(attnfuse.hf.enable), outcome(lambda model: model))
 
 
 def test_threads_that_share_a_model_get_the_bits_that_they_get_alone():

@@ -20,6 +20,7 @@ class Recording:
 
     def __init__(self) -> None:
         self.refused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.misses = 0  # the steps in a row that had to record
         self.clear()
 
     def clear(self) -> None:

@@ -30,7 +30,7 @@ from attnfuse.runtime import lowerings
 
 logger = logging.getLogger("attnfuse.hf")
 
-_MOST_CHANGES = 3  # in one call of `generate`; recording costs as much as several steps
+_MOST_CHANGES = 3  # in one call of `generate`; recording costs as much as many steps
 _ATTENTIONS = AttentionInterface()
 
 
@@ -111,7 +111,8 @@ class ReplayedStep:
         self.cache: Any = None
         self.position = 0  # the next tape
         self.ahead = 0  # the tapes before this one have run
-        self.may_follow = self.may_change = False
+        self.may_follow = self.is_first = False
+        self.misses = 0  # of the recording, before this step
         self.sources: dict[Port, Source] = {}
         self.buffers: dict[int, Any] = {}  # that each tape has written to
         self.launches: keys.Launches = {}
@@ -175,7 +176,11 @@ class ReplayedStep:
         if self.settings is None or cache.offloading or not (is_stock and is_step):
             return False
         kind = tensors[0].shape, tensors[0].dtype, len(tensors), self.settings
-        self.recording, self.may_change = self.replay.recording(kind)
+        self.recording, self.is_first = self.replay.recording(kind)
+        self.misses = self.recording.misses
+        if self.misses > _MOST_CHANGES:  # every step differs, so later calls do not try again
+            return False
+        self.recording.misses = 0
         return self.replay.changes <= _MOST_CHANGES
 
     def _give_up(self) -> Any:
@@ -183,9 +188,9 @@ class ReplayedStep:
         return NotImplemented
 
     def _may_record(self) -> bool:
-        if not self.may_change:
-            self.replay.changes += 1
-            self.may_change = True
+        if not self.recording.misses:
+            self.recording.misses = self.misses + 1
+            self.replay.changes += not self.is_first
         try:
             for template in ("tape", "pointwise"):
                 native.entry(template, isa.chosen())
@@ -302,11 +307,16 @@ class ReplayedStep:
             may_follow
             and all(x in known.values() for x in tape.arguments if type(x) is Port)
             and (tape.layer is None or all(x.layer != tape.layer for x in earlier))
-            and not any(hf_recording.has_other_hooks(x) for x in (earlier[-1].block(), block))
+            and not any(map(_is_wrapped, (earlier[-1].block(), block)))
         )
         recorded.replace_from(self.position, tape, watch)
         recorded.run(self.position, self.position + 1)
         return self._results(tape)
+
+
+def _is_wrapped(block: Any) -> bool:
+    """Other code then runs between two blocks, and may change anything."""
+    return hf_recording.has_other_hooks(block) or "forward" in vars(block)
 
 
 def _suits(mask: Tensor, query: Tensor, count: int) -> bool:

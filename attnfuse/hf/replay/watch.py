@@ -27,7 +27,7 @@ import torch
 from torch import Tensor, nn
 
 from attnfuse.compat import dispatch, recording
-from attnfuse.hf import direct, eager
+from attnfuse.hf import direct, eager, subclasses
 
 VALUES = (type(None), bool, int, float, complex, str, bytes, range, type(...), enum.Enum)
 VALUES += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
@@ -43,7 +43,7 @@ _WRAPPERS += (types.MethodType,)  # type: ignore[assignment]
 _CONTAINERS = (dict, list, set, types.CellType)
 _OPEN_BASES = {object, types.SimpleNamespace, threading.local, OrderedDict, defaultdict}
 _OPEN_BASES |= {*_CONTAINERS, *_WRAPPERS}
-_IMPLICIT = {"__call__", "__getattr__", "__getattribute__", "__getitem__", "forward"}
+_IMPLICIT = {"__call__", "__getattr__", "__getattribute__", "__getitem__", "forward", "wrapped"}
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _MOST_OBJECTS = 200_000
 _MISSING = "<missing>"
@@ -64,7 +64,8 @@ class _Fingerprint:
     """A check of many objects in a few native loops. It also fails after a change that was undone,
     as by another thread's call of a block, so a failure is only a reason to look closer."""
 
-    def __init__(self, objects: list[Any], tensors: list[Tensor]) -> None:
+    def __init__(self, mutable: list[tuple[Any, Any]], layouts: list[tuple[Tensor, Any]]) -> None:
+        objects, tensors = [x for x, _ in mutable], [x for x, _ in layouts]
         tables = [vars(x) for x in objects if _kind(type(x)) != "container" and _has_attributes(x)]
         plain = [x for x in objects if type(x) is dict or (type(x) is OrderedDict and not x)]
         self._versioned = plain + tables * recording.ATTRIBUTES_HAVE_VERSIONS
@@ -96,11 +97,12 @@ class Watch:
         self._namespaces: list[tuple[Mapping[str, Any], int]] = []  # each with its length
         self._entries: list[tuple[Mapping[str, Any], str, Any]] = []
         self._layouts: list[tuple[Tensor, tuple[Any, ...]]] = []
-        self._quick: _Fingerprint | None = None
+        self._quick: list[_Fingerprint] = []
+        self._covered = 0, 0  # by those, of the mutable objects and of the tensors
 
     def copy(self) -> "Watch":
         other = object.__new__(Watch)
-        vars(other).update({name: copy.copy(x) for name, x in vars(self).items()}, _quick=None)
+        vars(other).update({name: copy.copy(x) for name, x in vars(self).items()})
         return other
 
     def add_root(self, root: Any) -> None:
@@ -131,19 +133,21 @@ class Watch:
                 return False
         if any(len(namespace) != length for namespace, length in self._namespaces):
             return False
-        if self._quick is not None and self._quick.holds():
-            return True
-        quick = self._fingerprint()
-        if not all(_layout(tensor) == layout for tensor, layout in self._layouts):
-            return False
-        if not all(_are_same(_contents(x), contents) for x, contents in self._mutable):
-            return False
-        self._quick = quick
+        if not all(fingerprint.holds() for fingerprint in self._quick):
+            self._quick, self._covered = [], (0, 0)
+        mutable, layouts = self._mutable[self._covered[0] :], self._layouts[self._covered[1] :]
+        if mutable or layouts:
+            fingerprint = _Fingerprint(mutable, layouts)
+            if not all(_layout(tensor) == layout for tensor, layout in layouts):
+                return False
+            if not all(_are_same(_contents(x), contents) for x, contents in mutable):
+                return False
+            self._cover(fingerprint)
         return True
 
     def settle(self) -> None:
         """For a watch that has only just been made, and so needs no first comparison."""
-        self._quick = self._fingerprint()
+        self._cover(_Fingerprint(self._mutable, self._layouts))
 
     def description(self) -> tuple[list[Any], list[Any]]:
         """A list that equal states share, and the objects that it knows only by their ids."""
@@ -162,8 +166,9 @@ class Watch:
         described += [(name, _named(value, numbers)) for _, name, value in self._entries]
         return described, known
 
-    def _fingerprint(self) -> _Fingerprint:
-        return _Fingerprint([x for x, _ in self._mutable], [x for x, _ in self._layouts])
+    def _cover(self, fingerprint: _Fingerprint) -> None:
+        covered = len(self._mutable), len(self._layouts)
+        self._quick, self._covered = [*self._quick, fingerprint], covered
 
     def _entry(self, namespace: Any, name: str) -> Any:
         value = namespace.get(name, _MISSING)
@@ -171,7 +176,6 @@ class Watch:
         return value
 
     def _follow(self, pending: list[Any]) -> None:
-        self._quick = None
         for x in pending:
             if _kind(type(x)) != "value" and id(x) not in self._seen:
                 self._seen[id(x)] = x
@@ -195,7 +199,8 @@ class Watch:
         if kind == "variable":
             return [self._entry(_Variable(x), "value")]
         if kind == "builtin":
-            return [x.__self__] if isinstance(x.__self__, _CONTAINERS) else ()
+            owner, module = x.__self__, getattr(x, "__module__", None)
+            return [owner] if module is None and _kind(type(owner)) != "namespace" else ()
         if kind == "namespace":
             if isinstance(x, type) and _is_native(x):
                 return ()
@@ -220,11 +225,9 @@ class Watch:
             if _kind(type(value)) != "value" and name not in recording.IDLE_TABLES:
                 # A computed name can reach any attribute, so data is followed unasked.
                 is_data = isinstance(value, dict | list | set | tuple | Tensor)
-                found += (
-                    [value]
-                    if is_data and name != "__annotations__"
-                    else self._when_named(name, value)
-                )
+                is_part = isinstance(x, nn.Module) and _kind(type(value)) != "opaque"
+                is_followed = (is_data or is_part) and name != "__annotations__"
+                found += [value] if is_followed else self._when_named(name, value)
         return found
 
     def _when_named(self, name: Any, *values: Any) -> tuple[Any, ...]:
@@ -267,7 +270,9 @@ class Trail:
 def _kind(kind: type) -> str:
     if issubclass(kind, VALUES):
         return "value"
-    is_ours = kind.__module__.startswith("attnfuse.") and not issubclass(kind, type)
+    is_ours = kind.__module__.startswith("attnfuse.") and not issubclass(
+        kind, type | subclasses.Wrapper
+    )
     if issubclass(kind, _CLOSED) or is_ours:
         return "closed"
     if issubclass(kind, Tensor):
