@@ -15,17 +15,18 @@ from benchmarks.costs import Table
 from benchmarks.machine import Machine
 from benchmarks.race import OURS
 
-_TYPES = {torch.bfloat16: "bf16", torch.float32: "f32"}
+_CACHES = {torch.bfloat16: "bf16", torch.float32: "f16"}  # `llama-bench` has no float32 cache
 _TURNS = 2
 
 
 @torch.no_grad()
 def speed(machine: Machine) -> Table:
-    """Tokens a second of SmolLM2, in turns, with the same dtype for the weights and the cache and
-    the same threads. llama.cpp runs with and without its flash attention, and the faster counts.
+    """Tokens a second of SmolLM2, in turns, with the same weights and threads. Beside float32
+    weights, llama.cpp's cache is float16. It runs with and without its flash attention, and the
+    faster counts.
     `llama-bench` times the model alone, while our figure includes `generate` and its sampling."""
     table = [["dtype", "context", "`enable`", "llama.cpp", "ratio"]]
-    for dtype, name in _TYPES.items():
+    for dtype, name in _CACHES.items():
         model = generation.smollm(dtype)
         with tempfile.TemporaryDirectory() as folder:
             _write(model, file := Path(folder, "model.gguf"))

@@ -16,6 +16,7 @@ from attnfuse.compat import hf_recording, inductor
 from attnfuse.errors import UnfusedAttention
 from attnfuse.hf import linears, masks, pickles, progress, returned_weights, routes, substitute
 from attnfuse.hf.replay.recordings import Recordings
+from attnfuse.hf.turns import Turns
 from attnfuse.runtime import choices
 
 _BACKENDS = {"attnfuse": backend.inductor_backend, "attnfuse_eager": backend.eager_backend}
@@ -52,7 +53,8 @@ class Compiler:
         self.unpads = unpads
         # A mode, Inductor's options and a dump all ask for a graph.
         self.wants_graphs = bool(mode or parsed.inductor or parsed.dump)
-        self.settings = substitute.Preferences(self.backend.options.get("prefer"), parsed.strict)
+        self.turns, prefer = Turns(), self.backend.options.get("prefer")
+        self.settings = substitute.Preferences(prefer, parsed.strict, turns=self.turns)
         self.recordings = Recordings()
         self._compiled: dict[type, Callable[..., Any]] = {}
 
@@ -93,7 +95,8 @@ class Compiler:
         reader, prefer = getattr(forward, "__self__", forward), self.backend.options.get("prefer")
         deferred = functools.partial(masks.deferred, reader=reader, prefer=prefer)
         args, kwargs = masks.replaced(args, kwargs, deferred)
-        result = progress.call(lambda: compiled(forward, args, kwargs, recorded))
+        call = functools.partial(compiled, forward, args, kwargs, recorded)
+        result = progress.call(lambda: self.turns.take("compiled", call))
         returned_weights.a_block_has_run()
         return result
 

@@ -104,7 +104,9 @@ def run(parts: Parts, settings: substitute.Preferences | None, call: Callable[[]
                     if not forward.calls:
                         del state["forward"]
 
-    return with_cleanup(enter, leave)
+    if settings is None or settings.turns is None:
+        return with_cleanup(enter, leave)
+    return settings.turns.take("direct", lambda: with_cleanup(enter, leave))
 
 
 def between_calls(state: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CompileConfig, EncoderDecoderCache
+from transformers import Cache, CompileConfig, EncoderDecoderCache
 
 from attnfuse.compat import dynamo, hf_recording, hf_transforms, modules
 from attnfuse.hf import (
@@ -111,7 +111,7 @@ class BlockRole:
         hidden = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
         if hidden is None or not may_skip_graph:
             return self._compiled(block, original, args, kwargs)
-        is_direct = compiler.unpads or not _repays_a_graph(block, hidden, kwargs)
+        is_direct = compiler.unpads or not _repays_a_graph(block, hidden, args, kwargs)
         parts = direct.parts_of(block) if is_direct else None
         if parts is None:
             return self._compiled(block, original, args, kwargs)
@@ -144,10 +144,16 @@ pickles.register("model", ModelRole)
 pickles.register("block", BlockRole)
 
 
-def _repays_a_graph(block: Any, hidden: Tensor, kwargs: Any) -> bool:
-    """Training and serving repeat for long, and on a GPU a graph saves most of the launches."""
+def _repays_a_graph(block: Any, hidden: Tensor, args: Any, kwargs: Any) -> bool:
+    """Training and serving repeat for long, and on a GPU a graph saves most of the launches. A
+    static cache is not replayed, and whoever chooses one expects its steps to be compiled."""
     trains = block.training and torch.is_grad_enabled()
-    return trains or "attnfuse_step" in kwargs or not hidden.is_cpu
+    if trains or "attnfuse_step" in kwargs or not hidden.is_cpu:
+        return True
+    is_step = hidden.ndim > 2 and hidden.shape[-2] == 1
+    return is_step and any(
+        isinstance(x, Cache) and x.is_compileable for x in (*args, *kwargs.values())
+    )
 
 
 def _must_not_compile(compiler: Compiler, kwargs: Any, block: Any = None) -> bool:

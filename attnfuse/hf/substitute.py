@@ -18,6 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from attnfuse.compat import dispatch, hf_models, hf_recording
 from attnfuse.errors import UnfusedAttention
 from attnfuse.hf import attention, eager, fallbacks, masks, programs, routes
+from attnfuse.hf.turns import Turns
 from attnfuse.ir.build import param
 from attnfuse.ir.program import Summary
 from attnfuse.programs.attention import KEY, QUERY
@@ -32,6 +33,7 @@ class Preferences(NamedTuple):
     strict: bool
     # It is handed each call, in place of `Substitution.run`.
     listener: Callable[["Substitution"], Any] | None = None
+    turns: Turns | None = None  # of the model
 
 
 class _Running(threading.local):

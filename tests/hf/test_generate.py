@@ -95,7 +95,7 @@ def test_sampling_and_beams(options):
     assert torch.equal(generate(enabled(model), rows, **options), generate(model, rows, **options))
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=slow)])
 def test_depth_lengths_and_batches_compile_nothing(cache):
     model = causal_lm("llama", num_hidden_layers=10)
     ours = with_graphs(model)
@@ -169,7 +169,7 @@ def test_hidden_states_and_weights_are_recorded(mode):
 
 
 @pytest.mark.parametrize("prepare", [enabled, pytest.param(with_graphs, marks=slow)])
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=slow)])
 def test_an_encoder_decoder(cache, prepare):
     model, rows, options = t5(layers=5), prompts(7, 4), {"cache_implementation": cache}
     ours = prepare(model)
@@ -250,6 +250,18 @@ def test_the_recompile_limit_is_never_met_in_silence(monkeypatch):
         assert graphs_compiled() == 2 and torch._dynamo.config.recompile_limit == 1
         with pytest.warns(RuntimeWarning, match="has been compiled 2 times"):
             generate(ours, prompts(5), steps=1)
+
+
+def test_only_the_steps_of_a_static_cache_are_compiled():
+    model, rows, options = (
+        causal_lm("llama", "sdpa"),
+        prompts(5, 3),
+        {"cache_implementation": "static"},
+    )
+    assert torch.equal(
+        generate(enabled(model), rows, 4, **options), generate(model, rows, 4, **options)
+    )
+    assert graphs_compiled() == 1
 
 
 def test_a_step_that_stock_would_replay_as_a_cuda_graph_is_compiled_whole_in_that_mode(monkeypatch):

@@ -84,8 +84,10 @@ def while_stepping(recordings: Recordings, forward: Callable[[], Any]) -> Any:
     outer = replay.step
 
     def run() -> Any:
-        replay.step = ReplayedStep(replay, generation, is_over=outer is not None)
-        return forward()
+        replay.step = step = ReplayedStep(replay, generation, is_over=outer is not None)
+        result = forward()
+        step.finish()
+        return result
 
     def end() -> None:
         replay.step = outer
@@ -111,8 +113,8 @@ class ReplayedStep:
         self.cache: Any = None
         self.position = 0  # the next tape
         self.ahead = 0  # the tapes before this one have run
-        self.may_follow = self.is_first = False
-        self.misses = 0  # of the recording, before this step
+        self.may_follow = False  # the last block was replayed
+        self.is_on = self.is_first = self.has_missed = False
         self.sources: dict[Port, Source] = {}
         self.buffers: dict[int, Any] = {}  # that each tape has written to
         self.launches: keys.Launches = {}
@@ -177,19 +179,22 @@ class ReplayedStep:
             return False
         kind = tensors[0].shape, tensors[0].dtype, len(tensors), self.settings
         self.recording, self.is_first = self.replay.recording(kind)
-        self.misses = self.recording.misses
-        if self.misses > _MOST_CHANGES:  # every step differs, so later calls do not try again
-            return False
-        self.recording.misses = 0
-        return self.replay.changes <= _MOST_CHANGES
+        # A model in which every step differs is not tried again, even by later calls.
+        self.is_on = max(self.replay.changes, self.recording.misses) <= _MOST_CHANGES
+        return self.is_on
+
+    def finish(self) -> None:
+        """After a step that ran to its end."""
+        if self.is_on:
+            self.recording.misses = self.recording.misses + 1 if self.has_missed else 0
 
     def _give_up(self) -> Any:
         self.is_over = True
         return NotImplemented
 
     def _may_record(self) -> bool:
-        if not self.recording.misses:
-            self.recording.misses = self.misses + 1
+        if not self.has_missed:
+            self.has_missed = True
             self.replay.changes += not self.is_first
         try:
             for template in ("tape", "pointwise"):
