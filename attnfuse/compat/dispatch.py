@@ -42,6 +42,11 @@ def is_plain_fake(tensor: torch.Tensor) -> bool:
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def without_storage(kind: Any, like: Tensor, device: torch.device) -> Any:
+    """A tensor of a subclass, which only has a shape and a dtype."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=device)
+
+
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 

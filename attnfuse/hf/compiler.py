@@ -55,6 +55,7 @@ class Compiler:
         self.wants_graphs = bool(mode or parsed.inductor or parsed.dump)
         self.turns, prefer = Turns(), self.backend.options.get("prefer")
         self.settings = substitute.Preferences(prefer, parsed.strict, turns=self.turns)
+        self.logits_are_read = False  # in training: see `losses.py`
         self.recordings = Recordings()
         self._compiled: dict[type, Callable[..., Any]] = {}
 

@@ -21,6 +21,7 @@ from attnfuse.hf import (
     focus,
     growth,
     linears,
+    losses,
     pages,
     pickles,
     progress,
@@ -53,9 +54,12 @@ class ModelRole:
             head = blocks.output_layer(model)
             call = callers.call_as_caller(original, args, kwargs)
             parts = direct.Parts([], linears.served_among([head]))
-            return steps.while_stepping(
-                self.compiler.recordings, lambda: direct.run(parts, None, call)
-            )
+
+            def step() -> Any:
+                recordings = self.compiler.recordings
+                return steps.while_stepping(recordings, lambda: direct.run(parts, None, call))
+
+            return losses.with_a_fused_loss(self.compiler, model, head, kwargs, step)
 
         def run() -> Any:
             if self.is_whole:
