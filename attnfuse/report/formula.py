@@ -79,6 +79,8 @@ class Formula:
             return self.roles.get(node, "feature")
         if node.op in _UNSHOWN:
             return text.show(node.args[0], names, 6)
+        if (plain := _without_its_guard(node)) is not node:
+            return text.show(plain, names, 6)
         if node.op == Op.OUTPUT:
             return f"row_{node.value.name}"
         if node.op == Op.SOFTMAX:
@@ -110,3 +112,15 @@ class Formula:
         holders = sorted(self.reader.holders(load), key=others.__contains__)
         name = next(filter(None, map(users_name, holders)), "table")
         return name + (f"[{', '.join(index)}]" if index else "")
+
+
+def _without_its_guard(node: Expr) -> Expr:
+    """An index as the user wrote it: neither wrapped if negative, nor clamped for overflow."""
+    if node.op == Op.WHERE and node.kind == "int":
+        _, wrapped, index = node.args
+        is_wrapped = wrapped.op == Op.ADD and index in wrapped.args
+        return index if is_wrapped and (index < 0) in node.args[0].args else node
+    if node.op in (Op.MIN, Op.MAX) and node.kind == "int":
+        index, limit = node.args
+        return index if limit.is_const() and abs(limit.value) > 2**60 else node
+    return node

@@ -9,6 +9,7 @@ from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.ir.traversal import find, walk
 from attnfuse.passes.reasons import Decline
 from attnfuse.passes.recognise.operands import Call
+from attnfuse.report.code import users_name
 
 
 def declined(decline: Decline) -> tuple[str, str]:
@@ -41,9 +42,12 @@ def cache(call: Call) -> str:
     loads = [n for n in outermost if n.op == Op.LOAD and site.key in n.axes and n.kind != "bool"]
     values = [call.values[site.operands.index(node.value)] for node in loads]
     parts = []
-    if tables := _names(*(index for node in loads for index in node.args)):
-        parts.append(f"paged, with its indices in {tables}")
-    if any(n.op == Op.WHERE and site.key in n.args[0].axes for n in walk(*stored)):
+    if tables := find(Op.LOAD, *(index for node in loads for index in node.args)):
+        held = (call.values[site.operands.index(node.value)] for node in tables)
+        names = dict.fromkeys(users_name(value.root) or "a table" for value in held)
+        parts.append(f"paged, with its indices in {', '.join(names)}")
+    choices = (n for n in walk(*stored, stop=lambda node: node.op == Op.LOAD) if n.op == Op.WHERE)
+    if any(site.key in choice.args[0].axes for choice in choices):
         parts.append("read from separate tensors, without concatenating them")
     for dtype in {value.dtype for value in values if value.dtype.itemsize == 1}:
         stored_as = "fp8" if dtype.is_floating_point else "integers"
@@ -51,7 +55,3 @@ def cache(call: Call) -> str:
     if any(value.storage.is_input and value.storage.writes for value in values):
         parts.append("written and read in place")
     return "; ".join(parts) or "none"
-
-
-def _names(*roots: Expr) -> str:
-    return ", ".join(dict.fromkeys(node.value.name for node in find(Op.LOAD, *roots)))
