@@ -8,7 +8,8 @@ from attnfuse.explaining import explain
 from attnfuse.exporting import export, fill_cache
 from attnfuse.report.records import Report
 
-__all__ = ["Report", "UnfusedAttention", "explain", "export", "fill_cache"]
+__version__ = "0.2.0"
+__all__ = ["Report", "UnfusedAttention", "__version__", "explain", "export", "fill_cache"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -35,6 +35,7 @@ def _positive(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="attnfuse", description=attnfuse.__doc__)
+    parser.add_argument("--version", action="version", version=f"attnfuse {attnfuse.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     explain = commands.add_parser("explain", help="report on one forward pass of a model")
     explain.add_argument("model", help="a Hugging Face name, or a folder")

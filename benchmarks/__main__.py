@@ -39,7 +39,7 @@ SECTIONS: dict[str, tuple[str, Any]] = {
     "awkward": ("Awkward shapes", awkward.calls),
     "decode": ("Decode", decode.contiguous),
     "paged": ("Paged and mixed batches", paged.pages),
-    "room": ("Caches with room to spare", decode.room),
+    "unfilled": ("Caches that are not full", decode.unfilled),
     "beyond": ("Beyond the softmax", beyond.prefill),
     "integers": ("Integer caches", beyond.quantised),
     "linear": ("Linear layers on a few rows", linear.layers),
@@ -54,6 +54,7 @@ SECTIONS: dict[str, tuple[str, Any]] = {
     "static": ("A step in a static cache", models.static),
     "batching": ("Continuous batching", models.batching),
     "memory": ("Memory", costs.memory),
+    "fine-tuning": ("Fine-tuning", costs.fine_tuning),
     "overhead": ("The cost of a call", costs.overhead),
     "compile": ("Compile time", costs.compile_time),
 }

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+import attnfuse
 from attnfuse import backend
 from attnfuse.ir.program import Site
 from attnfuse.kernels.geometry import bind
@@ -39,6 +40,20 @@ def memory(machine: Machine) -> Table:
             f"{_mebibytes(ours)} ({ours / eager:.2f} of eager)",
             _mebibytes(eager),
         ],
+    ]
+
+
+def fine_tuning(machine: Machine) -> Table:
+    """Forward and backward of SmolLM2 on its own loss, at 2,048 tokens in float32. Each contender
+    has a process of its own, whose second step is measured. Memory is how far the step raises the
+    peak, with the gradients."""
+    (ours, seconds), (stock, before) = (
+        _apart("fine-tune", who, machine.device) for who in (OURS, "SDPA")
+    )
+    return [
+        ["a step", "after `enable`", "stock, with SDPA", "ratio"],
+        ["memory", _mebibytes(ours), _mebibytes(stock), f"**{ours / stock:.2f}**"],
+        ["time", f"{seconds:.1f} s", f"{before:.1f} s", f"**{seconds / before:.2f}**"],
     ]
 
 
@@ -113,6 +128,21 @@ def _t5(who: str) -> int:
     return _second_calls_peak(step)
 
 
+def _fine_tune(who: str) -> tuple[int, float]:
+    model = models.load(models.SMOLLM, "sdpa").train()
+    if who == OURS:
+        attnfuse.hf.enable(model)
+    ids, times = torch.randint(9, 999, (1, 2048)), []
+
+    def step() -> None:
+        start = time.perf_counter()
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        model.zero_grad()
+        times.append(time.perf_counter() - start)
+
+    return _second_calls_peak(step), times[-1]
+
+
 @torch.no_grad()
 def _compile(who: str) -> tuple[float, float]:
     spent, rewrite = [], backend.rewrite
@@ -132,5 +162,10 @@ def _compile(who: str) -> tuple[float, float]:
 if __name__ == "__main__":
     if sys.argv[3] != "cpu":
         torch.set_default_device(sys.argv[3])
-    jobs: dict[str, Any] = {"causal": _causal, "t5": _t5, "compile": _compile}
+    jobs: dict[str, Any] = {
+        "causal": _causal,
+        "t5": _t5,
+        "fine-tune": _fine_tune,
+        "compile": _compile,
+    }
     print(json.dumps(jobs[sys.argv[1]](sys.argv[2])))

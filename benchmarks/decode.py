@@ -1,4 +1,4 @@
-"""One new token for each sequence: contiguous keys, pages, and caches with room to spare."""
+"""One new token for each sequence: contiguous keys, pages, and caches that are not full."""
 
 import functools
 from collections.abc import Iterator
@@ -69,15 +69,15 @@ def _paged_step(core, q, new, pool, position, table):  # type: ignore[no-untyped
     return core(q, k, v, (torch.arange(k.shape[2], device=q.device) <= position)[None])
 
 
-def room(machine: Machine) -> Iterator[Job]:
+def unfilled(machine: Machine) -> Iterator[Job]:
     """A step that writes one token and attends, with 2,048 tokens filled and 8 KV heads. The
     paged source gathers every page of its table, as the static one reads its whole cache."""
     for paged in (False, True):
         for capacity in (4096, 65536):
-            yield functools.partial(_room, capacity, paged, machine.dtype)
+            yield functools.partial(_unfilled, capacity, paged, machine.dtype)
 
 
-def _room(capacity: int, paged: bool, dtype: torch.dtype) -> Row:
+def _unfilled(capacity: int, paged: bool, dtype: torch.dtype) -> Row:
     q, new = (torch.randn(1, heads, 1, HEAD_SIZE, dtype=dtype) for heads in (8 * GROUP, 8))
     layout = (capacity // PAGE, PAGE, 8) if paged else (1, 8, capacity)
     args = [q, new, torch.randn(2, *layout, HEAD_SIZE, dtype=dtype), torch.tensor([FILLED - 1])]
@@ -89,4 +89,4 @@ def _room(capacity: int, paged: bool, dtype: torch.dtype) -> Row:
         "Inductor": functools.partial(compiled(step), attend, *args),
         "SDPA": functools.partial(step, sdpa, *args),
     }
-    return race(f"{'paged' if paged else 'static'}, room for {capacity:,}", dict(contenders))
+    return race(f"{'paged' if paged else 'static'}, capacity {capacity:,}", dict(contenders))

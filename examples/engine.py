@@ -4,7 +4,7 @@
 
 Each step packs one token for every decoding request, and fills the rest of a token budget with
 chunks of prompts. Full pages are shared by requests that start alike. When pages run out, the
-youngest request is swapped to host memory, and comes back when there is room.
+youngest request is swapped to host memory, and comes back when pages are free.
 """
 
 import argparse

@@ -149,6 +149,25 @@ def test_the_formula_has_the_users_names_and_no_addresses():
     ]
 
 
+def test_a_block_table_is_shown_as_the_user_wrote_it():
+    def step(q, pool, pages, length):
+        keys = pool[pages].flatten(0, 1)
+        unfilled = torch.arange(len(keys)) >= length
+        return (q @ keys.mT).masked_fill(unfilled, -torch.inf).softmax(-1) @ keys
+
+    args = torch.randn(4, 8), torch.randn(9, 16, 8), torch.tensor([5, -2]), torch.tensor([20])
+    (site,) = attnfuse.explain(step)(*args).sites
+    assert site.formula.endswith("pool[key, pages[key]]")
+    assert site.mask == "only keys with 0 <= key < length are read"
+    assert site.cache == "paged, with its indices in pages"
+
+
+def test_the_command_gives_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out.split() == ["attnfuse", attnfuse.__version__]
+
+
 def test_timing_runs_on_copies_and_shows_on_the_page(tmp_path):
     def step(q, cache):
         cache[:, :, :1] += 1

@@ -65,11 +65,15 @@ class Backward(Schedule):
         sides: list[Side] = (
             ["by_row", "by_key"] if self.keys and any(self.code.terms["by_key"]) else ["by_row"]
         )
-        self._boxes = {own: self.boxes(own) for own in sides} if self.entries and self.rows else {}
+        self._tma_loads = (
+            {own: self.tma_loads(own) for own in sides} if self.entries and self.rows else {}
+        )
         self._allocators = []
         for operand, buffer in self.code.gradients.items():
             shape = facts.layout(operand)[0]
-            is_covered = self._boxes and self.keys and self.code.covers(operand, geometry, shape)
+            is_covered = (
+                self._tma_loads and self.keys and self.code.covers(operand, geometry, shape)
+            )
             allocate = torch.empty if is_covered else torch.zeros
             self._allocators.append(
                 partial(allocate, shape, dtype=buffer.dtype, device=self.device)
@@ -80,8 +84,8 @@ class Backward(Schedule):
         gradients = [allocate() for allocate in self._allocators]
         rows = stats.new_empty(len(self.code.site.reducer.slopes.row_values), *stats.shape[1:])
         tensors = [*operands, summary, out, stats, d_out, d_stats, rows, *gradients]
-        for own, boxes in self._boxes.items():
-            tiles = self.code.choose("backward", are_aligned(boxes, tensors))
+        for own, loads in self._tma_loads.items():
+            tiles = self.code.choose("backward", are_aligned(loads, tensors))
             launches = partial(self.launches, tensors, own)
             self.code.fallbacks(tiles, own).run(launches, self.device)
         return [gradient.to(operand.dtype) for gradient, operand in zip(gradients, self._wanted)]
@@ -92,12 +96,12 @@ class Backward(Schedule):
         parts = max([1, *(-(-size // min(padded(size), tiles.width)) for size in sizes)])
         static = self.code.static(own, tiles, fp32_precision(self._target), packed)
         kernel = backward.row_gradients if own == "by_row" else backward.key_gradients
-        boxes = descriptors(self._boxes[own], tensors, tiles)
+        fetched = descriptors(self._tma_loads[own], tensors, tiles)
         return [
             Launch(
                 kernel,
                 (programs, parts),
-                (self.arguments(tensors), *boxes, count, static),
+                (self.arguments(tensors), *fetched, count, static),
                 tiles.options,
             )
         ]

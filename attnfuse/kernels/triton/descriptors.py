@@ -10,13 +10,13 @@ from attnfuse.ir.primitives import Op
 from attnfuse.kernels.triton.facts import NARROW, Facts
 
 ALIGNMENT = 16  # bytes, of the base and of each stride
-WIDEST = 256  # elements to a side of a box
+WIDEST = 256  # elements to a side of a tile
 _MOST_DIMENSIONS = 5
 
 
 @dataclass(frozen=True)
-class Box:
-    """A load whose tile is a box of its tensor. TMA reads zeros past the two axes' ends."""
+class TmaLoad:
+    """A load whose tile is a rectangle of its tensor. TMA reads zeros past the two axes' ends."""
 
     element: Expr
     outer: tuple[int, ...]  # the dimensions on which a whole tile has one index
@@ -24,7 +24,7 @@ class Box:
     features: int
 
     @staticmethod
-    def of(element: Expr, axis: Expr, feature: Expr) -> "Box | None":
+    def of(element: Expr, axis: Expr, feature: Expr) -> "TmaLoad | None":
         if element.op != Op.LOAD or axis not in element.args or feature not in element.args:
             return None
         along, features = element.args.index(axis), element.args.index(feature)
@@ -32,7 +32,9 @@ class Box:
         outer = tuple(dim for dim in rest if not element.args[dim].is_const(0))
         if any(element.args[dim].axes & {axis, feature} for dim in outer):
             return None
-        return Box(element, outer, along, features) if len(outer) + 2 <= _MOST_DIMENSIONS else None
+        return (
+            TmaLoad(element, outer, along, features) if len(outer) + 2 <= _MOST_DIMENSIONS else None
+        )
 
     def sizes(self, facts: Facts) -> tuple[list[int], list[int]] | None:
         """The descriptor's shape and strides, if the hardware takes them."""

@@ -11,7 +11,7 @@ from attnfuse.ir.integers import intervals
 from attnfuse.ir.intervals import Interval
 from attnfuse.kernels.geometry import Geometry, contiguous
 
-NARROW = 2**31 - 2**16  # leaves room for the lanes that pad a tile
+NARROW = 2**31 - 2**16  # leaves space for the lanes that pad a tile
 
 # Where a tensor's shape comes from: its position among the operands, or for a contiguous buffer
 # a function of the geometry.
@@ -59,12 +59,12 @@ class Facts:
     def is_positive(self, size: Expr) -> bool:
         return self.number(size) > 0
 
-    def disguised(self, size: Expr) -> int:
+    def unspecialised(self, size: Expr) -> int:
         """Never 1 or a multiple of 16, for each of which Triton would compile another binary."""
         return 4 * self.number(size) + 2
 
-    def can_disguise(self, size: Expr) -> bool:
-        return abs(self.disguised(size)) < NARROW
+    def fits_unspecialised(self, size: Expr) -> bool:
+        return abs(self.unspecialised(size)) < NARROW
 
     def small_power_of_two(self, size: Expr) -> int | None:
         value = self.number(size)
@@ -94,9 +94,9 @@ class Facts:
         return self.layout(tensor)[1][dim] // unit
 
     def is_small(self, tensor: Operand) -> bool:
-        """Whether its offsets, and its strides in disguise, fit 32 bits."""
+        """Whether its offsets, and its unspecialised strides, fit 32 bits."""
         shape, strides = self.layout(tensor)
         return 4 * sum([max(size, 1) * step for size, step in zip(shape, strides)]) + 2 < NARROW
 
-    def disguised_stride(self, tensor: Operand, dim: int) -> int:
+    def unspecialised_stride(self, tensor: Operand, dim: int) -> int:
         return 4 * self.layout(tensor)[1][dim] + 2

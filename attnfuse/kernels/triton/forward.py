@@ -154,13 +154,13 @@ class Forward(Schedule):
         self._site, self._target = site, target
         decodes = self.rows <= _DECODE_ROWS or site.invariant
         self._work: tuning.Work = "decode" if decodes else "prefill"
-        self._boxes = self.boxes("by_row") if self._work == "prefill" else []
+        self._tma_loads = self.tma_loads("by_row") if self._work == "prefill" else []
         self._fallbacks: dict[bool, Fallbacks] = {}  # by whether TMA can be used
         self._grids: dict[Tiles, tuple[tuple[int, int, int], int, bool]] = {}
 
     def run(self, tensors: Sequence[Tensor | None]) -> None:
         if self.entries and self.rows:
-            tma, launches = are_aligned(self._boxes, tensors), partial(self.launches, tensors)
+            tma, launches = are_aligned(self._tma_loads, tensors), partial(self.launches, tensors)
             if tma not in self._fallbacks:
                 self._fallbacks[tma] = self.code.fallbacks(
                     self._best_tiles(tma, launches), "by_row"
@@ -184,7 +184,7 @@ class Forward(Schedule):
                 )
             )
             scratch = torch.empty(size, dtype=torch.float32, device=self.device)
-        arguments = args, *descriptors(self._boxes, tensors, tiles), scratch, count
+        arguments = args, *descriptors(self._tma_loads, tensors, tiles), scratch, count
         found = [Launch(forward.attend, grid, (*arguments, static), tiles.options)]
         if splits > 1:
             found.append(

@@ -29,7 +29,7 @@ _ASSERTING = {"debug": True, "sanitize_overflow": False}  # assertions need `deb
 
 
 class _Jobs:
-    """Boxes of axes, each with a generated body, for one launch."""
+    """Grids of axes, each with a generated body, for one launch."""
 
     def __init__(
         self, program: Program, geometry: Geometry, target: Target, varying: Sequence[Expr]

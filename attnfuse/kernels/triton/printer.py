@@ -247,7 +247,7 @@ class Function:
         for dim, (index, unit) in enumerate(zip(element.args, units)):
             if not index.is_const(0):
                 if is_hidden and dim < len(units) - 1:
-                    stride = f"({module.slot((Facts.disguised_stride, (tensor, dim)))} >> 2)"
+                    stride = f"({module.slot((Facts.unspecialised_stride, (tensor, dim)))} >> 2)"
                 else:
                     stride = module.slot((Facts.stride, (tensor, dim, unit)))
                 varies = tuple(n for n, p in enumerate(self.points) if index.axes & set(p.nodes))
@@ -291,8 +291,8 @@ class Function:
                 return 'tl.full((), float("-inf"), tl.float32)'
             return f"tl.cast({module.slot(node)}, {kind})"
         varies = not module.varying.isdisjoint(find(Op.PARAM, node))
-        if varies and module.ask(Facts.can_disguise, node):
-            return f"tl.cast({module.slot((Facts.disguised, (node,)))}, {kind}) >> 2"
+        if varies and module.ask(Facts.fits_unspecialised, node):
+            return f"tl.cast({module.slot((Facts.unspecialised, (node,)))}, {kind}) >> 2"
         return f"tl.cast({module.slot((Facts.number, (node,)))}, {kind})"
 
     def _number(self, node: Expr) -> str:

@@ -38,21 +38,22 @@ class Schedule:
         count = lanes // height + sequences
         return self.entries // sequences * count, count, True
 
-    def boxes(self, own: Side) -> list[tuple[int, Any]]:
+    def tma_loads(self, own: Side) -> list[tuple[int, Any]]:
         """The position and the sizes of each tensor that TMA would fetch, if it can fetch both."""
         tensors = list(self._code.module.tensors)
         found = [
-            (tensors.index(b.element.value), b.sizes(self._facts)) for b in self._code.boxes[own]
+            (tensors.index(b.element.value), b.sizes(self._facts))
+            for b in self._code.tma_loads[own]
         ]
         return found if all(sizes for _, sizes in found) else []
 
 
-def are_aligned(boxes: list[tuple[int, Any]], tensors: Sequence[Any]) -> bool:
-    return bool(boxes) and all(tensors[n].data_ptr() % ALIGNMENT == 0 for n, _ in boxes)
+def are_aligned(loads: list[tuple[int, Any]], tensors: Sequence[Any]) -> bool:
+    return bool(loads) and all(tensors[n].data_ptr() % ALIGNMENT == 0 for n, _ in loads)
 
 
-def descriptors(boxes: list[tuple[int, Any]], tensors: Sequence[Any], tiles: Tiles) -> list[Any]:
+def descriptors(loads: list[tuple[int, Any]], tensors: Sequence[Any], tiles: Tiles) -> list[Any]:
     """A kernel's two descriptors. Triton 3.6 takes none inside a tuple, and no None out of one."""
     if not tiles.tma:
         return [0, 0]
-    return [descriptor(tensors[n], sizes, tiles.other, padded(sizes[0][-1])) for n, sizes in boxes]
+    return [descriptor(tensors[n], sizes, tiles.other, padded(sizes[0][-1])) for n, sizes in loads]

@@ -18,7 +18,7 @@ from attnfuse.ir.transforms.visibility import MARGIN, visibility
 from attnfuse.ir.traversal import find, substitute, walk
 from attnfuse.kernels.geometry import Geometry
 from attnfuse.kernels.triton import lengths, tuning
-from attnfuse.kernels.triton.descriptors import WIDEST, Box
+from attnfuse.kernels.triton.descriptors import WIDEST, TmaLoad
 from attnfuse.kernels.triton.facts import Facts
 from attnfuse.kernels.triton.fallback import Fallbacks
 from attnfuse.kernels.triton.printer import Module, Point, batch_entry, extent, supplied
@@ -75,7 +75,7 @@ class SiteCode:
         self.products = [Product.of(product, site.dtype) for product in site.products]
         # For a kernel that keeps this side: how it is packed, and what TMA can fetch of the other.
         self.packings: dict[Side, Packing | None] = {}
-        self.boxes: dict[Side, list[Box]] = {}
+        self.tma_loads: dict[Side, list[TmaLoad]] = {}
         self.fallbacks = cache(lambda tiles, own: Fallbacks(tiles))
 
         self.b = b = batch_entry(site.batch)
@@ -115,7 +115,7 @@ class SiteCode:
             self.define_tile(f"by_key_{n}", self.stored, product, product.by_key)
         for own in kept:
             self._define_packing(own)
-            self._define_boxes(own)
+            self._define_tma_loads(own)
         if any(self.packings.values()):
             self.module.define(
                 "sequences", [], [self.site.batch[0].size, extent(self.site.batch[1:])]
@@ -187,32 +187,32 @@ class SiteCode:
             lanes = clamped(packed.before, packed.total) * extent(axes[1:])
             function.returns(function(lanes))
 
-    def _define_boxes(self, own: Side) -> None:
+    def _define_tma_loads(self, own: Side) -> None:
         """A kernel takes two descriptors, as the last of `args`: of the first product and the last.
         What lies past a ragged batch's count may be NaN, so that needs masked loads."""
-        site, other, self.boxes[own] = self.site, OTHER[own], []
+        site, other, self.tma_loads[own] = self.site, OTHER[own], []
         if site.query_count is not None or site.key_count is not None or not self.axes(other):
             return
         axis, *inner = self.axes(other)
         if not all(self.module.ask(Facts.is_one, one.size) for one in inner):
             return
-        boxes = {}
+        loads = {}
         for n in (0, len(self.products) - 1):
             product = self.products[n]
             element = substitute(getattr(product, other), dict.fromkeys(inner, ZERO))
-            box = Box.of(element, axis, product.feature)
+            load = TmaLoad.of(element, axis, product.feature)
             if (
-                box is None
+                load is None
                 or element.value.dtype != product.dtype
                 or not 0 < self.sizes[n] <= WIDEST
             ):
                 return
-            boxes[n] = box
-        for slot, (n, box) in enumerate(boxes.items(), -2):
+            loads[n] = load
+        for slot, (n, load) in enumerate(loads.items(), -2):
             function = self.module.function(f"fetch_{other}_{n}", self.b, "start")
-            at = [f"{function(box.element.args[dim])}.to(tl.int32)" for dim in box.outer]
+            at = [f"{function(load.element.args[dim])}.to(tl.int32)" for dim in load.outer]
             function.returns(f"args[{slot}].load([{', '.join([*at, 'start', '0'])}])")
-        self.boxes[own] = list(boxes.values())
+        self.tma_loads[own] = list(loads.values())
 
     def _define_summary(self) -> None:
         summary = self.seen.summary

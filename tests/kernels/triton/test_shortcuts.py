@@ -33,8 +33,8 @@ def test_tma_fetches_aligned_tensors_only(device, launched, offset):
         pytest.skip("this GPU's table has no tiles for TMA")
     case = programs.causal(Shape(200, 333, batch=2, heads=2, group=1, size=40, dtype=BF16))
     for name, x in case.tensors.items():  # heads inside, and NaN after the last key and feature
-        room = torch.full((x.shape[0], x.shape[2] + 1, x.shape[1], 48), math.nan, dtype=BF16)
-        case.tensors[name] = room[:, :-1, :, offset : 40 + offset].transpose(1, 2).copy_(x)
+        wider = torch.full((x.shape[0], x.shape[2] + 1, x.shape[1], 48), math.nan, dtype=BF16)
+        case.tensors[name] = wider[:, :-1, :, offset : 40 + offset].transpose(1, 2).copy_(x)
     case.check(device)
     test_gradients.check(case, device)
     assert {launch.arguments[1] != 0 for launch in launched} == {offset == 0}

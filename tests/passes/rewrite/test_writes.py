@@ -10,7 +10,7 @@ from examples import append_attention, paged_eager_attention, slice_written_cach
 from tests.compare import Ran, assert_same, compare
 from tests.probes import fused, graphs_compiled, largest_allocation, ops_run
 
-ROOM, HEADS, NEW, SIZE = 2000, 2, 3, 16
+CAPACITY, HEADS, NEW, SIZE = 2000, 2, 3, 16
 both_shapes = pytest.mark.parametrize(
     "dynamic", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["static", "dynamic"]
 )
@@ -54,7 +54,7 @@ def as_a_ring_after_reading(q, k, v, positions, pool):
 
 def through_pages(q, k, v, positions, pool):
     pages = pool[1].unflatten(2, (-1, 10))
-    table = torch.arange(ROOM // 10).flip(0)
+    table = torch.arange(CAPACITY // 10).flip(0)
     for which, new in enumerate((k, v)):
         pages[which][:, table[positions // 10], positions % 10] = new
     return attend(q, *(pages[which][:, table].flatten(1, 2) for which in (0, 1)), positions)
@@ -62,7 +62,7 @@ def through_pages(q, k, v, positions, pool):
 
 def step_inputs():
     q, k, v = torch.randn(3, HEADS, NEW, SIZE).clone().unbind()
-    pool = torch.randn(2, 2, HEADS, ROOM, SIZE) / 2
+    pool = torch.randn(2, 2, HEADS, CAPACITY, SIZE) / 2
     return q.clone(), k.clone(), v.clone(), torch.arange(70, 70 + NEW), pool
 
 
@@ -127,7 +127,7 @@ def test_one_function_serves_each_layers_views_of_a_pool(split, dynamic):
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["kv_update", "native"])
-@pytest.mark.parametrize("index", [ROOM, -1])
+@pytest.mark.parametrize("index", [CAPACITY, -1])
 def test_an_index_out_of_range_raises_before_any_write(index, shared):
     *args, pool = step_inputs()
     args[3][-1] = index

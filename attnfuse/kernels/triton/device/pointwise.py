@@ -1,6 +1,6 @@
 """The kernels with no matrix product: index checks, cache writes and mask summaries.
 
-A *job* covers a box of axes with blocks of [outer axes flattened, last axis]. A launch holds
+A *job* covers a grid of axes with blocks of [outer axes flattened, last axis]. A launch holds
 several jobs, and program n does block n of each one that has so many.
 """
 
