@@ -10,7 +10,7 @@ from typing import Any
 from attnfuse.compat.inductor import config_for, option_names
 from attnfuse.runtime.choices import preference
 
-_OWN = ("strict", "dump", "prefer", "blocks_from")
+OWN = ("strict", "dump", "prefer", "blocks_from")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _require_known(options: Mapping[str, Any]) -> None:
     known = option_names() if options else []
     for name in options:
         if str(name).replace("-", "_") not in known:
-            near = difflib.get_close_matches(str(name), [*_OWN, *known], n=1)
+            near = difflib.get_close_matches(str(name), [*OWN, *known], n=1)
             raise ValueError(
                 f"attnfuse: unknown option {name!r}."
                 + (f" Did you mean {near[0]!r}?" if near else "")

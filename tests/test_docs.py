@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from attnfuse import options
 from attnfuse.ir import text
 from attnfuse.ir.limits import LIMITS
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
 def blocks(name, language):
@@ -20,7 +21,7 @@ def blocks(name, language):
 
 @pytest.mark.parametrize(
     "name",
-    [  # the README's first sample compiles a pretrained model
+    [  # the README's last sample runs a pretrained model
         pytest.param(name, marks=[pytest.mark.slow] if name == "README.md" else [])
         for name in PAGES
         if blocks(name, "python")
@@ -41,6 +42,23 @@ def test_a_pages_links_lead_somewhere(name):
         path for path in re.findall(r"`(examples/\S+?)`", page) if not (ROOT / path).exists()
     ]
     assert not missing
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_a_link_to_a_heading_finds_it(name):
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), flags=re.M)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", PAGES[name].read_text())
+    folder = PAGES[name].parent
+    assert not [link for link in links if link[1] not in anchors(folder / (link[0] or name))]
+
+
+def test_one_page_has_every_option_and_variable():
+    source = "".join(path.read_text() for path in ROOT.glob("attnfuse/**/*.py"))
+    names = {*re.findall(r"ATTNFUSE_[A-Z_]+", source), *(f'"{name}"' for name in options.OWN)}
+    assert not [name for name in names if f"`{name}`" not in PAGES["options.md"].read_text()]
 
 
 @pytest.mark.parametrize("name", PAGES)
