@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -47,8 +47,19 @@ def may_have_tangents(tensors: Sequence[Tensor]) -> bool:
     """For an op's implementation, where `torch.func.jvp` has already taken its tangents off."""
     if eager_transforms.JVP_NESTING > 0:
         return torch._C._is_fwd_grad_enabled()
-    with autograd_inside_an_op():
-        return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+    return any(map(has_tangent, tensors))
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    with nullcontext() if torch.compiler.is_compiling() else autograd_inside_an_op():
+        return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+@contextmanager
+def with_outer_tangents() -> Iterator[None]:
+    """A Function's `jvp` runs with forward mode off, so a `jvp` around it would see zeros."""
+    with forward_ad._set_fwd_grad_enabled(eager_transforms.JVP_NESTING > 1):
+        yield
 
 
 def version(tensor: Tensor) -> int | None:

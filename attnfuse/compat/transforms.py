@@ -1,10 +1,12 @@
 """`torch.func` as Dynamo records it: calls that open and close each transform, and wrappers."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils import _pytree as pytree
 
 _functorch: Any = torch._C._functorch
 # By name, since each release of PyTorch keeps these functions in other modules.
@@ -37,3 +39,28 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def is_active() -> bool:
     return _functorch.peek_interpreter_stack() is not None
+
+
+# The dispatcher's key of the older `vmap`, which `is_grads_batched=True` still uses.
+BATCHED_GRADIENTS = "Batched"
+
+
+def for_each_sample(op: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """PyTorch's own loop at that key refuses an op that takes or returns a list of tensors."""
+
+    def run(*args: Any) -> list[Tensor]:
+        torch._C._vmapmode_increment_nesting()
+        level = torch._C._vmapmode_decrement_nesting()
+        leaves, layout = pytree.tree_flatten(args)
+        batched = {
+            n: torch._remove_batch_dim(x, level, 1, 0)
+            for n, x in enumerate(leaves)
+            if isinstance(x, Tensor) and torch._C._functorch.is_legacy_batchedtensor(x)
+        }
+        samples = (
+            dict(enumerate(leaves)) | dict(zip(batched, xs)) for xs in zip(*batched.values())
+        )
+        results = [op(*pytree.tree_unflatten(sample.values(), layout)) for sample in samples]
+        return [torch._add_batch_dim(torch.stack(each), 0, level) for each in zip(*results)]
+
+    return run

@@ -4,7 +4,7 @@ from attnfuse.errors import ProgramError
 
 LIMITS = {
     "head size": 1024,
-    "score products": 4,
+    "score products": 8,
     "operands": 48,
     "tensor rank": 12,
     "axes": 24,

@@ -77,6 +77,7 @@ class _Attention(torch.autograd.Function):
         return None, None, *map(found.get, range(len(tensors)))
 
     @staticmethod
+    @autograd.with_outer_tangents()
     def jvp(ctx: Any, _: None, __: None, *given: Tensor | None) -> Any:
         *tensors, out, stats = _primals(ctx)
         given = tuple(t if x.is_floating_point() else None for x, t in zip(tensors, given))
@@ -113,6 +114,7 @@ class _Gradients(torch.autograd.Function):
         return None, None, *map(found.get, range(len(tensors))), None, None, *of_seeds
 
     @staticmethod
+    @autograd.with_outer_tangents()
     def jvp(ctx: Any, _: None, __: None, *given: Any) -> Any:
         """Second derivatives are symmetric, so this is backward's product again."""
         call, (*tensors, out, stats, d_out, d_stats) = ctx.call, _primals(ctx)
@@ -194,5 +196,7 @@ def define_derivatives(
     for key in autograd.KEYS:
         library.impl(forward, attend, key)
         library.impl(op.gradients, differentiate, key)
+    each_sample = transforms.for_each_sample(op.gradients)
+    library.impl(op.gradients, each_sample, transforms.BATCHED_GRADIENTS)
     library.impl(plain, lambda *args: as_site(*args)(args[at])[0], autograd.UNDER_A_TRANSFORM)
     return op.gradients

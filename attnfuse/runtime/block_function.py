@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -92,6 +92,23 @@ def _derived(function: Function, derivative: Pullback) -> Function:
         return [*(x.detach() for x in found if keeps_results), *gradients]
 
     return derived
+
+
+def whole(program: Blocks, tensors: Sequence[Tensor], ints: Sequence[int]) -> list[Tensor]:
+    """All the rows at once, in a form that `torch.func` can transform."""
+    if not program.derivatives:
+        found = graph_of(program, [result.tensor for result in program.results])(tensors, ints)
+        return [x.to(_named(result.dtype)) for x, result in zip(found, program.results)]
+    *earlier, (inputs, results, keeps_results) = program.derivatives
+    given, seeds = tensors[: -len(results)], tensors[-len(results) :]
+
+    def function(*varied: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        each = dict(enumerate(given)) | dict(zip(inputs, varied))
+        found = whole(replace(program, derivatives=earlier), [*each.values()], ints)
+        return [found[n] for n in results], found
+
+    _, pull_back, *found = torch.func.vjp(function, *(given[n] for n in inputs), has_aux=True)
+    return [*found[0] * keeps_results, *pull_back(list(seeds))]
 
 
 def graph_of(program: Blocks, wanted: Sequence[int]) -> Function:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.compat import autograd
+from attnfuse.compat import autograd, transforms
 from attnfuse.ir import blocks as text
 from attnfuse.ir.blocks import Pullback
-from attnfuse.runtime import library
-from attnfuse.runtime.block_function import layout_of
+from attnfuse.runtime import library, lowerings
+from attnfuse.runtime.block_function import layout_of, whole
 from attnfuse.runtime.block_loop import loop_for
 
 _ON_A_CPU, _SHARE_OF_A_GPU = 64 * 2**20, 16
@@ -72,7 +72,10 @@ class _Blocks(torch.autograd.Function):
         wanted = sorted({source for n in given for source in ctx.sources[n]})
         found: Sequence[Tensor] = []
         if given and ctx.is_loss and not torch.is_grad_enabled():
-            found = [x * given[0].to(x.device) for x in saved[ctx.count :]]
+            # A mean over no labels has a slope of 1 / 0, which reaches nothing in eager.
+            found = [
+                (x * given[0].to(x.device)).masked_fill_(x == 0, 0) for x in saved[ctx.count :]
+            ]
         elif given:
             seeds = [*saved[: ctx.count], *given.values()]
             found = _derived(ctx.call, Pullback(wanted, list(given)), seeds)
@@ -89,7 +92,15 @@ def _derived(call: Any, derivative: Pullback, tensors: list[Tensor]) -> list[Ten
     return blocks(text.dumps(text.loads(call[0]).derived(derivative)), tensors, *call[1:])
 
 
+def _whole(program: str, tensors: list[Tensor], ints: list[int], compiles: bool) -> list[Tensor]:
+    """PyTorch's own operators have a rule for every transform."""
+    lowerings.warn_once("under forward mode or torch.func, blocks of queries run as one block")
+    return whole(text.loads(program), tensors, ints)
+
+
 def _with_autograd(program: str, tensors: list[Tensor], ints: list[int], compiles: bool) -> Any:
+    if autograd.in_forward_mode() and autograd.may_have_tangents(tensors):
+        return _whole(program, tensors, ints, compiles)
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         return list(_Blocks.apply((program, ints, compiles), *tensors))
     return _below_autograd(program, tensors, ints, compiles)
@@ -99,3 +110,5 @@ blocks = library.define(
     "blocks(str program, Tensor[] tensors, SymInt[] ints, bool compiles) -> Tensor[]", _run, _fake
 )
 library.library.impl(blocks, _with_autograd, "Autograd")
+library.library.impl(blocks, _whole, autograd.UNDER_A_TRANSFORM)
+library.library.impl(blocks, transforms.for_each_sample(blocks), transforms.BATCHED_GRADIENTS)

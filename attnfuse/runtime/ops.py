@@ -4,11 +4,12 @@ Each op takes a program as text (see `attnfuse.ir.text`), its tensors and its in
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfuse.compat.autograd import UNDER_A_TRANSFORM
+from attnfuse.compat.autograd import UNDER_A_TRANSFORM, below_autograd, has_tangent, in_forward_mode
 from attnfuse.compat.dispatch import assert_on_device
 from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir.program import Site, Summary, Update
@@ -132,7 +133,26 @@ site_gradients = define_derivatives(
     launch.gradients,
     lambda program, tensors, ints, summary: SiteCall(text_with_stats(program), ints),
 )
-torch.library.register_autograd(snapshot, lambda ctx, gradient: gradient, lib=library)
+
+
+class _Snapshot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor) -> Tensor:
+        with below_autograd():
+            return snapshot(source)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0]
+
+
+def _snapshot_with_autograd(source: Tensor) -> Tensor:
+    if in_forward_mode() and has_tangent(source):
+        return source.clone()
+    return _Snapshot.apply(source)
+
+
+library.impl(snapshot, _snapshot_with_autograd, "Autograd")
 library.impl(snapshot, Tensor.clone, UNDER_A_TRANSFORM)
 # Under a transform, a site does without its summary.
 library.impl(mask_summary, lambda *args: torch.empty(0, dtype=torch.uint8), UNDER_A_TRANSFORM)

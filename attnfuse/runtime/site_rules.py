@@ -13,6 +13,9 @@ from attnfuse.ir.transforms.batching import batched, with_stats
 from attnfuse.ir.transforms.tangents import Tangents, tangents
 from attnfuse.runtime import launch
 
+# A derivative can triple a score's products. Past these, the tensors are varied one at a time.
+_FEW_PRODUCTS = 4
+
 
 class SiteCall(NamedTuple):
     program: str
@@ -44,6 +47,11 @@ def tangents_of(
     """Of the result and of the stats, from those of the tensors, which may be None."""
     site, varied = call.site, tuple(n for n, x in enumerate(given) if x is not None)
     found = _tangents(call.program, varied)
+    parts = (*found.weighed, *found.of_result, *(part for each in found.stats for part in each))
+    if len(varied) > 1 and any(len(part.products) > _FEW_PRODUCTS for part in parts):
+        alone = ([x if n == one else None for n, x in enumerate(given)] for one in varied)
+        d_outs, d_stats = zip(*(tangents_of(call, tensors, out, stats, each) for each in alone))
+        return torch.stack(d_outs).sum(0), torch.stack(d_stats).sum(0)
     operands = [*tensors, *(given[n].to(tensors[n].dtype) for n in varied), stats]
 
     def run(part: Site) -> tuple[Tensor, Tensor]:
@@ -55,13 +63,13 @@ def tangents_of(
     weighed = list(map(run, found.weighed))
     if found.has_one_total:
         mean = weighed[0][1][1]
-        of_result, d_stats = -mean, [mean * stats[1]]
+        of_result, of_stats = -mean, [mean * stats[1]]
     else:
-        of_result, d_stats = of_a_row(found.of_result), list(map(of_a_row, found.stats))
+        of_result, of_stats = of_a_row(found.of_result), list(map(of_a_row, found.stats))
     features = [dim for dim, index in enumerate(site.out.index) if site.feature in index.axes]
     shape = [1 if dim in features else size for dim, size in enumerate(out.shape)]
     d_out = sum((part for part, _ in weighed), out * of_result.reshape(shape))
-    return d_out.to(out.dtype), torch.stack([torch.zeros_like(stats[0]), *d_stats])
+    return d_out.to(out.dtype), torch.stack([torch.zeros_like(stats[0]), *of_stats])
 
 
 def vmapped(

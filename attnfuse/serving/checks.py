@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from attnfuse.compat.autograd import in_forward_mode
+from attnfuse.compat.autograd import has_tangent, in_forward_mode
 from attnfuse.compat.dispatch import assert_on_device
 from attnfuse.errors import IndexOutOfRange
 from attnfuse.ir.program import FLOAT_DTYPES
@@ -49,7 +48,7 @@ def refuse_tangents(**tensors: Tensor | None) -> None:
     """An op has no forward-mode rule, and PyTorch would drop the tangent silently."""
     if in_forward_mode():
         for name, tensor in tensors.items():
-            if tensor is not None and unpack_dual(tensor).tangent is not None:
+            if tensor is not None and has_tangent(tensor):
                 raise NotImplementedError(
                     f"attnfuse: {name} has a tangent, but the serving ops have no forward-mode AD"
                 )

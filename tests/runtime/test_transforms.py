@@ -56,10 +56,38 @@ def tangent_of_the_gradient(function, *args):
     return jvp(lambda *x: grad(function, *x), *args)[1]
 
 
+def second_tangent(function, *args):
+    return jvp(lambda *x: jvp(function, *x)[1], *args)[1]
+
+
+def second_tangent_of_the_gradient(function, *args):
+    return second_tangent(lambda x: grad(lambda x: function(x, *args[1:]), x), args[0])
+
+
 def double_backward(function, *args):
     leaves = [x.detach().requires_grad_() for x in args]
     first = torch.autograd.grad(loss(function)(*leaves), leaves, create_graph=True)
     return torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
+
+
+def third_derivative(function, *args):
+    leaves = [x.detach().requires_grad_() for x in args]
+    found = loss(function)(*leaves)
+    for _ in range(3):
+        gradients = torch.autograd.grad(found, leaves, create_graph=True)
+        found = sum(x.sum() for x in gradients)
+    return gradients
+
+
+def batch_of_gradients(function, *args):
+    leaves = [x.detach().requires_grad_() for x in args]
+    result = function(*leaves)
+    seeds = torch.stack([result, result.cos()]).detach()
+    return torch.autograd.grad(result, leaves, seeds, is_grads_batched=True)
+
+
+def linearized(function, *args):
+    return func.linearize(function, *args)[1](*(x.flip(-1) for x in args))
 
 
 TRANSFORMS = [
@@ -69,6 +97,7 @@ TRANSFORMS = [
     grad,
     gradient_of_each_sample,
     tangent_of_the_gradient,
+    second_tangent,
     double_backward,
 ]
 each_transform = pytest.mark.parametrize("transform", TRANSFORMS, ids=lambda f: f.__name__)
@@ -106,7 +135,10 @@ def test_the_rules_run_on_each_kernel(transform, kernel, device):
     check_op(transform, programs.causal(Shape(20, 70)), device)
 
 
-@each_transform
+@pytest.mark.parametrize(
+    "transform",
+    [*TRANSFORMS, third_derivative, second_tangent_of_the_gradient, batch_of_gradients, linearized],
+)
 def test_the_flash_functions_have_them(reference, transform):
     options = {"causal": True, "softcap": 3.0}
     args = [torch.randn(2, 9, heads, 16) for heads in (4, 2, 2)]

@@ -63,6 +63,12 @@ def along_rows(
             raise Decline(Reason.NO_RULE, op.name)
         places = {wanted[value] for value in made if value in wanted}
         crossing = _crossing(sizes, op, places, guesses, body)
+        for root in (value.root for value in op.written if value.root in pairs):
+            # A block cannot tell which of its rows a slice such as `[:10]` would have written.
+            if not (
+                crossing.result and sizes.same(crossing.result.extent, pairs[root][side].extent)
+            ):
+                raise Decline(Reason.ROWS_MEET, op.name)
         if not places and not op.written:
             first = crossing.result or next(filter(None, crossing.inputs))
             lengths.add(first.extent)

@@ -135,7 +135,7 @@ class _Proof:
         if op.pure_name in ("masked_fill", "where"):
             return self._filled(op, crossing) or self._folded(op, known)
         if zero and (op.pure_name == "mul" or (op.pure_name == "div" and known[0] is zero)):
-            return zero
+            return self._folded(op, known) or zero
         lowest = next((each for each in known if each and each.number == -math.inf), None)
         if lowest and op.pure_name == "add" and op.named.get("alpha", 1) == 1:
             return lowest

@@ -12,7 +12,7 @@ from attnfuse.passes.capture import flex
 from attnfuse.passes.capture.trace import PRODUCTS, AtenOp, Trace, Value
 from attnfuse.passes.indexing.sizes import Size, Sizes, tidy
 from attnfuse.passes.reasons import Decline, Reason
-from attnfuse.passes.recognise.candidates import Survey, is_a_linear_layer
+from attnfuse.passes.recognise.candidates import Survey, elements, is_a_linear_layer
 from attnfuse.passes.recognise.rules.reductions import matrices
 from attnfuse.passes.recognise.saved import Exposure
 
@@ -86,6 +86,8 @@ def regions(
             ops = sorted(touching & running, key=lambda op: op.time)
             storages = from_products(ops, pairs)
             scores = [value for value in pairs if value.storage in storages]
+            edited = {v.storage for v in pairs if _is_partly_written(v)} - storages
+            pairs = {value: pair for value, pair in pairs.items() if value.storage not in edited}
             ends = [
                 op
                 for op in ops
@@ -95,6 +97,12 @@ def regions(
             region = Region(product, pairs, scores, ends)
             if ends and not _is_a_perceptron(sizes, survey, region, ops):
                 yield region
+
+
+def _is_partly_written(value: Value) -> bool:
+    """A mask that is edited so, as by `mask[:, :4] = True`, is built once and not in each block."""
+    written = (v for op in value.storage.writes for v in op.written if v.storage is value.storage)
+    return any(elements(part) != elements(value.root) for part in written)
 
 
 def _is_a_perceptron(sizes: Sizes, survey: Survey, region: Region, ops: list[AtenOp]) -> bool:
@@ -114,12 +122,18 @@ def _is_a_perceptron(sizes: Sizes, survey: Survey, region: Region, ops: list[Ate
         for n, value in enumerate(op.inputs)
         if value in region.pairs
     )
-    return len(products) == len(region.ends) and all(c and c.kind == Kind.APART for c in crossings)
+    (width,) = sizes.examples(result_of(region.product).sizes[-1:])
+    is_pooled = is_a_linear_layer(region.product) and width < _VOCABULARY  # over its tokens
+    is_hidden = len(products) == len(region.ends) or (is_pooled and not products)
+    return is_hidden and all(c and c.kind == Kind.APART for c in crossings)
 
 
 def plan_stages(exposure: Exposure, region: Region) -> list[BlockPass]:
     """Ends share a pass while they can. Raises Decline."""
     stages: list[BlockPass] = []
+    views = [result_of(end).storage for end in region.ends if end.is_view]
+    if any(storage.escapes and views.count(storage) > 1 for storage in views):
+        raise Decline(Reason.ENDS_OUTSIDE, "scores")  # the caller may count on their sharing memory
     for end in region.ends:
         if not has_rule(end) or end.written:
             raise Decline(Reason.NO_RULE, end.describe())

@@ -104,7 +104,8 @@ class BlockPass:
                         raise Decline(Reason.MAYBE_WRITTEN, writes[0].describe())
                     continue
                 is_own = value.root in self.pairs and value.root.op and has_rule(value.root.op)
-                if writes and not is_large:
+                is_followed = all(result_of(write) in self.pairs for write in writes)
+                if writes and not (is_large and (is_followed or not is_own)):
                     raise Decline(Reason.MAYBE_WRITTEN, writes[0].describe())
                 earlier = {value.op, *(writes if is_own else ())} - found
                 found |= earlier  # type: ignore[arg-type]
@@ -159,7 +160,7 @@ class BlockPass:
     def _tensor(self, reader: AtenOp, reach: int, value: Value) -> Tensor:
         """An argument. One that the graph makes only later is computed again, in time."""
         start, stop = sorted((reader.time, self.at.time))
-        is_inside = value.root in self._copies and value.root.op in self.ops
+        is_inside = value in self._copies and value.root.op in self.ops
         if not is_inside and (writes := value.storage.writes_between(start, stop + 1)):
             raise Decline(Reason.INPUT_OVERWRITTEN, writes[0].describe())
         maker = value.op

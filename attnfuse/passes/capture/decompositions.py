@@ -65,6 +65,27 @@ def _likelihood_loss(
     return (loss / total if reduction == 1 else loss).to(x.dtype), total.to(x.dtype)
 
 
+def _pointwise_loss(op: Any, position: int) -> Callable[..., Tensor]:
+    """Its argument at `position` is the reduction: none, mean or sum."""
+
+    def rule(*args: Any) -> Tensor:
+        given = [*args, *[None] * (position - len(args))]
+        reduction = args[position] if len(args) > position else 1
+        if reduction == 0:
+            return NotImplemented
+        each = op(*given[:position], 0, *given[position + 1 :])
+        return each.mean() if reduction == 1 else each.sum()
+
+    return rule
+
+
+def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+    if x.ndim != 2 or wrap:
+        return x.fill_diagonal_(fill_value, wrap)
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+    return x.masked_fill_(rows[:, None] == columns, fill_value)
+
+
 def _multi_head_attention(
     query: Tensor,
     key: Tensor,
@@ -121,7 +142,14 @@ _FACTORIES: dict[str, Callable[..., Tensor]] = {
     "full": torch.full,
     "empty": torch.empty,
 }
+_POINTWISE_LOSSES = {
+    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), 2),
+    "binary_cross_entropy": 3,
+    "binary_cross_entropy_with_logits": 4,
+}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    **{n: _pointwise_loss(getattr(torch.ops.aten, n), at) for n, at in _POINTWISE_LOSSES.items()},
+    "diagonal_copy": lambda x, *where: x.diagonal(*where).contiguous().clone(),
     **{f"{name}_like": _like(make) for name, make in _FACTORIES.items()},
     **{f"new_{name}": _new(make) for name, make in _FACTORIES.items()},
     "stack": lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),
@@ -133,3 +161,5 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_native_multi_head_attention": _multi_head_attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,
 }
+# Methods that PyTorch takes apart before the trace can see them.
+METHODS = {"fill_diagonal_": _fill_diagonal}

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from attnfuse.compat import autograd, dispatch, dynamo, symints, transforms
 from attnfuse.compat.autograd import in_forward_mode
 from attnfuse.passes.capture import flex
+from attnfuse.passes.capture.decompositions import METHODS
 from attnfuse.passes.capture.record import Recorder
 from attnfuse.passes.capture.trace import (
     OPAQUE,
@@ -172,6 +173,8 @@ class _Interpreter:
                 out, *stats = flex.spelled(example[0].dtype, *args, **kwargs)
                 stats = [x.to(like.dtype) for x, like in zip(stats, example[1:])]
                 result: Any = self._with_strides(out, example[0], node), *stats
+            elif node.target in METHODS:
+                result = METHODS[node.target](*args, **kwargs)
             elif isinstance(node.target, str):
                 result = getattr(args[0], node.target)(*args[1:], **kwargs)
             else:

@@ -77,6 +77,8 @@ def in_blocks(
     if not (is_few or is_large(context.exposure.sizes, region.product, settings)):
         return False
     region.stages = plan_stages(context.exposure, region)
+    if any(op.owner in context.exposure.trace.transforms for op in region.ops):
+        return False  # inside `torch.func`, blocks would run whole
     for stage in region.stages:
         region.replacements |= stage.replacements(settings)
     return _ends(context, region, {**others, **region.replacements})

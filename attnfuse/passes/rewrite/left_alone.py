@@ -47,7 +47,7 @@ def left_alone(
     ]
     running = [op for op in trace.ops if op in live.ops and op not in live.replaced]
     listed = {site.softmax for site in found if site.is_attention}
-    found = [_unless_a_gate(site) for site in found]
+    found = [_unless_a_gate(site, survey) for site in found]
     found += [
         Unfused(op, Decline(reason), is_attention=True)
         for op, reason in without_products(running)
@@ -58,12 +58,18 @@ def left_alone(
     return sorted(found, key=lambda site: site.softmax.time)
 
 
-def _unless_a_gate(site: Unfused) -> Unfused:
+def _unless_a_gate(site: Unfused, survey: Survey) -> Unfused:
     """Many tokens that each mix a few branches, layers or residual streams."""
     source = site.softmax.inputs[0]
     items = source.sizes[site.softmax.named.get("dim", -1)] if source.sizes else 1
     is_few = isinstance(items, int) and 1 < items < FEWEST_KEYS
-    if site.is_attention and is_few and elements(source) >= _FEWEST_GATED * items:
+    uses = (use for use in survey.candidates if site.softmax in use.weights)
+    shares_values = site.decline.reason != Reason.PREDICTED and any(
+        guess_of(matrices(use.product)[use.side].sizes[-1 if use.side else -2]) >= _FEWEST_GATED
+        for use in uses
+    )
+    is_many = elements(source) >= _FEWEST_GATED * items
+    if site.is_attention and is_few and is_many and not shares_values:
         return Unfused(site.softmax, Decline(Reason.GATE, items), is_attention=False)
     return site
 

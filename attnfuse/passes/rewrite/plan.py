@@ -195,7 +195,6 @@ def _find_large(
                 fusions = large.on_kernels(context, region, settings, plan.replacements)
         plan.fusions += fusions
         is_wanted = takes_few_rows(region) if only_slices else not fusions
-        is_wanted &= region.product.owner not in trace.transforms  # blocks have no rule for them
         if is_wanted and region.ends[0] not in failed:
             with collecting(problems):
                 if large.in_blocks(context, region, settings, plan.replacements, only_slices):

@@ -142,6 +142,29 @@ def indexer(q, k):
     return tuple((q @ k.mT).relu().sum(1).topk(4))
 
 
+def with_global_tokens(q, k, v):
+    position = torch.arange(q.shape[-2])
+    keep = (position[:, None] - position).abs() < 30
+    keep[:, 0] = True
+    keep[0] = True
+    return scores(q, k).double().masked_fill(~keep, -math.inf).softmax(-1) @ v.double()
+
+
+def with_a_prefix(q, k, v):
+    mask = torch.zeros(q.shape[-2], q.shape[-2])
+    mask[:40, 40:] = -math.inf
+    return (scores(q, k) + mask).double().softmax(-1) @ v.double()
+
+
+def pairwise_loss(a, b):
+    return F.binary_cross_entropy_with_logits((a @ b.T).cumsum(-1), torch.eye(len(a)))
+
+
+def hardest_negatives(a, b):
+    s = a @ b.T
+    return s.diag() - s.clone().fill_diagonal_(-math.inf).topk(3).values.mean(-1)
+
+
 # Each with its number of passes, and whether it leaves out hidden keys.
 PROGRAMS = {
     stick_breaking: (1, True),
@@ -163,4 +186,8 @@ PROGRAMS = {
     contrastive: (2, False),
     sinkhorn: (4, False),
     indexer: (1, False),
+    with_global_tokens: (1, True),
+    with_a_prefix: (1, True),
+    pairwise_loss: (1, False),
+    hardest_negatives: (1, False),
 }

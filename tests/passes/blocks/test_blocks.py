@@ -129,6 +129,65 @@ def test_what_mixes_the_rows_and_the_keys_is_left_alone(weigh):
     assert not report.blocks and not report.errors and report.left_alone
 
 
+@pytest.mark.parametrize(
+    "part", [(..., slice(40), slice(None)), (..., 0), (..., slice(4))], ids=str
+)
+def test_a_write_to_some_scores_reaches_only_those(part):
+    def function(q, k, v):
+        s = scores(q, k)
+        s[part] *= 2
+        return s.cumsum(-1).softmax(-1) @ v
+
+    check(
+        torch.compile(function, backend="attnfuse_eager", options=SMALL),
+        function,
+        inputs_for(function),
+    )
+
+
+@pytest.mark.parametrize("pool", [lambda h: h.mean(1), lambda h: h.amax(1), lambda h: h[:, 0]])
+def test_a_classifier_that_pools_its_tokens_is_left_as_it_is(pool):
+    first, second = nn.Linear(16, 256), nn.Linear(256, 4)
+    report = attnfuse.explain(lambda x: second(pool(first(x).relu())), **SMALL)(
+        torch.randn(2, 96, 16)
+    )
+    assert not report.blocks and not report.sites
+
+
+def test_returned_views_still_share_their_memory():
+    def function(x, w):
+        logits = F.linear(x, w).sin().cumsum(-1)
+        return logits[:, -1], logits[:, -2:]
+
+    last, both = torch.compile(function, backend="attnfuse_eager", options=SMALL)(
+        *inputs_for(function)
+    )
+    assert last.zero_() is last and not both[:, 1].any()
+
+
+def test_a_loss_over_no_labels_has_gradients_of_zero():
+    x, w, labels = inputs_for(programs.shifted_loss)
+    leaves, loss = learnt([x, w]), compiled(programs.shifted_loss)(x, w, labels * 0 - 100)
+    assert not any(each.any() for each in torch.autograd.grad(loss.nan_to_num(), leaves))
+
+
+def test_scores_from_outside_a_transform_stay_whole():
+    def function(q, k, v):
+        s = scores(q, k)
+        return torch.vmap(lambda t: (s * t).cumsum(-1).softmax(-1) @ v)(torch.tensor([0.1, 0.2]))
+
+    run = torch.compile(function, backend="attnfuse_eager", options=SMALL)
+    assert check(run, function, inputs_for(function)) == 0
+
+
+def test_a_batch_of_gradients():
+    args = inputs_for(programs.top_k)
+    leaves, seeds = learnt(args), torch.randn(2, *args[0].shape)
+    results = compiled(programs.top_k)(*args), programs.top_k(*args)
+    both = (torch.autograd.grad(x, leaves, seeds, is_grads_batched=True) for x in results)
+    assert_same_gradients(*both)
+
+
 @pytest.mark.parametrize("rows", [0, slice(-3, None), slice(-1, None)], ids=str)
 def test_a_few_rows_of_weights_do_not_cost_the_kernel(rows):
     def function(q, k, v):
@@ -207,6 +266,10 @@ def test_an_exported_program_takes_any_length(tmp_path):
     torch.export.save(program, tmp_path / "model.pt2")
     run = torch.export.load(tmp_path / "model.pt2").module()
     assert check(run, Model(), inputs_for(programs.stick_breaking, 150)) == 1
+    with pytest.warns(RuntimeWarning, match="one block"):
+        assert_same_gradients(
+            *(torch.func.jvp(f, tuple(args), tuple(args)) for f in (run, Model()))
+        )
 
 
 @pytest.mark.parametrize(
