@@ -108,7 +108,7 @@ class PendingLogits(Tensor):
         return cls.__torch_dispatch__(function, types, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = dispatch.tree_map_only(cls, cls.read, (args, kwargs or {}))

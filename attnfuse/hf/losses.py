@@ -77,7 +77,7 @@ def _finished(result: Any) -> Any:
     if not isinstance(result, ModelOutput):
         return dispatch.tree_map_only(PendingLogits, PendingLogits.read, result)
     if any(isinstance(value, PendingLogits) for value in result.values()):
-        object.__setattr__(result, "__class__", _unread(type(result)))
+        object.__setattr__(result, "__class__", _unread(type(result)))  # type: ignore[arg-type]
     return result
 
 
