@@ -138,6 +138,7 @@ site_gradients = define_derivatives(
 class _Snapshot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         with below_autograd():
             return snapshot(source)
 

@@ -180,6 +180,13 @@ def test_scores_from_outside_a_transform_stay_whole():
     assert check(run, function, inputs_for(function)) == 0
 
 
+def test_a_detached_teacher_gets_no_gradient():
+    args = inputs_for(programs.distillation)
+    learnt(args)
+    compiled(programs.distillation)(*args).backward()
+    assert [x.grad is None for x in args] == [False, False, True]
+
+
 def test_a_batch_of_gradients():
     args = inputs_for(programs.top_k)
     leaves, seeds = learnt(args), torch.randn(2, *args[0].shape)
