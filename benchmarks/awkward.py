@@ -24,7 +24,7 @@ _SHAPES = {
 
 
 def calls(machine: Machine) -> Iterator[Job]:
-    """Both back ends compile the same call of `scaled_dot_product_attention`, with no causal mask.
+    """Both backends compile the same call of `scaled_dot_product_attention`, with no causal mask.
     Shapes are batch x heads x queries x keys x head size."""
     for name in _SHAPES:
         yield functools.partial(_row, name, machine.dtype)

@@ -1,4 +1,4 @@
-"""SmolLM2-135M in float32 in real vLLM, with the plug-in and with vLLM's own CPU back end.
+"""SmolLM2-135M in float32 in real vLLM, with the plug-in and with vLLM's own CPU backend.
 
 Both engines stay up and take turns at each step, and their greedy tokens must agree. Each figure
 is from the median step. The last two columns are the time in attention and cache writes.

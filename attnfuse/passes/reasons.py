@@ -142,7 +142,7 @@ class Reason(enum.Enum):
     )
     OTHER_READER = (
         "`{0}` also needs the {1} as a whole tensor",
-        "use the {1} only for this attention; large ones run in blocks if each row is used apart",
+        "if each query's row is computed on its own, large {1} run in blocks, which saves memory",
     )
     UNTRACED = "{} through `{}`, which attnfuse cannot trace"
     RESHAPED = "{} through `{}`, and one of its tensors has its shape changed in place"

@@ -70,7 +70,8 @@ def _by_figures(
     if ratio is None:
         return KernelChoice(False, f"ours has not been measured for {column} on {kind}")
     where = "here" if is_timed else f"on {kind}"
-    return KernelChoice(ratio < 1, f"for {column} {where}, ours took {ratio:.2f} of PyTorch's time")
+    why = f"for plain attention ({column}) {where}, ours took {ratio:.2f} of PyTorch's time"
+    return KernelChoice(ratio < 1, why)
 
 
 def _timed(device: torch.device, dtype: torch.dtype, work: Work) -> float:

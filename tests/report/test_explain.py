@@ -162,6 +162,15 @@ def test_a_block_table_is_shown_as_the_user_wrote_it():
     assert site.cache == "paged, with its indices in pages"
 
 
+def test_a_column_that_is_cut_out_is_not_said_to_leave_the_graph():
+    def attention(q, k, v):
+        scores = q @ k.mT
+        return torch.cat([scores[..., :1] * 2, scores[..., 1:]], -1).softmax(-1) @ v
+
+    (site,) = attnfuse.explain(attention)(*torch.randn(3, 2, 2, 64, 8)).left_alone
+    assert "one column" in site.reason
+
+
 def test_the_command_gives_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["--version"])

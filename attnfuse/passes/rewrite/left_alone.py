@@ -79,6 +79,8 @@ def other_reader(
 ) -> Decline:
     """Why scores or weights that a fused op would compute must still exist as a tensor."""
     reader = live.reader_of(value)
+    if reader in live.replaced and obstacles:  # the kernel itself would read it
+        return next(iter(obstacles.values()))
     is_weights = value.op is not None and value.op.name in SOFTMAXES
     # What matters is the first reader that the kernel could not have absorbed.
     while (result := _needed_result(reader, live)) is not None and _is_elementwise(reader, result):

@@ -29,7 +29,8 @@ class Liveness:
         """The op that a needed value ends up in, past any views."""
         op = self.needed_by[value]
         later = [output for output in op.outputs if output in self.needed_by]
-        return self.reader_of(later[0]) if op.is_view and later else op
+        passes_on = op.is_view and later and op not in self.replaced
+        return self.reader_of(later[0]) if passes_on else op
 
     def _matters(self, op: AtenOp) -> bool:
         if op.name == OPAQUE or not (op.outputs or op.written):
