@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _push_mode,
+)
 
 from attnfuse.compat import dispatch
 
@@ -54,10 +59,12 @@ class OperatorWatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if dispatch.is_composite(op):
-            with self:
-                return op._op_dk(
-                    torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {}
-                )
+            torch._C._push_on_torch_dispatch_stack(self)
+            try:
+                key = torch._C.DispatchKey.CompositeImplicitAutograd
+                return op._op_dk(key, *args, **kwargs or {})
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
         return self.handle(op, args, kwargs or {})
 
 
@@ -73,7 +80,24 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
     return functools.partial(guard.check, *tensors)
 
 
-without_function_modes = torch._C.DisableTorchFunction
+def start_watching(on_function: Handler, on_operator: Handler) -> None:
+    """Unlike `with`, this sets no flag of the process, and `stop_watching` can always undo it."""
+    torch._C._push_on_torch_function_stack(FunctionWatcher(on_function))
+    torch._C._push_on_torch_dispatch_stack(OperatorWatcher(on_operator))
+
+
+def stop_watching() -> None:
+    """Other modes stay, and a repeat does no harm."""
+    functions = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
+    for mode in reversed(functions):
+        if not isinstance(mode, FunctionWatcher):
+            torch._C._push_on_torch_function_stack(mode)
+    operators = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    for mode in reversed(operators):
+        if not isinstance(mode, OperatorWatcher):
+            _push_mode(mode)
 
 
 def is_recording_plain(tensors: Iterable[Any]) -> bool:

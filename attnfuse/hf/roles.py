@@ -4,6 +4,7 @@ Each takes the module, the method that it had before, and the call's arguments. 
 module, so that copies may share it and it keeps nothing alive.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -56,8 +57,10 @@ class ModelRole:
             parts = direct.Parts([], linears.served_among([head]))
 
             def step() -> Any:
-                recordings = self.compiler.recordings
-                return steps.while_stepping(recordings, lambda: direct.run(parts, None, call))
+                run = functools.partial(direct.run, parts, None, call)
+                if kwargs.get("output_hidden_states") or kwargs.get("output_attentions"):
+                    return run()  # release 4 collects them by changing the blocks at every call
+                return steps.while_stepping(self.compiler.recordings, run)
 
             return losses.with_a_fused_loss(self.compiler, model, head, kwargs, step)
 

@@ -51,10 +51,12 @@ def llama(**changes):
 REPLAYED = [("llama", "sdpa"), ("llama", "eager"), ("llama", "attnfuse"), ("mistral", "sdpa")]
 REPLAYED += [(name, "sdpa") for name in ("gpt2", "qwen3", "mixtral", "opt", "llama4_text", "lfm2")]
 REPLAYED += [("gemma2", "eager"), ("gpt_oss", "eager")]
+FEWER = {"lfm2": 1}  # of the two blocks are replayed
+if transformers.__version__ < "5":  # its experts branch on data, and LFM2 has a cache of its own
+    FEWER = dict.fromkeys(("lfm2", "mixtral", "gpt_oss"), 0)
 OLD = pytest.mark.skipif(transformers.__version__ < "5", reason="its models differ by attention")
 
 
-@OLD
 @pytest.mark.parametrize("family, attention", REPLAYED)
 def test_it_gives_stocks_logits_and_the_same_bits_each_time(family, attention, runs, preference):
     model = causal_lm(family, attention)
@@ -63,11 +65,12 @@ def test_it_gives_stocks_logits_and_the_same_bits_each_time(family, attention, r
         recorded = logits(ours, rows)
         runs.clear()
         assert torch.equal(logits(ours, rows), recorded)
-        assert sum(runs) == (STEPS - 1) * (1 if family == "lfm2" else 2)
+        assert sum(runs) == (STEPS - 1) * FEWER.get(family, 2)
         assert_close(recorded, logits(model, rows))
     assert graphs_compiled() == 0
 
 
+@OLD
 @pytest.mark.parametrize("family", ["deepseek_v3", "diffllama"])
 def test_a_block_that_computes_on_cached_keys_says_why_it_is_not_replayed(
     family, runs, monkeypatch
@@ -76,7 +79,7 @@ def test_a_block_that_computes_on_cached_keys_says_why_it_is_not_replayed(
     monkeypatch.setattr(steps.logger, "info", lambda text, *args: said.append(text % args))
     model, rows = causal_lm(family, "sdpa"), prompts(5, 3)
     assert_close(logits(enabled(model), rows), logits(model, rows))
-    assert runs or any("on the cached keys" in text for text in said)
+    assert not runs and any("on the cached keys" in text for text in said)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -195,7 +198,6 @@ CHANGES = {
 }
 
 
-@OLD
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_is_seen_between_two_steps_and_between_two_calls(name, monkeypatch):
     def outcome(model, step):

@@ -99,17 +99,15 @@ class BlockRecorder:
         profiler = sys.getprofile()
 
         def observed() -> Any:
-            with (
-                recording.FunctionWatcher(self._function),
-                recording.OperatorWatcher(self._operator),
-            ):
-                sys.setprofile(self._event)
-                try:
-                    return run(args, kwargs, self._attend)
-                finally:
-                    sys.setprofile(None)
+            self._observe()
+            return run(args, kwargs, self._attend)
 
-        result = with_cleanup(observed, lambda: _restore_profiler(profiler))
+        def end() -> None:
+            sys.setprofile(None)
+            recording.stop_watching()
+            _restore_profiler(profiler)
+
+        result = with_cleanup(observed, end)
         self._step(self._finish, leaves, cache, result)
         return result
 
@@ -118,15 +116,17 @@ class BlockRecorder:
 
     def aside(self, work: Callable[[], Any]) -> Any:
         """Run attnfuse's own work, unobserved."""
-        profiler, was_busy = sys.getprofile(), self._is_busy
         sys.setprofile(None)
-        self._is_busy = True
+        recording.stop_watching()
         try:
-            with recording.without_function_modes(), dispatch.real_tensors():
-                return work()
+            return work()
         finally:
-            self._is_busy = was_busy
-            sys.setprofile(profiler)
+            self._observe()
+
+    def _observe(self) -> None:
+        if self.refusal is None:
+            recording.start_watching(self._function, self._operator)
+            sys.setprofile(self._event)
 
     def _step(self, work: Callable[..., Any], *args: Any) -> None:
         if self.refusal is None:
@@ -145,8 +145,9 @@ class BlockRecorder:
         if self.refusal is not None:
             sys.setprofile(None)
         elif event == "call" and not _is_exempt(frame):
-            with recording.without_function_modes():
-                self._step(self.watch.add_code, frame.f_code, frame.f_globals)
+            self._is_busy = True
+            self._step(self.watch.add_code, frame.f_code, frame.f_globals)
+            self._is_busy = False
         elif event == "c_call" and not _is_pure(called) and not _is_exempt(frame):
             self.refuse(f"{frame.f_code.co_name} calls {called.__qualname__}")
 
