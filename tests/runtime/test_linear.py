@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from attnfuse.compat import onednn
-from attnfuse.kernels.cpu import compiler, isa
+from attnfuse.kernels.cpu import compiler, isa, tape
 from attnfuse.kernels.cpu import linear as few_rows
 from attnfuse.kernels.lowering import Unavailable
 from attnfuse.runtime import call_cache, linear
@@ -112,7 +112,7 @@ def test_with_no_compiler_it_warns_and_is_right(monkeypatch):
         raise Unavailable("no C++ compiler was found")
 
     monkeypatch.setattr(compiler, "load", refuse)
-    few_rows._entry.cache_clear()
+    tape.entry.cache_clear()
     x, layer = torch.randn(1, 64), torch.randn(8, 64)
     with pytest.warns(RuntimeWarning, match="run on PyTorch's product, because no C"):
         assert_rounded_once(linear.apply(x, layer, None), x, layer, None)
