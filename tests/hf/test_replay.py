@@ -1,6 +1,7 @@
 """Inside `generate`, steps are replayed, and whatever a replay cannot follow runs as in stock."""
 
 import copy
+import functools
 import itertools
 import random
 import sys
@@ -398,3 +399,36 @@ def test_lora_is_replayed_and_can_be_switched_off(runs):
     with ours.disable_adapter():
         assert_close(logits(ours), logits(llama()))
     assert_close(logits(ours), logits(model))
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_a_change_to_a_cached_result_is_seen(size):
+    def outcome(model):
+        settings = functools.lru_cache(size)(lambda: {"strength": 1.0})
+        second(model).mlp.act_fn = Odd(lambda _, x: x * settings()["strength"])
+        before = logits(model)
+        settings()["strength"] = 0.0
+        return torch.cat([before, logits(model)])
+
+    assert_close(outcome(enabled(llama())), outcome(llama()))
+
+
+def test_an_assistant_is_still_replayed_when_it_runs_alone(runs):
+    assistant = enabled(llama(num_hidden_layers=1))
+    assistant.generation_config.assistant_confidence_threshold = 0.0
+    generate(llama(), prompts(5), 20, assistant_model=assistant)
+    runs.clear()
+    assert_close(logits(assistant), logits(llama(num_hidden_layers=1)))
+    assert sum(runs) == STEPS - 1
+
+
+@pytest.mark.parametrize("kind", [nn.Module, nn.Dropout])
+def test_steps_are_replayed_again_after_eval(kind, runs):
+    model = causal_lm("gpt2", "sdpa")
+    ours = enabled(model)
+    for module in ours.modules():
+        module.training = isinstance(module, kind)
+    logits(ours)
+    runs.clear()
+    assert_close(logits(ours.eval()), logits(model))
+    assert sum(runs) == 2 * (STEPS - 1)

@@ -134,7 +134,7 @@ class ReplayedStep:
             if self._was_foreseen(tape, block, structure, leaves):
                 return self._collect(tape)
             tape.follows, self.ahead = False, 0
-        if self.settings is None and not self._begin(leaves):
+        if self.settings is None and not self._begin(block, leaves):
             return self._give_up()
         recorded, may_follow, self.may_follow = self.recording, self.may_follow, False
         layers = self.cache.layers
@@ -157,7 +157,7 @@ class ReplayedStep:
         parts = parts or direct.parts_of(block)
         if parts is None or parts.has_hooks:
             return NotImplemented
-        if not self._may_record() or self._span(layer) is None:
+        if self._span(layer) is None or not self._may_record():
             return self._give_up()
 
         def run(args: Any, kwargs: Any, listener: Any) -> Any:
@@ -167,7 +167,7 @@ class ReplayedStep:
         with self.generation.lock:
             return self._record(block, layer, run, args, kwargs, may_follow)
 
-    def _begin(self, leaves: list[Any]) -> bool:
+    def _begin(self, block: nn.Module, leaves: list[Any]) -> bool:
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         self.cache = cache = next((x for x in leaves if type(x) is DynamicCache), None)
         if cache is None or not tensors or not tensors[0].is_cpu:
@@ -177,7 +177,9 @@ class ReplayedStep:
         is_step = tensors[0].ndim > 2 and tensors[0].shape[-2] == 1
         if self.settings is None or cache.offloading or not (is_stock and is_step):
             return False
-        kind = tensors[0].shape, tensors[0].dtype, len(tensors), self.settings
+        # A block that is refused for its dropout is tried again after `eval()`.
+        trains = any(module.training for module in block.modules())
+        kind = tensors[0].shape, tensors[0].dtype, len(tensors), trains, self.settings
         self.recording, self.is_first = self.replay.recording(kind)
         # A model in which every step differs is not tried again, even by later calls.
         self.is_on = max(self.replay.changes, self.recording.misses) <= _MOST_CHANGES

@@ -36,8 +36,10 @@ _CLOSED = (
     *(types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, re.Pattern),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.UnionType, types.GenericAlias, logging.Logger),
-    *(type(threading.Lock()), type(threading.RLock()), type(functools.cache(len))),
+    *(type(threading.Lock()), type(threading.RLock())),
 )
+_CACHED = type(functools.cache(len))
+_TRUSTED = ("torch", "transformers", "attnfuse")  # what these cache is never changed
 _WRAPPERS = (tuple, frozenset, slice, property, staticmethod, classmethod, functools.partial)
 _WRAPPERS += (types.MethodType,)  # type: ignore[assignment]
 _CONTAINERS = (dict, list, set, types.CellType)
@@ -188,6 +190,11 @@ class Watch:
         kind = _kind(type(x))
         if kind == "closed":
             return ()
+        if kind == "cached":
+            scope = getattr(getattr(x, "__wrapped__", None), "__globals__", {})
+            if scope.get("__name__", "").partition(".")[0] not in _TRUSTED:
+                raise CannotReplay("it can reach a cached function, whose results may change")
+            return ()
         if kind == "opaque":
             raise CannotReplay(f"it can reach a {type(x).__name__}, whose state cannot be watched")
         if kind == "tensor":
@@ -281,6 +288,8 @@ def _kind(kind: type) -> str:
         return "namespace"
     if kind is contextvars.ContextVar:
         return "variable"
+    if kind is _CACHED:
+        return "cached"
     if kind is types.FunctionType:
         return "function"
     if issubclass(kind, types.BuiltinFunctionType | types.MethodWrapperType):
