@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache, DynamicCache
 
 from attnfuse.compat import dispatch
 from attnfuse.hf import attention, blocks, direct, masks, programs, routes
 from attnfuse.hf.substitute import Preferences, Substitution
 from attnfuse.runtime import ops
 
-# The trial batch: a whole row, padding on the right, and padding on the left and in the middle.
+# The trial batch: a whole row, padding on the right, and padding in the middle.
 _TRIAL = ("1111111111111", "1111111000000", "1001110111110")
 
 
@@ -31,6 +32,7 @@ class _Packing:
         real = visible.any(2, keepdim=True)
         is_open = visible if is_boolean else mask == 0
         self.is_only_padding = not mask.requires_grad and bool((is_open == real).all())
+        self.has_first_places = bool(real[..., 0].all())
         self.index = real.flatten().nonzero()[:, 0]
         counts = real.sum((1, 2, 3))
         self.longest = int(counts.max())
@@ -40,6 +42,8 @@ class _Packing:
         """Tensors with a row for each token, as rotary tables are, become [1, real tokens, ...]."""
         if type(x) is tuple:
             return tuple(map(self.pack, x))
+        if isinstance(x, Cache):
+            return _PaddedCache(x, self)
         if not (isinstance(x, Tensor) and x.ndim in (2, 3)):
             return x
         if x.shape[:2] not in (self.shape, (1, self.shape[1])):
@@ -98,6 +102,21 @@ class _Packing:
         return ops.attention_with_stats(program, operands, ints, None)[0].to(value.dtype, copy=True)
 
 
+class _PaddedCache:
+    """The caller may reuse its cache, so the keys go into it at their padded places."""
+
+    def __init__(self, cache: Any, packing: _Packing) -> None:
+        self.cache, self.packing = cache, packing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cache, name)
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        padded = (self.packing.scatter(x.transpose(1, 2)).transpose(1, 2) for x in (keys, values))
+        self.cache.update(*padded, *args, **kwargs)
+        return keys, values  # it was empty, or the mask would be longer
+
+
 def run(parts: direct.Parts, settings: Preferences, block: Any, args: Any, kwargs: Any) -> Any:
     packing = _packing_for(args, kwargs)
     if packing is None:
@@ -109,7 +128,10 @@ def run(parts: direct.Parts, settings: Preferences, block: Any, args: Any, kwarg
 
 def _packing_for(args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Packing | None:
     """None if there is no padding, or if the block also attends to another sequence."""
-    hidden, *others = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+    given = (*args, *kwargs.values())
+    if any(isinstance(x, Cache) and type(x) is not DynamicCache for x in given):
+        return None
+    hidden, *others = (x for x in given if isinstance(x, Tensor))
     found = [x for x in others if x.ndim == 4 and x.shape[1] == 1]
     if hidden.ndim != 3 or len(found) != 1:
         return None
@@ -117,7 +139,8 @@ def _packing_for(args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Packing | N
     if found[0].shape not in ((batch, 1, tokens, tokens), (batch, 1, 1, tokens)):
         return None
     packing = _Packing(found[0], tokens)
-    return packing if 0 < len(packing.index) < batch * tokens else None
+    # A pooler reads place 0 even where it is padding.
+    return packing if packing.has_first_places and len(packing.index) < batch * tokens else None
 
 
 def with_zeros(output: Any, forward: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -125,7 +148,7 @@ def with_zeros(output: Any, forward: Any, args: Any, kwargs: Mapping[str, Any]) 
     mask = kwargs.get("attention_mask")
     if mask is None and len(args) > 1:
         mask = dict(zip(inspect.signature(forward).parameters, args)).get("attention_mask")
-    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.all():
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.all() or not mask[:, 0].all():
         return output
 
     def zeroed(x: Any) -> Any:
@@ -161,7 +184,7 @@ def require_possible(model: Any, found: Sequence[blocks.Block]) -> None:
 def _obstacle(model: Any, layers: Sequence[nn.Module]) -> str | None:
     takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
     decodes = model.config.is_encoder_decoder or (
-        getattr(model.config, "use_cache", False)
+        (getattr(model.config, "use_cache", False) or model.can_generate())
         and any(getattr(module, "is_causal", False) for module in model.modules())
     )
     if decodes or not (layers and takes_mask and model.main_input_name == "input_ids"):
@@ -205,8 +228,12 @@ def _block_obstacle(layer: Any, args: Any, kwargs: Any, expected: Any) -> str | 
     packed = masks.replaced(args, kwargs, packing.pack)
     forward = inspect.unwrap(type(layer).forward)  # not through `enable`, if that came before
 
+    def emptied(x: Any) -> Any:
+        return _PaddedCache(DynamicCache(), x.packing) if type(x) is _PaddedCache else x
+
     def run_with(listener: Any, args: Any, kwargs: Any) -> list[Tensor]:
         settings = Preferences(None, False, listener)
+        args, kwargs = masks.replaced(args, kwargs, emptied)
         result = direct.run(parts, settings, lambda: forward(layer, *args, **kwargs))
         return [x[0] for x in dispatch.tensors_in(result) if x.ndim == 3]
 

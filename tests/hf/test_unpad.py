@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import attnfuse.hf
-from tests.hf.models import causal_lm, enabled, t5
+from tests.hf.models import CACHE, causal_lm, enabled, t5
 from tests.probes import fused, graphs_compiled, ops_run
 
 pytestmark = pytest.mark.skipif(
@@ -114,6 +114,7 @@ REFUSED = {
     "BertModel: the code around its blocks": lambda: bert_with("pooler", MeanOfAll()),
     "ConvBertLayer does not mix tokens by": lambda: encoder("convbert", "eager"),
     "LlamaForCausalLM: it is not an encoder": lambda: causal_lm("llama", "sdpa"),
+    "GPT2LMHeadModel: it is not an encoder": lambda: causal_lm("gpt2", "sdpa", use_cache=False),
     "T5ForConditionalGeneration: it is not an encoder": t5,
 }
 
@@ -133,3 +134,27 @@ def test_a_copy_unpads_and_enabling_again_ends_it():
     ours = copy.deepcopy(enabled(enabled(model), unpad=True))
     assert not ours(IDS, MASK)[0][~REAL].any()
     assert_close(attnfuse.hf.enable(ours)(IDS, MASK)[0], model(IDS, MASK)[0])
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("row", [[0] * 5 + [1] * 4, [0] * 9], ids=["left", "empty"])
+@torch.no_grad()
+def test_a_padded_first_place_is_pooled_as_in_stock(row, attention):
+    model, mask = encoder(attention=attention), torch.tensor([*MASK[:3].tolist(), row])
+    found, expected = (x(IDS, mask) for x in (enabled(model, unpad=True), model))
+    assert_close(found.pooler_output, expected.pooler_output)
+    assert_close(found[0][:, 0], expected[0][:, 0])
+
+
+@torch.no_grad()
+def test_an_encoder_that_fills_a_cache_is_packed_and_its_cache_is_not():
+    sizes = SIZES | {"head_dim": 16, "use_bidirectional_attention": True, "use_cache": True}
+    config = transformers.AutoConfig.for_model("gemma3_text", **sizes)
+    model = transformers.AutoModel.from_config(config).eval()
+    ours, shapes = enabled(model, unpad=True), []
+    ours.layers[0].mlp.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+    found, expected = (x(IDS, MASK) for x in (ours, model))
+    assert shapes == [(1, MASK.sum().item())]
+    assert_close(found[0][REAL], expected[0][REAL])
+    for layers in zip(found[CACHE].layers, expected[CACHE].layers, strict=True):
+        assert_close(*(x.keys.transpose(1, 2)[REAL] for x in layers))
