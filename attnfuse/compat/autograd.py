@@ -28,6 +28,11 @@ def saved_by(result: Tensor, reach: int) -> Iterator[Tensor]:
         pending.extend(earlier)
 
 
+def has_saving_hooks() -> bool:
+    """Whether a checkpoint or an offloader is handed what autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def enters_forward_mode(node: fx.Node) -> bool:
     """By name, since each release of PyTorch keeps the function in another module."""
     return getattr(node.target, "__name__", None) == "_enter_dual_level"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from attnfuse import options
-from attnfuse.compat import dispatch, hf_recording, hf_transforms, modules
+from attnfuse.compat import autograd, dispatch, hf_recording, hf_transforms, modules
 from attnfuse.hf import eager, linears, logits
 from attnfuse.hf.compiler import Compiler
 from attnfuse.hf.interrupts import with_cleanup
@@ -25,6 +25,8 @@ def with_a_fused_loss(
     """Once the logits have been read, later calls build them at once, which is then quicker."""
     is_wanted = model.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
     if not (is_wanted and not compiler.logits_are_read and _is_stock(model, head)):
+        return call()
+    if autograd.has_saving_hooks():  # a checkpoint's second run must take the route of its first
         return call()
     forward = _PendingForward(compiler, head)
 
@@ -106,9 +108,17 @@ def _unread(kind: type) -> type:
         read(output)
         return output[key]
 
+    def __contains__(output: Any, key: Any) -> bool:
+        # `kind` may accept older names, through attributes whose use would count as a read.
+        keys: Any = OrderedDict.__new__(kind)
+        for name in output:
+            OrderedDict.__setitem__(keys, name, None)
+        return key in keys
+
     def __repr__(output: Any) -> str:
         read(output)
         return repr(output)
 
-    members = {each.__name__: each for each in (__getattribute__, __getitem__, __repr__)}
+    methods = __getattribute__, __getitem__, __contains__, __repr__
+    members = {each.__name__: each for each in methods}
     return type(kind.__name__, (kind,), members | {"__slots__": ()})
