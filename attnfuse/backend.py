@@ -36,7 +36,15 @@ from attnfuse.passes.indexing.sizes import Sizes
 from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.rewrite.graph import Outcome, rewrite
 from attnfuse.report import code, describe, dump, words
-from attnfuse.runtime import blocks, choices, launch, library, lowerings, ops
+from attnfuse.runtime import (
+    blocks,
+    choices,
+    launch,
+    library,
+    lowerings,
+    ops,
+    recurrence,  # noqa: F401  (it defines the op)
+)
 
 # From a rewritten graph, its example inputs and those of them that overlap, to a function.
 _Finish = Callable[[fx.GraphModule, Sequence[Any], shared_inputs.Groups, Outcome, Options], Run]

@@ -141,6 +141,7 @@ def _follow_dtypes(done: Rewrite) -> None:
         dtypes = {fusion.root.dtype, *[torch.float32] * is_cast}
         values = _read(done, fusion, dtypes, lambda site: [site.value])
         sides = _read(done, fusion, dtypes, lambda site: site.products)
+        values += _read_by_states(done, fusion, dtypes)
         follow: Any = exported_ops.like_a_product, *values[:1]
         if not fusion.launcher.reader.product:  # a statistic; autocast keeps a loss in float32
             is_loss = fusion.root.op is not None and fusion.root.op.name == "gather"
@@ -180,6 +181,12 @@ def _read(
         if node.value.dtype in dtypes
     )
     return [done.node_of[value] for value in values if value in done.node_of]
+
+
+def _read_by_states(done: Rewrite, fusion: Fusion, dtypes: set[torch.dtype]) -> list[fx.Node]:
+    loads = find(Op.LOAD, *(call.value for call in fusion.launcher.states))
+    values = (fusion.launcher.operands.values[node.value] for node in loads)
+    return [done.node_of[x] for x in values if x.dtype in dtypes and x in done.node_of]
 
 
 def _copy_only_for_backward(graph: fx.Graph) -> None:

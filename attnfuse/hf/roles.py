@@ -21,6 +21,7 @@ from attnfuse.hf import (
     fallbacks,
     focus,
     growth,
+    linear_attention,
     linears,
     losses,
     pages,
@@ -101,11 +102,21 @@ class BlockRole:
     compiler: Compiler
     cache_index: int
     has_interface: bool = False  # its model calls attention through transformers' interface
+    has_delta_rule: bool | None = None  # found at the first call, in each process
 
     def __reduce__(self) -> Any:
         return pickles.restore, ("block", self.compiler, self.cache_index, self.has_interface)
 
     def forward(self, block: Any, original: Method, args: Any, kwargs: Any) -> Any:
+        if self.has_delta_rule is None:
+            self.has_delta_rule = linear_attention.wrap_fallbacks(block)
+        if self.has_delta_rule:
+            return linear_attention.with_our_kernel(
+                lambda: self._run(block, original, args, kwargs)
+            )
+        return self._run(block, original, args, kwargs)
+
+    def _run(self, block: Any, original: Method, args: Any, kwargs: Any) -> Any:
         compiler = self.compiler
         may_skip_graph = self.has_interface and (compiler.unpads or not compiler.wants_graphs)
         if may_skip_graph and (step := steps.current_step(compiler.recordings)) is not None:

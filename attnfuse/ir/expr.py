@@ -39,7 +39,7 @@ DTYPES = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # These reduce over their first argument, an axis.
-_BINDERS = (Op.DOT, Op.REDUCE)
+_BINDERS = (Op.DOT, Op.REDUCE, Op.LISTED)
 
 
 def kind_of(dtype: torch.dtype) -> Kind:

@@ -23,7 +23,7 @@ Rule = Callable[..., Interval]
 MAY_HOLD: Interval = (False, True)  # a condition of which nothing is known
 
 
-def _rules(function: Mapping[Op, Callable[..., Any]]) -> dict[Op, Rule]:
+def rules_for(function: Mapping[Op, Callable[..., Any]]) -> dict[Op, Rule]:
     """`function` computes each primitive on single bounds."""
     least, most, negative = function[Op.MIN], function[Op.MAX], function[Op.NEG]
 
@@ -102,5 +102,5 @@ ON_NUMBERS: dict[Op, Callable[..., Any]] = {
     Op.WHERE: lambda condition, x, y: x if condition else y,
 }
 
-NUMERIC = _rules(ON_NUMBERS)
-SYMBOLIC = _rules({op: partial(apply, op) for op in PRIMITIVES.values()})
+NUMERIC = rules_for(ON_NUMBERS)
+SYMBOLIC = rules_for({op: partial(apply, op) for op in PRIMITIVES.values()})

@@ -87,6 +87,8 @@ class Op(enum.Enum):
     SOFTMAX = ()  # of a score and perhaps a sink; `value` is True if an empty row gives zero
     REDUCE = ()  # over the axis args[0]; `value` is a RowOp
     NAN_TO_ZERO = ()  # of weights, and then the same spelled in primitives
+    SEGMENT_SUM = ()  # of a gate, a query and a key: the gates after the key, up to the query
+    LISTED = ()  # whether args[1] equals args[2] anywhere along the axis args[0]
     OUTPUT = ()  # of a kernel; `value` says which
 
     EXP2 = ()  # only on the way to Triton

@@ -17,6 +17,7 @@ from attnfuse.ir.build import exact_in
 from attnfuse.ir.expr import Operand
 from attnfuse.ir.primitives import ROUNDING_TO
 from attnfuse.ir.program import Site, Summary, Update
+from attnfuse.ir.recurrence import Inputs, Mode, Results
 from attnfuse.kernels.geometry import Geometry
 
 Tensors = Sequence[Tensor]
@@ -88,6 +89,9 @@ class Lowering(Protocol):
     def gradients(
         self, site: Site, geometry: Geometry, wanted: tuple[Operand, ...]
     ) -> GradientKernel: ...
+
+    def recurrence(self, inputs: Inputs, mode: Mode, results: Results) -> None:
+        """Fills the results. Every tensor is contiguous."""
 
     def source(self, program: Site | Summary | Update, geometry: Geometry) -> str:
         """The generated code, for dumps."""

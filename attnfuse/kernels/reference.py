@@ -25,6 +25,7 @@ from attnfuse.ir.program import (
     Update,
     flat_index,
 )
+from attnfuse.ir.recurrence import Inputs, Mode, Results, reference
 from attnfuse.ir.reductions import KEY, LABEL, MAXIMUM, NOISE, OF_RESULT, SCORE, TOP, WEIGHED
 from attnfuse.ir.transforms.checks import checks, index_error
 from attnfuse.ir.traversal import find, substitute, walk
@@ -157,6 +158,11 @@ def update(program: Update, geometry: Geometry) -> UpdateKernel:
                 target[tuple(parts[1:])] = parts[0]
 
     return run
+
+
+def recurrence(inputs: Inputs, mode: Mode, results: Results) -> None:
+    for result, found in zip(results, reference(inputs, mode)):
+        result.copy_(found)
 
 
 def source(program: Site | Summary | Update, geometry: Geometry) -> str:

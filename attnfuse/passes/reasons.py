@@ -108,6 +108,10 @@ class Reason(enum.Enum):
     FLEX_STEP = "the kernels do not support `{}` in a `score_mod` or `mask_mod`"
     MORE_WORK = "a fused kernel would do {:.1f} times the work of the original code"
 
+    # States
+    NO_STATE = "the weights are not a product of queries and keys, times a decay from key to query"
+    STATE_IS_SLOWER = "at this length, carrying a state along the tokens would be slower"
+
     # Blocks of queries
     ROWS_MEET = "`{}` mixes its queries, so they cannot be taken a block at a time"
 
@@ -154,7 +158,7 @@ class Reason(enum.Enum):
     MADE_BY = "the scores come from `{}`, and not from a product of queries and keys"
     NO_VALUES = "the result of this softmax is not multiplied with values, so it is not attention"
     EDGE_LIST = "it attends along a list of edges, for which attnfuse has no kernel"
-    BY_FEATURE = "each feature has its own factor, so the scores are not a matrix product"
+    BY_FEATURE = "each feature has its own factor, and that is not a decay under a causal mask"
     GATE = "it mixes only {} items, as a gate does, so it is not attention"
     ROUTER = (
         "this softmax follows a linear layer, as in a router of experts, so it is not attention"

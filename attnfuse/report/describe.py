@@ -123,6 +123,15 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
     members = sorted(family, key=lambda f: f is not fusion)
     launchers = list(dict.fromkeys(x for f in members for x in (*f.launcher.sources, f.launcher)))
     weights: set[str] = set()
+    if not launchers[0].calls and fusion.launcher.states:
+        return FusedSite(
+            location=code.location(fusion.candidate.weights[0].owner),
+            **words.of_a_state(fusion.launcher.states[0]),
+            kernel=_kernel_of_a_state(fusion),
+            saved_bytes=sum(math.prod(sizes.examples(v.sizes)) * v.dtype.itemsize for v in made),
+            before=code.statements(list(owners)),
+            after=code.statements(done.emitted_for[fusion.root.op]),
+        )
     formulas = [
         Formula(x, *each, has_heads, group, weights) for x in launchers for each in x.passes
     ]
@@ -140,9 +149,17 @@ def _site(done: Rewrite, fusion: Fusion, sources: dict[str, str]) -> FusedSite:
         saved_bytes=sum(math.prod(sizes.examples(v.sizes)) * v.dtype.itemsize for v in made),
         before=code.statements(list(owners)),
         after=code.statements(list(owners) if is_kept else done.emitted_for[fusion.root.op]),
-        why=fusion.choice.why,
+        why=fusion.choice.why + words.of_quadratic_time(fusion.launcher.why_no_state),
         table_bytes=_table_bytes(sizes, calls) if fusion.choice.is_ours else 0,
     )
+
+
+def _kernel_of_a_state(fusion: Fusion) -> str:
+    device = fusion.root.device
+    if fusion.launcher.states[0].mode is None:
+        return "products"
+    is_built = lowerings.why_no_kernels(device) is None
+    return lowerings.choose(device, lowerings.forced()) if is_built else "reference"
 
 
 def _table_bytes(sizes: Sizes, calls: list[Call]) -> int:

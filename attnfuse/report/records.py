@@ -7,6 +7,7 @@ from torch import Tensor
 
 _NOT_OURS = {
     "reference": " (plain PyTorch, not a fused kernel)",
+    "products": " (two of PyTorch's matrix products, in the other order)",
     "pytorch": " (its scaled_dot_product_attention, not a kernel of attnfuse's)",
 }
 
@@ -29,7 +30,7 @@ class FusedSite:
     heads: str
     mask: str
     cache: str
-    kernel: str  # "cpu", "triton", "pytorch" or "reference"
+    kernel: str  # "cpu", "triton", "products", "pytorch" or "reference"
     saved_bytes: int  # of the intermediate tensors that are no longer made
     before: str = field(repr=False)
     after: str = field(repr=False)

@@ -1,6 +1,7 @@
 """The sentences of a report: what a fused site does, or why a site is not fused."""
 
 from collections.abc import Callable
+from typing import Any
 
 from attnfuse.ir.expr import ZERO, Expr
 from attnfuse.ir.primitives import Op
@@ -9,6 +10,7 @@ from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.ir.traversal import find, walk
 from attnfuse.passes.reasons import Decline
 from attnfuse.passes.recognise.operands import Call
+from attnfuse.passes.recognise.states.calls import StateCall
 from attnfuse.report.code import users_name
 
 
@@ -22,6 +24,23 @@ def heads(group: int) -> str:
     if group == 1:
         return "each query head has its own keys and values"
     return f"{group} query heads share one key-value head, which is read only once"
+
+
+def of_a_state(call: StateCall) -> dict[str, Any]:
+    """The fields of a site that takes linear time."""
+    mode, decay = call.mode, " * exp(gate)" if call.factors.decays else ""
+    if mode is None:
+        formula, seen = "q @ (k.mT @ v)", "none"
+    else:
+        read = "u = v - q @ state" if mode.solves else "out = q @ state"
+        formula = f"state = state{decay} + outer(k, {'u' if mode.solves else 'v'}); {read}"
+        seen = f"key {'>' if mode.reverse else '<'}{'' if mode.strict else '='} query"
+    why = "with no softmax, the keys fold into a state, so the time is linear"
+    return {"formula": formula, "heads": "", "mask": seen, "cache": "none", "why": why}
+
+
+def of_quadratic_time(decline: Decline | None) -> str:
+    return "" if decline is None else f"; its time is quadratic, as {declined(decline)[0]}"
 
 
 def mask(site: Site, shown: Callable[[Expr], str]) -> str:

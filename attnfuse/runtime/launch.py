@@ -19,7 +19,7 @@ from attnfuse.ir.transforms.scales import unscaled
 from attnfuse.ir.transforms.visibility import visibility
 from attnfuse.kernels.geometry import Geometry, bind, contiguous
 from attnfuse.kernels.lowering import Lowering, Seeds, Unavailable
-from attnfuse.runtime import call_cache, first_call, lowerings, masked_contents
+from attnfuse.runtime import call_cache, coarse_summary, first_call, lowerings, masked_contents
 from attnfuse.runtime.narrowing import narrowing
 
 P = TypeVar("P", bound=Program)
@@ -213,6 +213,8 @@ def prepare(
         if program.ignores_masked:
             ignoring = masked_contents.forward if backward is None else masked_contents.backward
             run = ignoring(program, run, partial(another, geometry=geometry))
+    elif isinstance(program, Summary) and name != "reference":
+        run = coarse_summary.from_bounds(program, geometry, run)
     allocate = _allocator(program, shape, geometry.device)
     return Prepared(program, geometry, name, run, shape, allocate, summary_shape)
 

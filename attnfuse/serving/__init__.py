@@ -4,6 +4,12 @@ import sys as _sys
 
 from attnfuse import stored as _stored
 from attnfuse.compat.onednn import packed_linear
+from attnfuse.runtime.linear_attention import (
+    chunk_gated_delta_rule,
+    chunk_gla,
+    chunk_simple_gla,
+    fused_recurrent_gated_delta_rule,
+)
 from attnfuse.serving.fp8 import scaled_fp8_quant
 from attnfuse.serving.invariance import is_batch_invariant, set_batch_invariant
 from attnfuse.serving.layers.attention import Attention
@@ -73,6 +79,9 @@ __all__ = [
     "MLAAttentionSpec",
     "SlidingWindowSpec",
     "append_attention",
+    "chunk_gated_delta_rule",
+    "chunk_gla",
+    "chunk_simple_gla",
     "concat_and_cache_mla",
     "copy_blocks",
     "flash_attn_func",
@@ -83,6 +92,7 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "fused_add_rms_norm",
+    "fused_recurrent_gated_delta_rule",
     "gelu_and_mul",
     "gelu_fast",
     "gelu_new",

@@ -84,6 +84,12 @@ def hidden_unless(score: Expr, key: Expr) -> tuple[list[Expr], float]:
     return conditions, max((ceiling for _, ceiling in gate.visible), default=-math.inf)
 
 
+def ceiling_unless(score: Expr, key: Expr, condition: Expr) -> float:
+    """For a softmax's score: the most that it can be where this condition fails."""
+    pairs = _gate(score, key).visible
+    return min((top for each, top in pairs if condition in _conjuncts(each)), default=math.inf)
+
+
 def _extreme(op: Op, items: list[Expr]) -> Expr:
     return items[0] if len(items) == 1 else apply(op, items[0], _extreme(op, items[1:]))
 

@@ -6,6 +6,7 @@ from attnfuse.ir.program import Site, Summary, Update
 from attnfuse.kernels.cpu.backward import gradients
 from attnfuse.kernels.cpu.generate import summary_struct, update_structs
 from attnfuse.kernels.cpu.kernel import Kernel, specialize
+from attnfuse.kernels.cpu.recurrence import recurrence
 from attnfuse.kernels.cpu.runtime import addresses, thread_count
 from attnfuse.kernels.cpu.sites import SUMMARY, forward_struct, result_shapes
 from attnfuse.kernels.geometry import Geometry
@@ -16,7 +17,7 @@ from attnfuse.kernels.lowering import (
     UpdateKernel,
 )
 
-__all__ = ["attention", "gradients", "source", "summary", "update"]
+__all__ = ["attention", "gradients", "recurrence", "source", "summary", "update"]
 
 
 def attention(site: Site, geometry: Geometry) -> AttentionKernel:

@@ -8,6 +8,7 @@ from attnfuse.kernels.lowering import AttentionKernel, GradientKernel, SummaryKe
 from attnfuse.kernels.triton.backward import GradientLauncher
 from attnfuse.kernels.triton.forward import AttentionLauncher, ForwardCode
 from attnfuse.kernels.triton.pointwise import Summaries, Writes
+from attnfuse.kernels.triton.recurrence import recurrence as recurrence
 from attnfuse.kernels.triton.target import require_device as require_device
 from attnfuse.kernels.triton.target import target_for
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from torch import nn
@@ -18,8 +18,10 @@ from attnfuse.passes.recognise.rules.formulas import FORMULAS
 from attnfuse.passes.recognise.rules.reductions import matrices
 
 _REACH = 24  # operators between the steps of one attention
+_NEAR = 10  # and between those of one formula
 FEWEST_KEYS = 8  # of attention with no softmax; fewer are a chain of small matrices
 _LINEAR = ("mul", "div", "add", "sub", "neg")
+_OF_PATTERNS = ("cumsum", "scatter")  # their rules read masks and decays, and never weights
 _OTHER_SCORES = ("_cdist_forward", "convolution")  # they make scores, but by no product
 _RELAYOUTS = (*views.RESHAPES, *views.PERMUTES, "clone", "alias", "_to_copy")
 
@@ -44,6 +46,7 @@ class Candidate:
     side: int  # which of its matrices holds the weights
     weights: tuple[AtenOp, ...]  # the softmaxes; without one, the op that makes the weights
     makes_scores: bool = False  # there are no values, and the product is that of the scores
+    is_by_feature: bool = False  # `weights` holds a sum over a tensor of queries x keys x features
 
 
 class Survey:
@@ -71,7 +74,12 @@ class Survey:
         return set(self.flow(matrices(candidate.product)[candidate.side]).products)
 
     def is_linear_attention(self, softmax: AtenOp) -> bool:
-        """Whether it weighs a product of other weights, or the other way round."""
+        """Whether it is a feature map, or weighs a product of other weights, or the reverse."""
+        mapped = {
+            c.product for c in self.candidates if softmax in c.weights and self._weighs_features(c)
+        }
+        if any(mapped & self.sources(c) for c in self.candidates):
+            return True
         pairs = itertools.permutations(self.candidates, 2)
         return any(
             softmax in (*first.weights, *second.weights)
@@ -97,7 +105,9 @@ class Survey:
             self.fed_back.update(x for x in flow.statistics if elements(x.args[0]) <= size)
         if op.name in PRODUCTS:
             for side, matrix in enumerate(matrices(op)):
-                if self.flow(matrix).weights:
+                if (total := _sum_of_pairs(matrix)) and not is_a_linear_layer(op):
+                    self.candidates.append(Candidate(op, side, (total,), is_by_feature=True))
+                elif self.flow(matrix).weights:
                     self.candidates.append(Candidate(op, side, tuple(self.flow(matrix).weights)))
                 else:
                     self._consider(op, side, self.flow(matrix))
@@ -113,7 +123,9 @@ class Survey:
             for value in op.outputs:
                 self.flows[value.storage] = replace(self.flow(value), untraced=op)
             return
-        elif op.pure_name not in RULES:  # the weights of a top-k router are not attention's
+        elif (
+            op.pure_name not in RULES or op.pure_name in _OF_PATTERNS
+        ):  # the weights of a top-k router are not attention's
             flow.weights = flow.weights if _keeps_shape(op) else {}
             flow.maker = op if op.name in _OTHER_SCORES else flow.maker
         is_linear = op.pure_name in (*_LINEAR, *_RELAYOUTS, *PRODUCTS, *STATISTICS)
@@ -125,7 +137,7 @@ class Survey:
     def _consider(self, product: AtenOp, side: int, flow: Flow) -> None:
         """Two products in a row are attention with no softmax, unless they are a perceptron's."""
         weights, values = matrices(product)[side], matrices(product)[1 - side]
-        taken = {candidate.product for candidate in self.candidates}
+        taken = {c.product for c in self.candidates if not self._weighs_features(c)}
         for first in flow.products.keys() - taken:
             keys, features = (guess_of(matrices(op)[0].sizes[-1]) for op in (product, first))
             is_whole = elements(weights) % max(elements(first.outputs[0]), 1) == 0
@@ -140,6 +152,11 @@ class Survey:
                 self.candidates.append(Candidate(product, side, (flow.nonlinear or first,)))
                 self.unnormalised[flow.nonlinear or first] = keys > features and is_usual
                 return
+
+    def _weighs_features(self, candidate: Candidate) -> bool:
+        """Whether its softmax is a feature map, as in `q.softmax(-1) @ k.softmax(-1).mT`."""
+        flows = [self.softmaxes.get(op) for op in candidate.weights]
+        return all(flow and all(map(is_a_linear_layer, flow.products)) for flow in flows)
 
     def roots(self, product: AtenOp) -> Iterator[Value]:
         """The values that an op could stand in for, furthest first.
@@ -167,6 +184,42 @@ class Survey:
             and same_rank
             and any(flow.statistics and flow.products for flow in others)
         )
+
+
+def behind(value: Value, is_wanted: Callable[[AtenOp], bool]) -> set[AtenOp]:
+    """The nearest such ops that it is computed from, with no product or softmax between."""
+    found, latest = set[AtenOp](), {value}
+    for _ in range(_NEAR):
+        makers = {each.root.op for each in latest if each.root.op}
+        found |= set(filter(is_wanted, makers))
+        passed = (x for x in makers - found if x.name not in (*PRODUCTS, *SOFTMAXES, OPAQUE))
+        latest = {each for op in passed for each in op.inputs}
+    return found
+
+
+def pairs_features(op: AtenOp) -> bool:
+    """As `q[:, None, :] * k[None, :, :]` does."""
+    if op.name not in ("mul", "sub") or len(op.inputs) != 2:
+        return False
+    if any(len(x.sizes) < 3 for x in op.inputs):
+        return False
+    first, second = ([guess_of(size) for size in x.sizes[-3:]] for x in op.inputs)
+    spans = {(a >= FEWEST_KEYS, b >= FEWEST_KEYS) for a, b in zip(first[:2], second[:2])}
+    return spans == {(True, False), (False, True)} and first[2] == second[2] > 1
+
+
+def _sum_of_pairs(weights: Value) -> AtenOp | None:
+    """The op that sums a tensor of queries x keys x features, with a decay, to the weights."""
+
+    def is_a_sum(op: AtenOp) -> bool:
+        return op.name == "bmm" or (op.name == "sum" and len(op.named.get("dim") or ()) == 1)
+
+    for total in sorted(behind(weights, is_a_sum), key=lambda op: op.time):
+        decays = (op for x in total.inputs for op in behind(x, lambda op: op.name == "exp"))
+        is_whole = elements(total.outputs[0]) == elements(weights)
+        if is_whole and any(behind(op.inputs[0], pairs_features) for op in decays):
+            return total
+    return None
 
 
 def is_a_linear_layer(product: AtenOp) -> bool:

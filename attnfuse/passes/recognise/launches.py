@@ -13,7 +13,7 @@ from attnfuse.ir.expr import ONE, TRUE, ZERO, Expr, Operand, apply, where
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Layout, Site
 from attnfuse.ir.reducer import reducer
-from attnfuse.ir.reductions import MAXIMUM, MOST_PLACES, REDUCTIONS, SOFTMAX, Reduction
+from attnfuse.ir.reductions import MAXIMUM, MOST_PLACES, REDUCTIONS, SOFTMAX, SUM, Reduction
 from attnfuse.ir.transforms.visibility import MARGIN, hidden_unless, visibility
 from attnfuse.ir.traversal import find, rewrite, substitute, walk
 from attnfuse.passes.capture.record import derive
@@ -23,11 +23,16 @@ from attnfuse.passes.indexing.sizes import Size, tidy
 from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise import shared_stats
 from attnfuse.passes.recognise.distances import tabulate_distances
+from attnfuse.passes.recognise.listed import key_list
 from attnfuse.passes.recognise.operands import Call
 from attnfuse.passes.recognise.reader import Reader, needs_exact_bits
+from attnfuse.passes.recognise.rules.patterns import is_made_by_a_pattern
 from attnfuse.passes.recognise.shared_stats import LaunchedStats, SharedStats, Signature
+from attnfuse.passes.recognise.states.calls import StateCall, call_for, is_by_feature
 from attnfuse.passes.recognise.summaries import summary_for
 from attnfuse.passes.recognise.weights import KernelWork
+
+_PATTERNS = frozenset({Op.SEGMENT_SUM, Op.LISTED})
 
 
 class Stop(Exception):
@@ -65,6 +70,8 @@ class Launcher:
         self.sources: list[Launcher] = []  # of other sites, whose stats are read
         self.group: Size = 1
         self.repeats_scores = False
+        self.states: list[StateCall] = []  # work that takes linear time, and has no site
+        self.why_no_state: Decline | None = None
         self._loads: dict[Expr, Expr] = {}  # of the outputs
         self._wanted: dict[KernelWork, set[str]] = {}
 
@@ -87,6 +94,8 @@ class Launcher:
     def _outputs(self, work: KernelWork) -> dict[str, Expr]:
         names = self._wanted[work]
         names -= {"out"} if work.output() in self._loads else set()
+        if loads := self.by_a_state(work):
+            return loads
         if names.isdisjoint(("out", "picked")):
             if self.is_statistic:
                 self.shared.ask(work, self.reader, names, self.same_bits)
@@ -105,6 +114,27 @@ class Launcher:
             if site.stats is not None:
                 loads[name] = self._element(stats, site.stats.index, Index(offset=n))
         return loads
+
+    def by_a_state(self, work: KernelWork) -> dict[str, Expr]:
+        """The wanted outputs of a plain sum, if its keys fold into a state."""
+        if work.reduction is not SUM or work.key is not self.key or self.same_bits:
+            return {}
+        names = [
+            name for name in sorted(self._wanted[work]) if work.output(name) not in self._loads
+        ]
+        values = [work.value if name == "out" else ONE for name in names]
+        try:
+            calls = [call_for(self.reader, self.position, self.axes, work.score, x) for x in values]
+        except Decline as decline:
+            self.why_no_state = decline
+            return {}
+        loads = dict(zip(names, map(self.of_a_state, calls)))
+        self._loads |= {work.output(name): load for name, load in loads.items()}
+        return loads
+
+    def of_a_state(self, call: StateCall) -> Expr:
+        self.states.append(call)
+        return self._element(call.result, call.axes)
 
     def _element(self, value: Value, axes: Sequence[Expr], *before: Index) -> Expr:
         return self.operands.load(value, (*before, *map(self.space.along, axes)), None)
@@ -167,7 +197,17 @@ class Launcher:
         # Backward finds equal maxima by their scores.
         same_bits |= self.same_bits or (learns and "maximum" in names)
         work = work if result else replace(work, value=ONE, weight=ONE, keeps_nan=TRUE)
-        score, weight = (self._robust(self.loaded(x)) for x in (work.score, work.weight))
+        if is_by_feature(work.score, self.key):
+            raise Decline(Reason.BY_FEATURE)
+        score, weight = (self.loaded(x) for x in (work.score, work.weight))
+        is_plain = reductions == (SOFTMAX,) and work.key is self.key and work.keeps_nan is TRUE
+        listed = key_list(self.space, score, self.key) if is_plain and not same_bits else None
+        if listed is None or find(Op.SEGMENT_SUM, score, weight) or find(Op.LISTED, weight):
+            self._read_again_without_patterns(score, weight, work.keeps_nan)
+        if listed is None:
+            score, weight = map(self._robust, (score, weight))
+        else:
+            score, weight = (self._exact(x) for x in (listed.score(score), listed.other(weight)))
         if work.key is not self.key:  # along the queries, which take the keys' place
             sides = {p: p.args for p in find(Op.DOT, score)}
             score = substitute(score, {p: dot(f, k, q) for p, (f, q, k) in sides.items()})
@@ -177,7 +217,9 @@ class Launcher:
             raise Decline(Reason.FORWARD_MODE)
         if reducer(reductions).reads_keys:
             self._limit_keys(work.key)
-        if work.key is self.key:
+        if listed is not None:
+            work = replace(work, key=listed.axis, value=listed.other(work.value))
+        elif work.key is self.key:
             self._require_shared_keys(products, work.value)
         weighing = score.axes | weight.axes | work.keeps_nan.axes | label.axes
         weighing |= work.sink.axes if work.sink is not None else set()
@@ -240,8 +282,21 @@ class Launcher:
         if all(key.axes & own and len(find(Op.LOAD, key)) == 1 for key in keys):
             raise Decline(Reason.TALKING_HEADS)
 
+    def _read_again_without_patterns(self, *roots: Expr) -> None:
+        """See `rules/patterns.py`."""
+        if any(root.ops & _PATTERNS for root in roots):
+            made = (
+                value
+                for x, values in self.reader.origins.items()
+                if x.ops & _PATTERNS
+                for value in values
+            )
+            raise Stop(*filter(is_made_by_a_pattern, made))
+
     def _robust(self, x: Expr) -> Expr:
-        x = tabulate_distances(self.reader, x)
+        return self._exact(tabulate_distances(self.reader, x))
+
+    def _exact(self, x: Expr) -> Expr:
         inexact = [node for node in walk(x) if Op.DOT not in node.ops and needs_exact_bits(node)]
         if inexact:  # PyTorch must compute it, to get eager's very bits
             sources = [v for node in inexact for v in self.reader.origins.get(node, [])]

@@ -78,6 +78,7 @@ class Reader:
         self.stops = stops  # values that an earlier attempt found better left as operands
         self.product: AtenOp | None = None  # of the weights and the values
         self.weights_side = 0
+        self.sum_of_features: AtenOp | None = None  # that makes the scores, in a product's place
         self.key: Expr | None = None
         self.rows: frozenset[Expr] = frozenset()
         self.features: set[Expr] = set()

@@ -116,6 +116,7 @@ def _recognise_at(context: Context, candidate: Candidate, root: Value) -> Fusion
     def build(reader: Reader) -> Fusion:
         point = grid.lay_out(reader.space)
         reader.product, reader.weights_side = candidate.product, candidate.side
+        reader.sum_of_features = candidate.weights[0] if candidate.is_by_feature else None
         reader.rounds_as_eager = context.feeds_back(candidate)
         reader.key = reader.space.axis("j", sizes.shape(matrices(candidate.product)[0])[-1])
         try:

@@ -26,7 +26,9 @@ _ONLY_OURS = "PyTorch's kernel cannot express it as it stands"
 
 def chosen(choose: Choose, builder: SiteBuilder, result: Expr, resolved: Expr) -> Placement:
     output, node = bare(resolved), builder.candidate.product.owner
-    if output.op == Op.OUTPUT and output.value.name == "out" and builder.root.dtype in FLOAT_DTYPES:
+    is_one = output.op == Op.OUTPUT and output.value.name == "out"
+    is_one = is_one and not builder.launcher.by_a_state(output.value.work)
+    if is_one and builder.root.dtype in FLOAT_DTYPES:
         choice = _of_one_kernel(choose, builder, output.value.work)
     else:
         flat = builder.operands.tabulate(builder.launcher.loaded(resolved), builder.axes)
@@ -40,6 +42,7 @@ def _of_one_kernel(choose: Choose, builder: SiteBuilder, work: KernelWork) -> Pl
     call = launcher.call(work, site)
     is_ours, why = choose(builder.root.device, site.dtype, _kind_of_work(builder, site))
     is_usual = site.is_plain_softmax and len(site.products) == len(launcher.calls) == 1
+    is_usual &= site.key is builder.reader.key
     is_usual &= not (
         builder.context.statistics_of(builder.candidate) or node in operands.trace.transforms
     )

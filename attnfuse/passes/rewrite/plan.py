@@ -17,6 +17,7 @@ from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.candidates import Survey
 from attnfuse.passes.recognise.saved import Exposure
 from attnfuse.passes.recognise.sites import Context, Fusion, recognise
+from attnfuse.passes.recognise.states.solves import SOLVE, recognise_solve
 from attnfuse.passes.recognise.statistics import recognise_statistic
 from attnfuse.passes.recognise.work import require_no_more_work
 from attnfuse.passes.rewrite import large
@@ -83,6 +84,7 @@ def make_plan(
         _find_statistics(plan, context, {}, statistics)  # to learn what they ask of the sites
         _find_sites(plan, context, reasons, failed or {})
         _find_statistics(plan, context, reasons, statistics)
+    _find_solves(plan, context, failed or {})
     plan.fusions.sort(key=lambda fusion: fusion.root.op.time if fusion.root.op else 0)
     is_of_interest = not trace.has_tangents and any(
         may_be_large(sizes, op, blocks) for op in trace.ops
@@ -136,6 +138,18 @@ def _find_sites(
             for problem in problems if is_used else ():
                 decline = _as_reason(problem, plan)
                 reasons |= {op: decline for op in candidate.weights if op not in reasons}
+
+
+def _find_solves(plan: Plan, context: Context, failed: Mapping[AtenOp, Exception]) -> None:
+    solves = (op for op in plan.trace.ops if op.name == SOLVE and not plan.trace.has_tangents)
+    for op in solves:
+        products = context.survey.flow(op.args[0]).products
+        if products and (product := min(products, key=products.__getitem__)) not in failed:
+            problems: list[Exception] = []
+            with collecting(problems):
+                plan.fusions.append(recognise_solve(context, op, product))
+            for problem in problems:
+                _as_reason(problem, plan)
 
 
 def _statistics_of_sites(plan: Plan, survey: Survey) -> dict[AtenOp, AtenOp]:

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from attnfuse.compat.symints import guess_of
-from attnfuse.passes.capture.trace import OPAQUE, PRODUCTS, SOFTMAXES, AtenOp
+from attnfuse.passes.capture.trace import PRODUCTS, AtenOp
 from attnfuse.passes.indexing.gathers import GATHERS
 from attnfuse.passes.reasons import Reason
-from attnfuse.passes.recognise.candidates import FEWEST_KEYS, is_a_linear_layer
+from attnfuse.passes.recognise.candidates import behind, is_a_linear_layer, pairs_features
 
-_REACH = 10
 _ADDING_BY_INDEX = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "index_put")
 
 
@@ -31,19 +29,8 @@ def without_products(ops: list[AtenOp]) -> Iterator[tuple[AtenOp, Reason]]:
 
 
 def _behind(op: AtenOp, is_wanted: Callable[[AtenOp], bool]) -> set[AtenOp]:
-    """The nearest such ops that it is computed from, with no product or softmax between."""
-    found, latest = set[AtenOp](), {op}
-    for _ in range(_REACH):
-        makers = {value.root.op for each in latest for value in each.inputs if value.root.op}
-        found |= set(filter(is_wanted, makers))
-        latest = {x for x in makers - found if x.name not in (*PRODUCTS, *SOFTMAXES, OPAQUE)}
-    return found
+    return {found for value in op.inputs for found in behind(value, is_wanted)}
 
 
 def _pairs_features(op: AtenOp) -> bool:
-    """As `q[:, None, :] * k[None, :, :]` does."""
-    if op.name != "mul" or len(op.inputs) != 2 or any(len(x.sizes) < 3 for x in op.inputs):
-        return False
-    first, second = ([guess_of(size) for size in x.sizes[-3:]] for x in op.inputs)
-    spans = {(a >= FEWEST_KEYS, b >= FEWEST_KEYS) for a, b in zip(first[:2], second[:2])}
-    return spans == {(True, False), (False, True)} and first[2] == second[2] > 1
+    return op.name == "mul" and pairs_features(op)

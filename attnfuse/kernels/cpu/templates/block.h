@@ -89,6 +89,7 @@ struct Block : Features<P> {
     keys = p.key_count(e);
     count = clamp(p.row_count(e) - first_row, 0, most_rows);
     located = -1, steady = {};
+    Row shared{};  // what a line of the summary leaves, for all the rows that have it
     for (int i = 0; i < count; i++) {
       Row& row = rows[i];
       row.at = p.row(e, first_row + i);
@@ -97,7 +98,14 @@ struct Block : Features<P> {
       row.summary = nullptr;
       row.full = !P::SUMMARIZED;
       if constexpr (P::SUMMARIZED)
-        if (p.summary()) trim(row, p.summary() + p.summary_line(e, row.at) * ceil_div(keys, TILE));
+        if (p.summary()) {
+          const u8* line = p.summary() + p.summary_line(e, row.at) * ceil_div(keys, TILE);
+          if (line != shared.summary && count > CHUNK)
+            shared.first = 0, shared.stop = keys, trim(shared, line);
+          if (line == shared.summary)
+            row.first = max(row.first, shared.first), row.stop = min(row.stop, shared.stop);
+          trim(row, line);
+        }
     }
   }
 
@@ -107,6 +115,10 @@ struct Block : Features<P> {
     i64 first = row.first / TILE, stop = ceil_div(row.stop, TILE);
     for (u64 eight; stop - first >= 8; stop -= 8) {
       __builtin_memcpy(&eight, summary + stop - 8, 8);
+      if (eight & 0x0101010101010101 * SOME_VISIBLE) break;
+    }
+    for (u64 eight; stop - first >= 8; first += 8) {
+      __builtin_memcpy(&eight, summary + first, 8);
       if (eight & 0x0101010101010101 * SOME_VISIBLE) break;
     }
     while (first < stop && !(summary[stop - 1] & SOME_VISIBLE)) stop--;

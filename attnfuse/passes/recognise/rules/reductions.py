@@ -21,6 +21,7 @@ from attnfuse.passes.reasons import Decline, Reason
 from attnfuse.passes.recognise.reader import Reader, Role, is_scored, rule
 from attnfuse.passes.recognise.rows import STATISTICS, RowOp
 from attnfuse.passes.recognise.rules.formulas import logaddexp
+from attnfuse.passes.recognise.rules.patterns import summed_by_feature
 from attnfuse.passes.recognise.rules.pointwise import cast
 
 _MOST_SINKS = 8
@@ -42,7 +43,8 @@ def _product(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role
         raise Decline(Reason.COMPUTED_ONCE)
     if result.dtype not in FLOAT_DTYPES:
         raise Decline(Reason.DTYPE, result.dtype)
-    found = (_attend if op is reader.product else _score)(reader, op, point)
+    read = _by_feature if op is reader.sum_of_features else _score
+    found = (_attend if op is reader.product else read)(reader, op, point)
     reader.origins.setdefault(found, []).append(result)
     if "beta" not in op.named:
         return found
@@ -71,6 +73,17 @@ def _attend(reader: Reader, op: AtenOp, point: Point) -> Expr:
     weight = _factor(reader, op, side, point, key, Role.SCORE)
     value = _factor(reader, op, 1 - side, point, key, Role.KEY)
     return Expr(Op.REDUCE, "float", (reader.key, weight, value), RowOp.ATTEND)
+
+
+def _by_feature(reader: Reader, op: AtenOp, point: Point) -> Expr:
+    """As `summed_by_feature`, where `einsum` has made the sum a product."""
+    feature = reader.space.axis(f"d{op.time}", reader.sizes.shape(matrices(op)[0])[-1])
+    left, right = (
+        _factor(reader, op, n, point, reader.space.along(feature), Role.SCORE) for n in (0, 1)
+    )
+    if is_scored(left * right) or reader.key not in left.axes | right.axes:
+        raise Decline(Reason.BY_FEATURE)
+    return build.dot(feature, left * right, expr.ONE)
 
 
 def _score(reader: Reader, op: AtenOp, point: Point) -> Expr:
@@ -120,6 +133,8 @@ def _softmax(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role
 
 @rule("sum", "mean", "amax", "max", "logsumexp")
 def _statistic(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
+    if op is reader.sum_of_features and role is Role.SCORE and reader.is_quadratic(point):
+        return summed_by_feature(reader, op, point)
     dims = op.named.get("dim")
     dims = [dims] if isinstance(dims, int) else dims or []
     simple = (

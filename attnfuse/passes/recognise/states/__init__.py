@@ -1,0 +1,1 @@
+"""Attention with no softmax in linear time: its keys fold into a state of features x values."""
