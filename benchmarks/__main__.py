@@ -29,6 +29,7 @@ from benchmarks import (
     paged,
     prefill,
     runtimes,
+    subquadratic,
 )
 from benchmarks.race import Row
 
@@ -45,6 +46,8 @@ SECTIONS: dict[str, tuple[str, Any]] = {
     "linear": ("Linear layers on a few rows", linear.layers),
     "losses": ("Losses", losses.training),
     "blocks": ("Blocks of queries", blocks.rows),
+    "linear-time": ("Linear time", subquadratic.lengths),
+    "sparse": ("The delta rule, and sparse attention", subquadratic.others),
     "training": ("Training", prefill.training),
     "models": ("Whole models", models.whole),
     "start": ("The first reply", generation.start),
@@ -63,7 +66,7 @@ _OPTIONAL = {  # their peers are installed apart
     "llama.cpp": ("llama.cpp", llama_cpp.speed),
     "vllm-kernel": ("vLLM's kernel", runtimes.vllm),
 }
-_PLOTTED = ("variants", "lengths")
+_PLOTS = {"variants": page.plot, "lengths": page.plot, "linear-time": page.plot_times}
 
 
 def main() -> int:
@@ -108,9 +111,9 @@ def _run(key: str, device: str, options: argparse.Namespace) -> bool:
         parts = [f"## {title}", method, page.markdown(lines), str(limits)]
         print("", *parts, "", sep="\n\n", flush=True)
         if options.page and not failed:
-            if key in _PLOTTED:
+            if key in _PLOTS:
                 picture = options.page.with_name(f"{options.page.stem}-{key}.png")
-                page.plot(rows, limits, picture)
+                _PLOTS[key](rows, limits, picture)
                 parts.insert(2, f"![{title}]({picture.name})")
             page.replace_section(options.page, key, "\n\n".join(parts))
     return failed

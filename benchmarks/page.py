@@ -64,3 +64,20 @@ def plot(rows: list[Row], machine: Machine, path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     figure.savefig(path, dpi=110)
+
+
+def plot_times(rows: list[Row], machine: Machine, path: Path) -> None:
+    """Time against length, for rows whose names start with their length."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name in rows[0].seconds:
+        own = [row for row in rows if name in row.seconds]
+        lengths = [int(row.name.split()[0].replace(",", "")) for row in own]
+        axes.loglog(lengths, [row.seconds[name] * 1e3 for row in own], "o-", label=name)
+    axes.set(xlabel="tokens", ylabel="ms")
+    axes.set_title(machine.name, fontsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)

@@ -136,3 +136,9 @@ def test_fine_tuning_a_real_model_follows_eager(tmp_path, capsys):
     run_example("finetune", "--length", 64, "--plot", tmp_path / "loss.png")
     assert float(capsys.readouterr().out.split()[-1]) < 1e-3
     assert (tmp_path / "loss.png").stat().st_size > 0
+
+
+def test_a_gated_linear_model_learns_from_its_formula(capsys):
+    run_example("gated_linear_model", "--length", 300, "--steps", 60, "--backend", "attnfuse_eager")
+    printed = capsys.readouterr().out
+    assert "time is linear" in printed and float(printed.split()[-1]) < 0.5

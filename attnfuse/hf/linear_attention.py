@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnfuse.compat import dispatch
 from attnfuse.hf import eager
 from attnfuse.hf.interrupts import with_cleanup
 from attnfuse.ir.program import FLOAT_DTYPES
@@ -23,11 +22,11 @@ from attnfuse.runtime.linear_attention import chunk_gated_delta_rule
 _KEYWORDS = ("g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
 
 
-class _Running(threading.local):
+class _InAnEnabledModel(threading.local):
     is_enabled = False
 
 
-_running = _Running()
+_running = _InAnEnabledModel()
 _wrappers: set[Callable[..., Any]] = set()
 
 
@@ -53,13 +52,21 @@ def _wrap_those_of(kind: Any) -> bool:
         return False
     space, names = forward.__globals__, forward.__code__.co_names
     found = [
-        n for n in names if n.endswith("gated_delta_rule") and inspect.isfunction(space.get(n))
+        name for name in names if name.endswith("gated_delta_rule") and callable(space.get(name))
     ]
     for name in found:
-        if space[name] not in _wrappers and _computes_the_same(inspect.unwrap(space[name])):
+        if space[name] not in _wrappers and _computes_the_same(_fallback_in(space[name])):
             space[name] = _wrapper(space[name])
             _wrappers.add(space[name])
     return any(space[name] in _wrappers for name in found)
+
+
+def _fallback_in(rule: Any) -> Any:
+    """If the package `kernels` is installed, it holds the function inside a module."""
+    if isinstance(rule, nn.Module):
+        held = inspect.getclosurevars(type(rule).forward).nonlocals.values()
+        rule = next(filter(inspect.isfunction, held), None)
+    return inspect.unwrap(rule) if eager.is_from_transformers(rule) else None
 
 
 def _computes_the_same(stock: Callable[..., Any]) -> bool:
@@ -76,7 +83,7 @@ def _computes_the_same(stock: Callable[..., Any]) -> bool:
 
 
 def _wrapper(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
+    @functools.wraps(stock, updated=())
     def rule(*args: Any, **kwargs: Any) -> Any:
         if not (_running.is_enabled and _is_usual(args, kwargs)):
             return stock(*args, **kwargs)
@@ -90,5 +97,5 @@ def _wrapper(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _is_usual(args: Any, kwargs: Any) -> bool:
     """On a GPU, flash-linear-attention or the fallback's large products may well be faster."""
     is_plain = len(args) == 3 and all(isinstance(x, Tensor) and x.is_cpu for x in args)
-    is_plain = is_plain and (torch.compiler.is_compiling() or dispatch.are_plain(args))
+    is_plain = is_plain and all(type(x) is Tensor for x in args) and not torch.jit.is_tracing()
     return is_plain and args[0].dtype in FLOAT_DTYPES and "g" in kwargs and "beta" in kwargs

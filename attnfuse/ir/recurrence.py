@@ -25,7 +25,7 @@ class Mode(NamedTuple):
     snapshots: bool = False
 
 
-class Inputs(NamedTuple):
+class Sequences(NamedTuple):
     """All are float32."""
 
     q: Tensor  # [batch, tokens, d]
@@ -46,7 +46,7 @@ def snapshot_count(tokens: int, mode: Mode) -> int:
     return tokens // SNAPSHOT_EVERY + 2 if mode.snapshots else 0
 
 
-def reference(inputs: Inputs, mode: Mode) -> Results:
+def reference(inputs: Sequences, mode: Mode) -> Results:
     q, k, v, gate, state = inputs
     batch, tokens, keys, values = *q.shape, v.shape[-1]
     state = q.new_zeros(batch, keys, values) if state is None else state.clone()

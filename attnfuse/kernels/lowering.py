@@ -17,7 +17,7 @@ from attnfuse.ir.build import exact_in
 from attnfuse.ir.expr import Operand
 from attnfuse.ir.primitives import ROUNDING_TO
 from attnfuse.ir.program import Site, Summary, Update
-from attnfuse.ir.recurrence import Inputs, Mode, Results
+from attnfuse.ir.recurrence import Mode, Results, Sequences
 from attnfuse.kernels.geometry import Geometry
 
 Tensors = Sequence[Tensor]
@@ -90,7 +90,7 @@ class Lowering(Protocol):
         self, site: Site, geometry: Geometry, wanted: tuple[Operand, ...]
     ) -> GradientKernel: ...
 
-    def recurrence(self, inputs: Inputs, mode: Mode, results: Results) -> None:
+    def recurrence(self, inputs: Sequences, mode: Mode, results: Results) -> None:
         """Fills the results. Every tensor is contiguous."""
 
     def source(self, program: Site | Summary | Update, geometry: Geometry) -> str:

@@ -25,7 +25,7 @@ from attnfuse.ir.program import (
     Update,
     flat_index,
 )
-from attnfuse.ir.recurrence import Inputs, Mode, Results, reference
+from attnfuse.ir.recurrence import Mode, Results, Sequences, reference
 from attnfuse.ir.reductions import KEY, LABEL, MAXIMUM, NOISE, OF_RESULT, SCORE, TOP, WEIGHED
 from attnfuse.ir.transforms.checks import checks, index_error
 from attnfuse.ir.traversal import find, substitute, walk
@@ -160,7 +160,7 @@ def update(program: Update, geometry: Geometry) -> UpdateKernel:
     return run
 
 
-def recurrence(inputs: Inputs, mode: Mode, results: Results) -> None:
+def recurrence(inputs: Sequences, mode: Mode, results: Results) -> None:
     for result, found in zip(results, reference(inputs, mode)):
         result.copy_(found)
 

@@ -81,6 +81,8 @@ class Formula:
             return text.show(node.args[0], names, 6)
         if (plain := _without_its_guard(node)) is not node:
             return text.show(plain, names, 6)
+        if node.op == Op.LISTED:
+            return f"is_listed({text.show(node.args[2], names)})"
         if node.op == Op.OUTPUT:
             return f"row_{node.value.name}"
         if node.op == Op.SOFTMAX:

@@ -28,7 +28,7 @@ _SAFE = 2**30  # no sum or product of two such integers overflows
 Bounds = tuple[Tensor, Tensor]
 
 
-class _Unbounded(Exception):
+class _NeedsAScan(Exception):
     pass
 
 
@@ -54,7 +54,7 @@ def from_bounds(summary: Summary, geometry: Geometry, scan: SummaryKernel) -> Su
         try:
             may_be_seen = bounds(summary.visible)[1]
             is_sparse = may_be_seen.count_nonzero() <= _DENSEST * may_be_seen.numel()
-        except _Unbounded:
+        except _NeedsAScan:
             is_sparse = False
         if not is_sparse:
             return scan(tensors, result)
@@ -99,7 +99,7 @@ class _Tiles:
             return None
         for check in (x for x in walk(node) if x.op == Op.CHECKED):
             if not torch.equal(*torch.broadcast_tensors(self.at(check), self.at(check.args[0]))):
-                raise _Unbounded  # the scan raises the error
+                raise _NeedsAScan  # the scan raises the error
         x, summary = self.at(node), self.summary
         groups = [g for g in (summary.batch, summary.rows, [summary.key]) if node.axes & set(g)]
         x = x.expand(self.at.shape([axis for group in groups for axis in group]))
@@ -117,7 +117,7 @@ class _Tiles:
     def _derived(self, node: Expr) -> Bounds | None:
         args = [self.known[arg] for arg in node.args]
         if node.op == Op.CHECKED:
-            raise _Unbounded
+            raise _NeedsAScan
         if None in args or node.kind == "float":
             return None
         if node.op == Op.LOAD:

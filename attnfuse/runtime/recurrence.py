@@ -8,14 +8,21 @@ from torch import Tensor
 from attnfuse.compat import autograd, transforms
 from attnfuse.errors import ProgramError
 from attnfuse.ir.program import FLOAT_DTYPES
-from attnfuse.ir.recurrence import SNAPSHOT_EVERY, Inputs, Mode, Results, reference, snapshot_count
+from attnfuse.ir.recurrence import (
+    SNAPSHOT_EVERY,
+    Mode,
+    Results,
+    Sequences,
+    reference,
+    snapshot_count,
+)
 from attnfuse.kernels.lowering import Unavailable
 from attnfuse.runtime import library, lowerings
 
 _CLOSED = -30.0  # a lower gate has a gradient far below the rounding of its neighbours'
 
 
-def carried(inputs: Inputs, mode: Mode) -> Results:
+def carried(inputs: Sequences, mode: Mode) -> Results:
     return Results(*recurrence(*inputs, list(mode)))
 
 
@@ -44,7 +51,7 @@ def _allocated(*args: Any) -> list[Tensor]:
 
 def _run(*args: Any) -> list[Tensor]:
     results, mode = Results(*_allocated(*args)), Mode(*args[5])
-    inputs = Inputs(*(x if x is None else x.float().contiguous() for x in args[:5]))  # type: ignore[arg-type]
+    inputs = Sequences(*(x if x is None else x.float().contiguous() for x in args[:5]))  # type: ignore[arg-type]
     try:
         if not lowerings.serves(device := inputs.q.device):
             raise Unavailable(f"there are no kernels for {device.type} tensors")
@@ -59,14 +66,14 @@ def _run(*args: Any) -> list[Tensor]:
 
 def _in_plain_pytorch(*args: Any) -> list[Tensor]:
     lowerings.warn_once("under forward mode or torch.func, linear attention runs on the reference")
-    return list(reference(Inputs(*args[:5]), Mode(*args[5])))
+    return list(reference(Sequences(*args[:5]), Mode(*args[5])))
 
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, mode: Mode, *inputs: Any) -> Any:
         with autograd.below_autograd():
-            results = carried(Inputs(*inputs), mode)
+            results = carried(Sequences(*inputs), mode)
         ctx.mode = mode
         ctx.save_for_backward(*inputs, results.out if mode.solves else None)
         ctx.mark_non_differentiable(results.snapshots)
@@ -75,10 +82,10 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor) -> Any:
         *given, solved = ctx.saved_tensors
-        inputs, (d_out, d_state, _), mode = Inputs(*given), seeds, ctx.mode
+        inputs, (d_out, d_state, _), mode = Sequences(*given), seeds, ctx.mode
         q, k, v, gate, _ = inputs
         back = Mode(not mode.reverse, True, mode.solves, mode.gates_values)
-        d_v = carried(Inputs(k, q, d_out, gate, -d_state if mode.solves else d_state), back).out
+        d_v = carried(Sequences(k, q, d_out, gate, -d_state if mode.solves else d_state), back).out
         if mode.solves:  # solved = v - attention(q, k, solved)
             inputs, d_out = inputs._replace(v=solved), -d_v
         wants_gate = ctx.needs_input_grad[4]
@@ -90,14 +97,16 @@ class _Recurrence(torch.autograd.Function):
 
 
 def _of_the_scores(
-    inputs: Inputs, mode: Mode, d_out: Tensor, d_state: Tensor, d_v: Tensor, wants_gate: bool
+    inputs: Sequences, mode: Mode, d_out: Tensor, d_state: Tensor, d_v: Tensor, wants_gate: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     """For a strict recurrence: the gradients of q, k, the gate and the first state."""
     q, k, v, gate, state = inputs
     has_snapshots = wants_gate and not torch.is_grad_enabled()  # they have no gradient themselves
     turned = Mode(mode.reverse, True, False, not mode.gates_values, has_snapshots)
-    along = carried(Inputs(d_out, v, k, gate, None if state is None else state.mT), turned)
-    back = carried(Inputs(v, d_out, q, gate, d_state.mT), turned._replace(reverse=not mode.reverse))
+    along = carried(Sequences(d_out, v, k, gate, None if state is None else state.mT), turned)
+    back = carried(
+        Sequences(v, d_out, q, gate, d_state.mT), turned._replace(reverse=not mode.reverse)
+    )
     if gate is None or not wants_gate:
         return along.out, back.out, None, back.state.mT
 

@@ -1,4 +1,4 @@
-"""The recurrence and flash-linear-attention's functions, against the quadratic formula in float64."""
+"""The recurrence and flash-linear-attention's functions, against plain formulas in float64."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from attnfuse import serving
-from attnfuse.ir.recurrence import Inputs, Mode
+from attnfuse.ir.recurrence import Mode, Sequences
 from attnfuse.runtime.recurrence import carried
 
 
@@ -53,7 +53,7 @@ def assert_near(found, exact, tolerance=2e-5):
 
 def check(args, mode, device="cpu", order=1):
     found = with_gradients(
-        lambda *x: carried(Inputs(*x), mode)[:2], [x.to(device) for x in args], order
+        lambda *x: carried(Sequences(*x), mode)[:2], [x.to(device) for x in args], order
     )
     assert_near(
         found, with_gradients(lambda *x: dense(*x, mode), [x.double() for x in args], order)
@@ -82,15 +82,15 @@ def test_the_delta_rule_trains_on_each_kernel(gates, kernel, device):
 
 def test_a_decay_near_one_does_not_drift():
     ones, gate = torch.ones(1, 20000, 1), torch.full((1, 20000, 1), -3e-5)
-    out = carried(Inputs(ones, ones, ones * 0, gate, torch.ones(1, 1, 1)), Mode()).out
+    out = carried(Sequences(ones, ones, ones * 0, gate, torch.ones(1, 1, 1)), Mode()).out
     torch.testing.assert_close(out, gate.double().cumsum(1).exp().float(), rtol=1e-5, atol=0)
 
 
 def test_a_closed_gate_forgets_everything():
     q, k, v, gate, state = inputs(40, 8, 8, 1)
     gate[:, 20] = -torch.inf
-    whole = carried(Inputs(q, k, v, gate, state), Mode()).out
-    rest = carried(Inputs(*(x[:, 20:] for x in (q, k, v, gate)), None), Mode()).out
+    whole = carried(Sequences(q, k, v, gate, state), Mode()).out
+    rest = carried(Sequences(*(x[:, 20:] for x in (q, k, v, gate)), None), Mode()).out
     assert torch.equal(whole[:, 20:], rest)
 
 

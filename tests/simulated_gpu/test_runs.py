@@ -28,6 +28,7 @@ SAMPLE = [
     f"{KERNELS}::test_a_step_writes_the_cache_and_attends",
     f"{REDUCTIONS}::test_equal_maxima_share_their_gradient_as_in_eager[triton-max]",
     f"{REDUCTIONS}::test_it_trains_on_each_kernel[triton-entropy]",
+    "tests/runtime/test_recurrence.py::test_the_delta_rule_trains_on_each_kernel[triton-5]",
     "tests/passes/blocks/test_losses.py::test_a_loss_trains_on_each_kernel[triton]",
 ]
 

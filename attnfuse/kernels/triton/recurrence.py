@@ -2,7 +2,7 @@
 
 import triton
 
-from attnfuse.ir.recurrence import SNAPSHOT_EVERY, Inputs, Mode, Results
+from attnfuse.ir.recurrence import SNAPSHOT_EVERY, Mode, Results, Sequences
 from attnfuse.kernels.triton import runtime
 from attnfuse.kernels.triton.device.recurrence import carry
 from attnfuse.kernels.triton.target import require_device
@@ -10,7 +10,7 @@ from attnfuse.kernels.triton.target import require_device
 _CELLS = 2048  # of the state, in one program's registers
 
 
-def recurrence(inputs: Inputs, mode: Mode, results: Results) -> None:
+def recurrence(inputs: Sequences, mode: Mode, results: Results) -> None:
     q = inputs.q
     require_device(q.device)
     batch, tokens, keys, values = *q.shape, inputs.v.shape[-1]

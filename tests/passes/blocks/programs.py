@@ -105,7 +105,7 @@ def with_a_reversed_sum(q, k, v):
 
 
 def smoothed_loss(x, w, labels):
-    z = 30 * torch.tanh(F.linear(x, w).float() / 30).flatten(0, 1)
+    z = 30 * torch.tanh(F.linear(x, w).float().sin() / 3).flatten(0, 1)
     loss = F.cross_entropy(z, labels.flatten(), label_smoothing=0.1)
     return loss + 1e-2 * z.logsumexp(-1).square().mean()
 

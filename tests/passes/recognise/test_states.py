@@ -227,7 +227,7 @@ def test_the_report_says_which_time_a_site_takes():
     linear, other = (attnfuse.explain(f)(*inputs_for(f)).sites[0] for f in (by_segments, windowed))
     assert "time is linear" in linear.why and "exp(gate)" in linear.formula
     assert "time is quadratic" in other.why
-    assert "pass" not in attnfuse.explain(listed)(*inputs_for(listed)).headline
+    assert "is_listed(key)" in attnfuse.explain(listed)(*inputs_for(listed)).sites[0].formula
 
 
 def test_a_listed_index_out_of_range_raises():

@@ -27,11 +27,7 @@ def carry(
     state = tl.zeros([P.HEIGHT, P.WIDTH], tl.float32)
     if P.HAS_STATE:
         state = tl.load(initial + entry * (P.KEYS * P.VALUES) + cells, has_cell, 0.0)
-    if P.GATES_VALUES:
-        features = e[None, :]
-    else:
-        features = d[:, None]
-    features = tl.minimum(features, P.GATES - 1)
+    features = tl.minimum(e[None, :] if P.GATES_VALUES else d[:, None], P.GATES - 1)
     lost = tl.zeros(features.shape, tl.float32)
     for step in range(tokens):
         token = tokens - 1 - step if P.REVERSE else step

@@ -41,6 +41,8 @@ def matrices(op: AtenOp) -> tuple[Value, Value]:
 def _product(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role) -> Expr:
     if role is not Role.SCORE or reader.key is None or op.written:
         raise Decline(Reason.COMPUTED_ONCE)
+    if reader.sum_of_features and op not in (reader.product, reader.sum_of_features):
+        raise Decline(Reason.COMPUTED_ONCE)  # a projection
     if result.dtype not in FLOAT_DTYPES:
         raise Decline(Reason.DTYPE, result.dtype)
     read = _by_feature if op is reader.sum_of_features else _score

@@ -19,6 +19,7 @@ from attnfuse.passes.recognise.sites import (
     SiteBuilder,
     attempted,
     consumed_by,
+    set_aside_projections,
 )
 from attnfuse.passes.recognise.states.calls import call_for
 from attnfuse.passes.recognise.states.distances import Distance, is_one_on_the_diagonal
@@ -43,6 +44,7 @@ def recognise_solve(context: Context, op: AtenOp, product: AtenOp) -> Fusion:
         weight = reader.argument(op, matrix, (*batch, row, key))
         there = views.broadcast(reader.space, (*batch, key, column), right)
         value = reader.read(right, there, op.time, Role.KEY)
+        set_aside_projections(reader, weight)
         distance = Distance(position, reader.key)
         if not (op.named["unitriangular"] or is_one_on_the_diagonal(weight, distance)):
             raise Decline(Reason.NO_STATE)
