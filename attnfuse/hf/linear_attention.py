@@ -77,7 +77,7 @@ def _computes_the_same(stock: Callable[..., Any]) -> bool:
         return False
     with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
         q, k, v, state = torch.arange(128, dtype=torch.float32).sin().view(4, 1, 4, 2, 4)
-        given = -v[..., 0].abs(), k[..., 0].abs(), state.view(1, 2, 4, 4), True, True
+        given: Any = -v[..., 0].abs(), k[..., 0].abs(), state.view(1, 2, 4, 4), True, True
         both = (f(q, k, v, **dict(zip(_KEYWORDS, given))) for f in (stock, chunk_gated_delta_rule))
         return all(a.shape == b.shape and torch.allclose(a, b, atol=1e-5) for a, b in zip(*both))
 

@@ -49,12 +49,12 @@ def snapshot_count(tokens: int, mode: Mode) -> int:
 def reference(inputs: Sequences, mode: Mode) -> Results:
     q, k, v, gate, state = inputs
     batch, tokens, keys, values = *q.shape, v.shape[-1]
-    state = q.new_zeros(batch, keys, values) if state is None else state.clone()
+    state = (q.new_zeros(batch, keys, values) if state is None else state).double()
     decays = (q.new_zeros(batch, tokens, 1) if gate is None else gate).double().exp()
     decays = decays.unsqueeze(2 if mode.gates_values else 3)
     outs, snapshots = [], [torch.zeros_like(state)] * snapshot_count(tokens, mode)
     for t in range(tokens)[:: -1 if mode.reverse else 1]:
-        before = state if mode.reverse else (state * decays[:, t]).float()
+        before = state if mode.reverse else state * decays[:, t]
         seen = (q[:, t, :, None] * before).sum(1)
         stored = v[:, t] - seen if mode.solves else v[:, t]
         own = 0.0 if mode.strict else (q[:, t] * k[:, t]).sum(-1, keepdim=True) * stored
@@ -62,7 +62,7 @@ def reference(inputs: Sequences, mode: Mode) -> Results:
         after = before + k[:, t, :, None] * stored[:, None]
         if mode.snapshots and t % SNAPSHOT_EVERY == 0:
             snapshots[t // SNAPSHOT_EVERY] = after if mode.reverse else before
-        state = (after * decays[:, t]).float() if mode.reverse else after
+        state = after * decays[:, t] if mode.reverse else after
     out = torch.stack(outs[:: -1 if mode.reverse else 1], 1) if outs else v.clone()
     kept = torch.stack(snapshots, 1) if snapshots else q.new_empty(batch, 0, keys, values)
-    return Results(out, state, kept)
+    return Results(out.float(), state.float(), kept.float())

@@ -53,7 +53,7 @@ def from_bounds(summary: Summary, geometry: Geometry, scan: SummaryKernel) -> Su
         bounds = _Tiles(summary, geometry, dict(zip(summary.operands, tensors)))
         try:
             may_be_seen = bounds(summary.visible)[1]
-            is_sparse = may_be_seen.count_nonzero() <= _DENSEST * may_be_seen.numel()
+            is_sparse = int(may_be_seen.count_nonzero()) <= _DENSEST * may_be_seen.numel()
         except _NeedsAScan:
             is_sparse = False
         if not is_sparse:
@@ -77,6 +77,7 @@ class _Tiles:
         rows = math.prod(map(geometry.size, summary.rows))
         self.height = math.ceil(rows / SUMMARY_ROWS)
         self.blocks = math.ceil(rows / self.height)
+        self._either = self.at(FALSE).view(1, 1, 1), self.at(TRUE).view(1, 1, 1)
         self.known: dict[Expr, Bounds | None] = {}
 
     def __call__(self, condition: Expr) -> Bounds:
@@ -85,10 +86,7 @@ class _Tiles:
                 found = self._reduced(node) if self._is_of_one_side(node) else self._derived(node)
                 if found and node.kind == "int" and max(-found[0].min(), found[1].max()) > _SAFE:
                     found = None
-                is_open = found is None and node.kind == "bool"
-                self.known[node] = (
-                    (self._reduced(FALSE)[0], self._reduced(TRUE)[0]) if is_open else found
-                )  # type: ignore[index]
+                self.known[node] = self._either if found is None and node.kind == "bool" else found
         return self.known[condition]  # type: ignore[return-value]
 
     def _is_of_one_side(self, node: Expr) -> bool:

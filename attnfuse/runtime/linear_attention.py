@@ -184,7 +184,7 @@ def _attend(
     for n, (first, stop) in enumerate(pairwise(bounds)):
         own = None if state is None else state[n * batch : (n + 1) * batch].flatten(0, 1)
         *parts, strength = (x if x is None else x[:, first:stop] for x in tensors)
-        inputs = Sequences(*parts, own)  # type: ignore[call-arg]
+        inputs = Sequences(*parts, own)  # type: ignore[call-arg, arg-type]
         if strength is not None:
             system = inputs._replace(q=inputs.k * strength, v=inputs.v * strength)
             inputs = inputs._replace(v=carried(system, Mode(strict=True, solves=True)).out)

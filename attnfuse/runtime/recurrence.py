@@ -30,7 +30,7 @@ def _allocated(*args: Any) -> list[Tensor]:
     (q, k, v, gate, state), mode = args[:5], Mode(*args[5])
     if q.ndim != 3 or k.shape != q.shape or v.shape[:-1] != q.shape[:-1]:
         raise ProgramError("attnfuse: q, k and v must be [batch, tokens, features]")
-    batch, tokens, keys, values = *q.shape, v.shape[-1]
+    (batch, tokens, keys), values = q.shape, v.shape[-1]
     width = values if mode.gates_values else keys
     if gate is not None and gate.shape not in ((batch, tokens, 1), (batch, tokens, width)):
         raise ProgramError(

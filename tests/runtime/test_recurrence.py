@@ -86,6 +86,21 @@ def test_a_decay_near_one_does_not_drift():
     torch.testing.assert_close(out, gate.double().cumsum(1).exp().float(), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("gates", [0, 1, 8])
+def test_a_long_sum_is_as_exact_as_a_matrix_product(gates):
+    q, k, v, gate, _ = inputs(16384, 8, 8, max(gates, 1), batch=1)
+    out = carried(Sequences(q, k, v, gate * 1e-4 if gates else None, None), Mode()).out[:, -64:]
+    level = gate.double().cumsum(1) * 1e-4 * bool(gates)
+    terms = (k * (-level).exp())[..., None] * v[:, :, None]
+    exact = ((q * level.exp())[..., None] * terms.cumsum(1))[:, -64:].sum(2)
+    assert (out - exact).norm() < 6e-7 * exact.norm()
+
+
+@pytest.mark.parametrize("mode", [MODES[2], MODES[4], MODES[7]], ids=str)
+def test_a_long_sequence_trains(mode):
+    check(inputs(1100, 3, 3, 3, batch=1), mode)
+
+
 def test_a_closed_gate_forgets_everything():
     q, k, v, gate, state = inputs(40, 8, 8, 1)
     gate[:, 20] = -torch.inf

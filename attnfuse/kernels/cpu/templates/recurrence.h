@@ -9,6 +9,9 @@
 namespace attnfuse {
 
 constexpr int SNAPSHOT_EVERY = 64, STRIP = 4;  // tokens; vectors of the values' features
+// One long sum would gather more rounding error than eager's. So in a long sequence, the state is
+// moved to a second one every so many tokens, and starts again from zero.
+constexpr int SETTLE_EVERY = 128, LONGEST_SUM = 1024;
 enum Gating { NO_GATE, ON_KEYS, ON_VALUES };
 
 struct Recurrence {
@@ -66,16 +69,44 @@ template <int N, Gating G>
 class Strip {
   const Recurrence r;
   const i64 entry, first;
-  float *state, *decays, *lost, *zeros;  // the last three have a place for each feature
+  float *state, *settled;
+  float *decays, *faded, *lost, *zeros;  // for each feature. `faded` is the factor on `settled`.
 
   i64 place(i64 token) const { return entry * r.tokens + token; }
+
+  bool settles() const { return r.tokens > LONGEST_SUM; }
+  INLINE vf whole(i64 d, int n) const {
+    const i64 cell = (d * N + n) * W;
+    if (!settles()) return at(state + cell);
+    return fma(at(settled + cell), G == ON_KEYS ? splat(faded[d]) : at(faded + n * W),
+               at(state + cell));
+  }
+  void settle() const {
+    for (i64 d = 0; d < r.keys; d++)
+      for (int n = 0; n < N; n++)
+        at(settled + (d * N + n) * W) = whole(d, n), at(state + (d * N + n) * W) = vf{};
+    for (i64 d = 0; d < features(r); d++) faded[d] = 1;
+  }
+  INLINE void read_settled(const float* query, vf (&seen)[N]) const {
+    if constexpr (G != NO_GATE)
+      for (i64 d = 0; d < (G == ON_KEYS ? r.keys : N * W); d += W) at(faded + d) *= at(decays + d);
+    vf sums[N] = {};
+    UNROLL_BY(2)
+    for (i64 d = 0; d < r.keys; d++) {
+      const vf q = splat(G == ON_KEYS ? query[d] * faded[d] : query[d]);
+      UNROLL
+      for (int n = 0; n < N; n++) sums[n] = fma(q, at(settled + (d * N + n) * W), sums[n]);
+    }
+    UNROLL
+    for (int n = 0; n < N; n++) seen[n] += G == ON_VALUES ? sums[n] * at(faded + n * W) : sums[n];
+  }
 
   // With the term of a token that has not been added yet.
   void copy_to(float* to, const float* key, const vf (&value)[N]) const {
     for (i64 d = 0; d < r.keys; d++)
       for (int n = 0; n < N; n++)
         put_floats(to + d * r.values, first + n * W, r.values,
-                   fma(splat(key[d]), value[n], at(state + (d * N + n) * W)));
+                   fma(splat(key[d]), value[n], whole(d, n)));
   }
   void snapshot(i64 token, const float* key, const vf (&value)[N]) const {
     if (r.snapshot_count == 0 || token % SNAPSHOT_EVERY) return;
@@ -117,6 +148,7 @@ class Strip {
         seen[n] = fma(q, x, seen[n]);
       }
     }
+    if (settles()) read_settled(query, seen);
   }
 
   INLINE vf own_score(const float* query, const float* key) const {
@@ -136,20 +168,24 @@ class Strip {
 
  public:
   static i64 features(const Recurrence& r) { return round_up(max(r.keys, i64(STRIP * W)), W); }
-  static i64 scratch(const Recurrence& r) { return r.keys * STRIP * W + 3 * features(r); }
+  static i64 scratch(const Recurrence& r) { return 2 * r.keys * STRIP * W + 4 * features(r); }
 
   Strip(const Recurrence& r, i64 entry, i64 first, float* scratch)
       : r(r),
         entry(entry),
         first(first),
         state(scratch),
-        decays(state + r.keys * STRIP * W),
-        lost(decays + features(r)),
+        settled(state + r.keys * STRIP * W),
+        decays(settled + r.keys * STRIP * W),
+        faded(decays + features(r)),
+        lost(faded + features(r)),
         zeros(lost + features(r)) {}
 
   OUTLINE void run() const {
     const i64 state_size = r.keys * r.values, ahead = r.reverse ? -4 : 4;
     for (i64 d = 0; d < 2 * features(r); d++) lost[d] = 0;
+    for (i64 d = 0; d < features(r); d++) faded[d] = 1;
+    for (i64 cell = 0; settles() && cell < r.keys * N * W; cell++) settled[cell] = 0;
     for (i64 d = 0; d < r.keys; d++)
       for (int n = 0; n < N; n++)
         at(state + (d * N + n) * W) =
@@ -162,6 +198,7 @@ class Strip {
       const i64 token = r.reverse ? r.tokens - 1 - step : step;
       const float* query = r.q + place(token) * r.keys;
       send_for_token(token + ahead);
+      if (settles() && step % SETTLE_EVERY == 0) settle();
       if constexpr (G != NO_GATE) find_decays(token + r.reverse);
       advance(key, value, query, seen);
       if (!r.reverse) snapshot(token, zeros, {});

@@ -29,6 +29,8 @@ def carry(
         state = tl.load(initial + entry * (P.KEYS * P.VALUES) + cells, has_cell, 0.0)
     features = tl.minimum(e[None, :] if P.GATES_VALUES else d[:, None], P.GATES - 1)
     lost = tl.zeros(features.shape, tl.float32)
+    # One long sum would gather rounding error, so the state is settled * faded + recent.
+    settled, faded, recent = state, lost + 1, tl.zeros_like(state)
     for step in range(tokens):
         token = tokens - 1 - step if P.REVERSE else step
         place = entry * tokens + token
@@ -38,24 +40,26 @@ def carry(
         if P.GATES > 0:
             factor, lost = _decay(tl.load(gate + place * P.GATES + features), lost)
             if not P.REVERSE:
-                state *= factor
-        seen = tl.sum(query[:, None] * state, 0)
+                faded, recent = faded * factor, recent * factor
+        before = settled * faded + recent
+        seen = tl.sum(query[:, None] * before, 0)
         if P.SOLVES:
             value -= seen
             seen = value
         elif not P.STRICT:
             seen += tl.sum(query * key) * value
         tl.store(out + place * P.VALUES + e, seen, has_e)
-        after = state + key[:, None] * value[None, :]
-        if P.SNAPSHOTS:
-            number = entry * snapshot_count + token // P.EVERY
-            is_due = has_cell & (token % P.EVERY == 0)
-            kept = after if P.REVERSE else state
-            tl.store(snapshots + number * (P.KEYS * P.VALUES) + cells, kept, is_due)
-        state = after
+        recent += key[:, None] * value[None, :]
+        if token % P.EVERY == 0:
+            settled = settled * faded + recent
+            faded, recent = tl.full(faded.shape, 1.0, tl.float32), tl.zeros_like(recent)
+            if P.SNAPSHOTS:
+                number = entry * snapshot_count + token // P.EVERY
+                kept = settled if P.REVERSE else before
+                tl.store(snapshots + number * (P.KEYS * P.VALUES) + cells, kept, has_cell)
         if P.GATES > 0 and P.REVERSE:
-            state *= factor
-    tl.store(final + entry * (P.KEYS * P.VALUES) + cells, state, has_cell)
+            faded, recent = faded * factor, recent * factor
+    tl.store(final + entry * (P.KEYS * P.VALUES) + cells, settled * faded + recent, has_cell)
 
 
 @triton.jit
