@@ -70,7 +70,8 @@ class Strip {
   const Recurrence r;
   const i64 entry, first;
   float *state, *settled;
-  float *decays, *faded, *lost, *zeros;  // for each feature. `faded` is the factor on `settled`.
+  // For each feature. `faded` is the factor on `settled`, and `level` its logarithm.
+  float *decays, *faded, *lost, *level, *zeros;
 
   i64 place(i64 token) const { return entry * r.tokens + token; }
 
@@ -85,11 +86,13 @@ class Strip {
     for (i64 d = 0; d < r.keys; d++)
       for (int n = 0; n < N; n++)
         at(settled + (d * N + n) * W) = whole(d, n), at(state + (d * N + n) * W) = vf{};
-    for (i64 d = 0; d < features(r); d++) faded[d] = 1;
+    for (i64 d = 0; d < features(r); d += W) {
+      vf rest{};
+      decay(at(level + d), rest);
+      at(level + d) = rest, at(faded + d) = splat(1.0f);
+    }
   }
   INLINE void read_settled(const float* query, vf (&seen)[N]) const {
-    if constexpr (G != NO_GATE)
-      for (i64 d = 0; d < (G == ON_KEYS ? r.keys : N * W); d += W) at(faded + d) *= at(decays + d);
     vf sums[N] = {};
     UNROLL_BY(2)
     for (i64 d = 0; d < r.keys; d++) {
@@ -118,13 +121,19 @@ class Strip {
   INLINE void find_decays(i64 token) const {
     const i64 count = G == ON_KEYS ? r.keys : N * W;
     const float* gate = r.gate + place(token) * r.gates;
-    if (token == r.tokens || r.gates == 1) {
-      vf same = token == r.tokens ? splat(1.0f) : decay(splat(*gate), at(lost));
-      for (i64 d = 0; d < count; d += W) at(decays + d) = same;
-      return;
+    for (i64 d = 0; d < count; d += W) {
+      if (d && r.gates == 1) {
+        at(decays + d) = at(decays), at(faded + d) = at(faded);
+        continue;
+      }
+      vf own{};
+      if (token < r.tokens)
+        own = r.gates == 1 ? splat(*gate) : floats_at(gate, G == ON_KEYS ? d : first + d, r.gates);
+      at(decays + d) = decay(own, at(lost + d));
+      // A running product of factors near 1 would round the same way each time.
+      vf unused{};
+      if (settles()) at(faded + d) = decay(at(level + d) += own, unused);
     }
-    for (i64 d = 0; d < count; d += W)
-      at(decays + d) = decay(floats_at(gate, G == ON_KEYS ? d : first + d, r.gates), at(lost + d));
   }
 
   // One pass adds the token before, applies the gate, and reads the state for this token.
@@ -168,7 +177,7 @@ class Strip {
 
  public:
   static i64 features(const Recurrence& r) { return round_up(max(r.keys, i64(STRIP * W)), W); }
-  static i64 scratch(const Recurrence& r) { return 2 * r.keys * STRIP * W + 4 * features(r); }
+  static i64 scratch(const Recurrence& r) { return 2 * r.keys * STRIP * W + 5 * features(r); }
 
   Strip(const Recurrence& r, i64 entry, i64 first, float* scratch)
       : r(r),
@@ -179,11 +188,12 @@ class Strip {
         decays(settled + r.keys * STRIP * W),
         faded(decays + features(r)),
         lost(faded + features(r)),
-        zeros(lost + features(r)) {}
+        level(lost + features(r)),
+        zeros(level + features(r)) {}
 
   OUTLINE void run() const {
     const i64 state_size = r.keys * r.values, ahead = r.reverse ? -4 : 4;
-    for (i64 d = 0; d < 2 * features(r); d++) lost[d] = 0;
+    for (i64 d = 0; d < 3 * features(r); d++) lost[d] = 0;
     for (i64 d = 0; d < features(r); d++) faded[d] = 1;
     for (i64 cell = 0; settles() && cell < r.keys * N * W; cell++) settled[cell] = 0;
     for (i64 d = 0; d < r.keys; d++)

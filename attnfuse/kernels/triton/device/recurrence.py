@@ -29,8 +29,8 @@ def carry(
         state = tl.load(initial + entry * (P.KEYS * P.VALUES) + cells, has_cell, 0.0)
     features = tl.minimum(e[None, :] if P.GATES_VALUES else d[:, None], P.GATES - 1)
     lost = tl.zeros(features.shape, tl.float32)
-    # One long sum would gather rounding error, so the state is settled * faded + recent.
-    settled, faded, recent = state, lost + 1, tl.zeros_like(state)
+    # One long sum would gather rounding error, so the state is settled * exp(level) + recent.
+    settled, level, recent = state, tl.zeros_like(lost), tl.zeros_like(state)
     for step in range(tokens):
         token = tokens - 1 - step if P.REVERSE else step
         place = entry * tokens + token
@@ -38,9 +38,11 @@ def carry(
         key = tl.load(k + place * P.KEYS + d, has_d, 0.0)
         value = tl.load(v + place * P.VALUES + e, has_e, 0.0)
         if P.GATES > 0:
-            factor, lost = _decay(tl.load(gate + place * P.GATES + features), lost)
+            own = tl.load(gate + place * P.GATES + features)
+            factor, lost = _decay(own, lost)
             if not P.REVERSE:
-                faded, recent = faded * factor, recent * factor
+                level, recent = level + own, recent * factor
+        faded, rest = _decay(level, 0.0)
         before = settled * faded + recent
         seen = tl.sum(query[:, None] * before, 0)
         if P.SOLVES:
@@ -52,14 +54,15 @@ def carry(
         recent += key[:, None] * value[None, :]
         if token % P.EVERY == 0:
             settled = settled * faded + recent
-            faded, recent = tl.full(faded.shape, 1.0, tl.float32), tl.zeros_like(recent)
+            level, recent = rest, tl.zeros_like(recent)
             if P.SNAPSHOTS:
                 number = entry * snapshot_count + token // P.EVERY
                 kept = settled if P.REVERSE else before
                 tl.store(snapshots + number * (P.KEYS * P.VALUES) + cells, kept, has_cell)
         if P.GATES > 0 and P.REVERSE:
-            faded, recent = faded * factor, recent * factor
-    tl.store(final + entry * (P.KEYS * P.VALUES) + cells, settled * faded + recent, has_cell)
+            level, recent = level + own, recent * factor
+    state = settled * _decay(level, 0.0)[0] + recent
+    tl.store(final + entry * (P.KEYS * P.VALUES) + cells, state, has_cell)
 
 
 @triton.jit
