@@ -23,6 +23,7 @@ class Mode(NamedTuple):
     gates_values: bool = False  # the gate has a number for each feature of the values, not the keys
     # Also return the state between gate[t] and token t, for every SNAPSHOT_EVERY-th t.
     snapshots: bool = False
+    exact_gates: bool = False  # even a tiny gate's gradient keeps its digits, at some cost
 
 
 class Sequences(NamedTuple):

@@ -17,9 +17,7 @@ from attnfuse.ir.recurrence import (
     snapshot_count,
 )
 from attnfuse.kernels.lowering import Unavailable
-from attnfuse.runtime import library, lowerings
-
-_CLOSED = -30.0  # a lower gate has a gradient far below the rounding of its neighbours'
+from attnfuse.runtime import gate_gradients, library, lowerings
 
 
 def carried(inputs: Sequences, mode: Mode) -> Results:
@@ -44,6 +42,8 @@ def _allocated(*args: Any) -> list[Tensor]:
         raise ProgramError("attnfuse: a recurrence takes tensors of floats, on one device")
     if mode.solves and (mode.gates_values or not mode.strict):
         raise ProgramError("attnfuse: the delta rule is strict, and has no gate on the values")
+    if mode.exact_gates and (mode.reverse or gate is None or gate.shape[-1] != 1):
+        raise ProgramError("attnfuse: exact gates go forward, and have one number for each token")
     like = q.new_empty(0, dtype=torch.float32)
     snapshots = like.new_zeros(batch, snapshot_count(tokens, mode), keys, values)
     return [like.new_empty(v.shape), like.new_empty(batch, keys, values), snapshots]
@@ -110,27 +110,27 @@ def _of_the_scores(
     if gate is None or not wants_gate:
         return along.out, back.out, None, back.state.mT
 
-    # A gate's gradient is the sum of state * d_state where it stands. From one gate to the next
-    # that changes by a token's own terms. Snapshots keep their rounding errors from adding up.
+    if mode.exact_gates and has_snapshots:
+        states = along.snapshots, back.snapshots, d_state.mT
+        return along.out, back.out, gate_gradients.by_pairs(inputs, d_out, *states), back.state.mT
     if mode.gates_values:
         out = carried(inputs, Mode(mode.reverse, True, False, True)).out
-        changes = out * d_out - v * d_v
+        changes = v * d_v - out * d_out
     else:
-        changes = q * along.out - k * back.out
+        changes = k * back.out - q * along.out
     if has_snapshots:
         known = along.snapshots * back.snapshots
     elif mode.reverse:
         known = (along.state * d_state.mT)[:, None]
     else:
         known = (back.state * (0.0 if state is None else state.mT))[:, None]
-    known = known.sum(3 if mode.gates_values else 2)
-    if gate.shape[-1] == 1:
-        known, changes = known.sum(-1, keepdim=True), changes.sum(-1, keepdim=True)
-    before = changes.double().cumsum(1) - changes
-    number = torch.arange(q.shape[1], device=q.device) // SNAPSHOT_EVERY * int(has_snapshots)
-    since = (before - before.index_select(1, number * SNAPSHOT_EVERY)).float()
-    d_gate = known.index_select(1, number) + (since if mode.reverse else -since)
-    return along.out, back.out, d_gate.masked_fill(gate < _CLOSED, 0.0), back.state.mT
+    d_gate = gate_gradients.by_differences(
+        gate,
+        known.sum(3 if mode.gates_values else 2),
+        -changes if mode.reverse else changes,
+        SNAPSHOT_EVERY if has_snapshots else None,
+    )
+    return along.out, back.out, d_gate, back.state.mT
 
 
 def _with_autograd(*args: Any) -> list[Tensor]:
@@ -144,7 +144,7 @@ def _with_autograd(*args: Any) -> list[Tensor]:
 
 
 recurrence = library.define(
-    "recurrence(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? state, bool[5] mode)"
+    "recurrence(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? state, bool[6] mode)"
     " -> Tensor[]",
     _run,
     _allocated,

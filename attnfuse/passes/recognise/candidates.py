@@ -172,6 +172,10 @@ class Survey:
                 chain.append(value)
         yield from reversed(chain)
 
+    def _sums_pairs(self, flow: Flow) -> bool:
+        sums = {c.weights[0] for c in self.candidates if c.is_by_feature}
+        return any(behind(op.inputs[0], sums.__contains__) for op in flow.statistics)
+
     def _continues(self, op: AtenOp, value: Value) -> bool:
         if op.written or len(op.outputs) != 1 or op.grad_enabled != (value.op or op).grad_enabled:
             return False
@@ -182,7 +186,9 @@ class Survey:
         return (
             op.name in FORMULAS
             and same_rank
-            and any(flow.statistics and flow.products for flow in others)
+            and any(
+                flow.statistics and (flow.products or self._sums_pairs(flow)) for flow in others
+            )
         )
 
 

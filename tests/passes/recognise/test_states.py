@@ -85,6 +85,16 @@ def by_feature_in_einsum(q, k, v, gates):
     return torch.einsum("bhid,bhjd,bhijd->bhij", q, k, decays_of(gates)) @ v
 
 
+def by_feature_normalised(q, k, v, gates):
+    weights = (q.exp()[..., :, None, :] * k.exp()[..., None, :, :] * decays_of(gates)).sum(-1)
+    return weights @ v / weights.sum(-1, keepdim=True)
+
+
+def with_large_input_gates(q, k, v, g):
+    gain = k[..., None, :, 0] + 90
+    return (q @ k.mT * (between(g) + gain - gain.amax().detach()).tril().exp().tril()) @ v
+
+
 def delta_rule(q, k, v, beta):
     k = F.normalize(k, dim=-1)
     u = torch.linalg.solve_triangular(beta * k @ k.mT, beta * v, upper=False, unitriangular=True)
@@ -132,6 +142,8 @@ CHEAPER = {
     by_segments: 1,
     by_feature: 1,
     by_feature_in_einsum: 1,
+    by_feature_normalised: 2,
+    with_large_input_gates: 1,
     delta_rule: 2,
     gated_delta_rule: 2,
     unmasked: 0,
@@ -189,6 +201,17 @@ def test_half_precision_is_as_exact_as_eager(function):
     assert found.dtype == expected.dtype and (found - exact).norm() <= (expected - exact).norm()
 
 
+@pytest.mark.parametrize("small", [1e-6, 1e-20])
+@pytest.mark.parametrize("length", [256, LENGTH])
+def test_a_tiny_gate_keeps_the_digits_of_its_gradient(small, length):
+    def function(q, k, v, g):
+        return by_segments(q, k, v, g.log())
+
+    *args, g = inputs_for(function, length)
+    factors = g.exp().masked_fill(torch.arange(length) % 7 == 1, small)
+    assert check(compiled(function), function, [*args, factors])["attnfuse::recurrence"] == 1
+
+
 def windowed(q, k, v):
     return (q @ k.mT).tril().triu(-9) @ v
 
@@ -203,6 +226,13 @@ def stabilised(q, k, v, g):
     ) @ v
 
 
+def with_padded_times(q, k, v):
+    is_real = torch.arange(q.shape[-2]) < 200
+    time = torch.arange(q.shape[-2]).float().square().sqrt() * is_real
+    is_hidden = (distance(q) < 0) | ~is_real[:, None]
+    return (q @ k.mT * (time - time[:, None]).masked_fill(is_hidden, -math.inf).exp()) @ v
+
+
 def forgetting(q, k, v, g):
     return (q @ k.mT + segments(g)).masked_fill(distance(q) < 0, -math.inf).softmax(-1) @ v
 
@@ -215,7 +245,8 @@ def listed_under_a_finite_fill(q, k, v, index):
 
 
 @pytest.mark.parametrize(
-    "function", [windowed, squared, stabilised, forgetting, listed_under_a_finite_fill]
+    "function",
+    [windowed, squared, stabilised, with_padded_times, forgetting, listed_under_a_finite_fill],
 )
 def test_anything_else_stays_on_the_quadratic_kernel(function, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")

@@ -43,6 +43,8 @@ def _scatter(reader: Reader, op: AtenOp, result: Value, point: Point, role: Role
     unknown, space, sizes = Decline(Reason.NO_RULE, op.describe()), reader.space, reader.sizes
     if role is not Role.SCORE or reader.key is None or not point or "reduce" in op.named:
         raise unknown
+    if op.owner in reader.operands.trace.transforms:
+        raise unknown
     dim, index = op.named["dim"] % len(point), op.named["index"]
     shape, listed = sizes.shape(result), sizes.shape(index)
     is_whole = all(n == dim or sizes.same(a, b) for n, (a, b) in enumerate(zip(shape, listed)))

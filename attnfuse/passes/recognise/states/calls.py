@@ -62,6 +62,14 @@ def call_for(
         raise Decline(Reason.NO_STATE)
     if (mode and mode.reverse and factors.has_segments) or position in value.axes:
         raise Decline(Reason.NO_STATE)
+    if factors.kept and not all(_is_a_running_sum(reader, x) for _, x in factors.levels):
+        raise Decline(Reason.NO_STATE)  # at a hidden token, a timestamp may be anything
+    # Eager's gradient of these is exact for any gate, where its `cumsum` loses a small one's.
+    if mode and (factors.has_segments or factors.has_powers) and operands.is_learnt(factors.gate):
+        parts = [factors.gate, *(x for pair in factors.levels for x in pair)]
+        if mode.reverse or any(factors.feature in x.axes for x in parts):
+            raise Decline(Reason.NO_STATE)
+        mode = mode._replace(exact_gates=True)
     features = [axis for axis in axes if axis in value.axes - weight.axes][-1:]
     batch = [a for a in axes if a in weight.axes | value.axes and a not in (position, *features)]
     if not (_has_no_other_kernel(weight, key) or _pays(reader, factors, features, mode)):
@@ -87,6 +95,11 @@ def call_for(
     if not features:
         result = derive(operands.trace, lambda x: x.squeeze(-1), result)
     return StateCall(result, [*batch, position, *features], factors, value, mode)
+
+
+def _is_a_running_sum(reader: Reader, level: Expr) -> bool:
+    tensor = reader.operands.values[level.value].root if level.op == Op.LOAD else None
+    return bool(tensor and tensor.op and tensor.op.name == "cumsum" and not tensor.storage.writes)
 
 
 def _has_no_other_kernel(weight: Expr, key: Expr) -> bool:

@@ -33,7 +33,8 @@ class Factors:
     levels: list[tuple[Expr, Expr]] = field(default_factory=list)  # gate = scale * diff(level)
     gate: Expr = _ZERO  # and this is added
     has_segments: bool = False  # which only run forward
-    _kept: list[Expr] = field(default_factory=list)  # conditions, without which the weight is zero
+    has_powers: bool = False
+    kept: list[Expr] = field(default_factory=list)  # conditions, without which the weight is zero
 
     @property
     def decays(self) -> bool:
@@ -44,7 +45,7 @@ class Factors:
         self._multiply(self.distance.within(weight, self.span))
         if self.feature is None:
             raise Decline(Reason.NO_PRODUCT)
-        for condition in self._kept:  # last, so that what they hide may be NaN
+        for condition in self.kept:  # last, so that what they hide may be NaN
             if self._is_of_a_query(condition):
                 self.query = where(condition, self.query, 0.0)
             else:
@@ -91,7 +92,7 @@ class Factors:
         pending = [condition if otherwise.is_const(fill) else ~condition]
         while pending:
             if self._is_of_a_query(part := pending.pop()) or self._is_of_a_key(part):
-                self._kept.append(part)
+                self.kept.append(part)
             elif part.op == Op.AND:
                 pending += part.args
             else:
@@ -103,17 +104,15 @@ class Factors:
         if not self._is_fixed(base) or line not in ((1, 0), (-1, 0)):
             raise Decline(Reason.NO_STATE)
         self.gate += apply(Op.LOG, apply(Op.MAX, apply(Op.ABS, base), _LEAST_BASE)) * line[0]  # type: ignore[index]
+        self.has_powers = True
         signs = (where((base < 0) & (at % 2 > 0), -1.0, 1.0) for at in self.distance)
         self.query, self.key = self.query * next(signs), self.key * next(signs)
 
     def _exponentiate(self, x: Expr) -> None:
         terms = self._terms(x, ONE)
         query, key = self.distance
-        for scale, level in [term for term in terms if self._is_of_a_query(term[1])]:
+        for scale, level in [term for term in terms if not self._is_of_a_key(term[1])]:
             terms.remove((scale, level))
-            if self._is_fixed(level):
-                self.query *= apply(Op.EXP, scale * level)
-                continue
             # Alone, such a term might be all that keeps the keys' exponentials from overflowing.
             partner = -scale, substitute(level, {query: key})
             if partner not in terms:
