@@ -43,7 +43,8 @@ from attnfuse.runtime import (
     library,
     lowerings,
     ops,
-    recurrence,  # noqa: F401  (it defines the op)
+    recurrence,  # noqa: F401  (these two define ops)
+    unmasked,  # noqa: F401
 )
 
 # From a rewritten graph, its example inputs and those of them that overlap, to a function.

@@ -1,4 +1,4 @@
-"""`torch.ops.attnfuse.recurrence`. Its gradients are recurrences too, in the other direction."""
+"""`torch.ops.attnfuse.linear_attention`: a recurrence, whose gradients are recurrences too."""
 
 from typing import Any
 
@@ -144,8 +144,8 @@ def _with_autograd(*args: Any) -> list[Tensor]:
 
 
 recurrence = library.define(
-    "recurrence(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? state, bool[6] mode)"
-    " -> Tensor[]",
+    "linear_attention(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? state,"
+    " bool[6] mode) -> Tensor[]",
     _run,
     _allocated,
 )

@@ -53,7 +53,7 @@ def test_only_an_enabled_model_takes_the_kernel(models):
             results.append(model(ids).logits)
             with ops_run() as names:
                 model(ids)
-        counts.append(names["attnfuse::recurrence"])
+        counts.append(names["attnfuse::linear_attention"])
     assert_same(*results)
     assert counts == [2, 0]
 

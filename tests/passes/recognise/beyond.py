@@ -18,7 +18,9 @@ def normalised(weights, v):
 
 def decayed(x, k, v, per_head):
     behind = -offsets(x, k)
-    return (x @ k.mT * torch.where(behind >= 0, (per_head / 2) ** behind.clamp(min=0), 0)) @ v
+    return (
+        (x @ k.mT).tanh() * torch.where(behind >= 0, (per_head / 2) ** behind.clamp(min=0), 0)
+    ) @ v
 
 
 def normalised_first(q, k, v):
@@ -27,7 +29,7 @@ def normalised_first(q, k, v):
 
 
 def retained(x, k, v):
-    weights = x @ k.mT * (0.9 ** offsets(x, k).abs()).tril()
+    weights = (x @ k.mT).tanh() * (0.9 ** offsets(x, k).abs()).tril()
     return weights / weights.sum(-1, keepdim=True).abs().clamp(min=1) @ v
 
 
@@ -59,7 +61,10 @@ WEIGHTS = {
     "signs": (lambda q, k, v: (q @ k.mT).sign() @ v, 1),
     "a fractional power": (lambda q, k, v: (q @ k.mT).relu().pow(1.5) @ v, 1),
     "exp, never normalised": (lambda q, k, v: (q @ k.mT).exp() @ v, 1),
-    "feature maps": (lambda x, k, v: normalised(((F.elu(x) + 1) @ k.exp().mT).tril(), v), 1),
+    "feature maps": (
+        lambda x, k, v: normalised(((F.elu(x) + 1) @ k.exp().mT).square().tril(), v),
+        1,
+    ),
     "normalised before the product": (normalised_first, 1),
     "by F.normalize": (lambda q, k, v: F.normalize((q @ k.mT).sigmoid(), p=1, dim=-1) @ v, 2),
     "a decay, normalised": (retained, 1),

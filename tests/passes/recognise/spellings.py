@@ -289,7 +289,7 @@ MISSES = {
         "does not run over",
     ),
     "double precision": (lambda q, k, v: attend(q.double() @ k.double().mT, v.double()), "float64"),
-    "slices": (column_from_its_row, "`amax` also needs the scores"),
+    "slices": (column_from_its_row, "one column of the scores"),
     "in place": (keys_overwritten, "changes an input"),
     "activations": (lambda q, k, v: attend((q @ k.mT).cumsum(-1), v), "cumsum"),
     "boolean mask": (

@@ -171,8 +171,9 @@ def check(run, function, args):
 def test_it_trains_with_nothing_for_each_pair(function):
     run, args = compiled(function, options={"strict": True}), inputs_for(function)
     names = check(run, function, args)
-    assert names["attnfuse::recurrence"] == CHEAPER[function]
+    assert names["attnfuse::linear_attention"] == CHEAPER[function]
     assert names["attnfuse::attention_with_stats"] == function.__name__.startswith("listed")
+    assert bool(names["attnfuse::unmasked_linear_attention"]) == (function is unmasked)
     assert largest_allocation(lambda: run(*args)) <= 2 * args[0].nbytes
 
 
@@ -185,7 +186,7 @@ def test_one_graph_of_inductors_serves_every_length(function):
     run = compiled(function, "attnfuse", dynamic=True)
     for length in (LENGTH, 40):
         assert (
-            check(run, function, inputs_for(function, length))["attnfuse::recurrence"]
+            check(run, function, inputs_for(function, length))["attnfuse::linear_attention"]
             == CHEAPER[function]
         )
     assert graphs_compiled() == 1
@@ -209,7 +210,7 @@ def test_a_tiny_gate_keeps_the_digits_of_its_gradient(small, length):
 
     *args, g = inputs_for(function, length)
     factors = g.exp().masked_fill(torch.arange(length) % 7 == 1, small)
-    assert check(compiled(function), function, [*args, factors])["attnfuse::recurrence"] == 1
+    assert check(compiled(function), function, [*args, factors])["attnfuse::linear_attention"] == 1
 
 
 def windowed(q, k, v):
@@ -251,7 +252,7 @@ def listed_under_a_finite_fill(q, k, v, index):
 def test_anything_else_stays_on_the_quadratic_kernel(function, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
     names = check(compiled(function), function, inputs_for(function))
-    assert (names["attnfuse::recurrence"], names["attnfuse::attention_with_stats"]) == (0, 1)
+    assert (names["attnfuse::linear_attention"], names["attnfuse::attention_with_stats"]) == (0, 1)
 
 
 def test_the_report_says_which_time_a_site_takes():
@@ -276,7 +277,7 @@ def test_an_exported_recurrence_takes_any_length_and_a_cast():
     run = attnfuse.export(
         Model(), tuple(inputs_for(normalised)), dynamic_shapes=[length] * 3
     ).module()
-    assert check(run, normalised, inputs_for(normalised, 50))["attnfuse::recurrence"] == 2
+    assert check(run, normalised, inputs_for(normalised, 50))["attnfuse::linear_attention"] == 2
     assert run(*inputs_for(normalised, 50, torch.bfloat16)).dtype == torch.bfloat16
 
 

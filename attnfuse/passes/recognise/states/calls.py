@@ -85,7 +85,7 @@ def call_for(
     q, k = table(factors.query, position, factors.feature), table(factors.key, key, factors.feature)
     v, gate = table(value, key, *features), None
     if mode is None:
-        result = derive(operands.trace, _products_exchanged, q, k, v)
+        result = derive(operands.trace, torch.ops.attnfuse.unmasked_linear_attention, q, k, v)
     else:
         parts = [factors.gate, *(x for pair in factors.levels for x in pair)]
         width = [factors.feature] * any(factors.feature in x.axes for x in parts)
@@ -124,10 +124,6 @@ def _pays(reader: Reader, factors: Factors, features: list[Expr], mode: Mode | N
     return not is_fixed or keys >= max(inner, 64) * (1 if factors.decays or mode.solves else 4)
 
 
-def _products_exchanged(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return q @ (k.mT @ v)
-
-
 def _gate(is_reversed: bool, gate: Tensor, *levels: Tensor) -> Tensor:
     for scale, level in zip(levels[::2], levels[1::2]):
         earlier = (torch.arange(level.shape[-2], device=level.device) - 1).clamp(min=0)
@@ -137,4 +133,4 @@ def _gate(is_reversed: bool, gate: Tensor, *levels: Tensor) -> Tensor:
 
 def _carried(mode: Mode, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None) -> Tensor:
     given = [x if x is None else x[None].flatten(0, -3) for x in (q, k, v, gate)]
-    return torch.ops.attnfuse.recurrence(*given, None, list(mode))[0].view(v.shape)
+    return torch.ops.attnfuse.linear_attention(*given, None, list(mode))[0].view(v.shape)

@@ -1,6 +1,6 @@
 """The delta rule's triangular system, whose matrix is a product of keys.
 
-solve_triangular(beta * k @ k.mT, v, upper=False, unitriangular=True)   ->   attnfuse.recurrence
+solve_triangular(beta * k @ k.mT, v, upper=False, unitriangular=True) -> attnfuse.linear_attention
 """
 
 import math
