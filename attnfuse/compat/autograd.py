@@ -43,11 +43,6 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-# The dispatcher's keys at which an op with a rule for each transform takes over.
-UNDER_A_TRANSFORM = "FuncTorchDynamicLayerFrontMode"
-KEYS = ("Autograd", UNDER_A_TRANSFORM)
-
-
 def may_have_tangents(tensors: Sequence[Tensor]) -> bool:
     """For an op's implementation, where `torch.func.jvp` has already taken its tangents off."""
     if eager_transforms.JVP_NESTING > 0:

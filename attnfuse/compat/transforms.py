@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 from torch.utils import _pytree as pytree
 
 _functorch: Any = torch._C._functorch
@@ -39,6 +41,23 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def is_active() -> bool:
     return _functorch.peek_interpreter_stack() is not None
+
+
+def add_rule(library: torch.library.Library, op: Any, rule: Callable[..., Any]) -> None:
+    """`rule` runs in the place of an op that writes nothing, under `vmap`, `grad` and `jvp`."""
+
+    def run(*args: Any) -> Any:
+        interpreter: Any = retrieve_current_functorch_interpreter()
+        if interpreter.key() != _functorch.TransformType.Functionalize:
+            return rule(*args)
+        # As inside `scan`. Such an op has nothing to functionalise.
+        functional = FunctorchFunctionalizeAPI(interpreter)
+        plain = functional.unwrap_tensors(args)
+        with functional.redispatch_to_next():
+            result = op(*plain)
+        return functional.wrap_tensors(result)
+
+    library.impl(op, run, "FuncTorchDynamicLayerFrontMode")
 
 
 # The dispatcher's key of the older `vmap`, which `is_grads_batched=True` still uses.

@@ -16,22 +16,22 @@ from attnfuse.compat import autograd
 Edges = list[GradientEdge]  # a result's, then those of the inputs that train
 
 
-class Step:
+class PendingStep:
     """Until `fill`, `result` has only a shape, or else the value and gradient of `shortcut`."""
 
     def __init__(
         self,
         function: Callable[..., Tensor],
-        source: "Step | Sequence[Tensor]",
+        source: "PendingStep | Sequence[Tensor]",
         like: Tensor,
         shortcut: Tensor | None = None,
     ) -> None:
-        inputs = [source.result] if isinstance(source, Step) else list(source)
-        earlier = source.call.upstream if isinstance(source, Step) else []
-        self.call: _Call = _Call(function, inputs, [*earlier, *inputs])
+        inputs = [source.result] if isinstance(source, PendingStep) else list(source)
+        earlier = source.call.upstream if isinstance(source, PendingStep) else []
+        self.call: _PendingCall = _PendingCall(function, inputs, [*earlier, *inputs])
         self.has_value = shortcut is not None
         # The node learns of the call only when it is filled, so a loss keeps no weights alive.
-        self._filled: list[_Call] = []
+        self._filled: list[_PendingCall] = []
         spec = like.shape, like.dtype
         self.result: Tensor = _Node.apply(self._filled, spec, shortcut, *inputs)
 
@@ -43,7 +43,7 @@ class Step:
         self._filled[:] = [self.call]
 
 
-class _Call:
+class _PendingCall:
     edges: Edges
     versions: list[int | None]
 

@@ -46,7 +46,7 @@ class Family:
     ) -> None:
         self.projection, self.fused, self.on_read = projection, fused, on_read
         self.members: list[weakref.ref[PendingLogits]] = []
-        self.deferred: list[deferred.Step] = []  # from the projection to each loss, in order
+        self.deferred: list[deferred.PendingStep] = []  # from the projection to each loss, in order
         self._lock = threading.Lock()
 
     def compute(self) -> None:
@@ -72,7 +72,7 @@ class PendingLogits(Tensor):
     steps: Steps
     sample: Tensor  # on the meta device
     value: Tensor | None
-    place: deferred.Step | None  # in the graph of a loss
+    place: deferred.PendingStep | None  # in the graph of a loss
 
     @staticmethod
     def __new__(cls: Any, family: Family, parent: Any, steps: Steps, sample: Tensor) -> Any:
@@ -91,15 +91,17 @@ class PendingLogits(Tensor):
             function, rest, named = self.steps[-1]
             self.value = function(self.parent.value, *rest, **named)
 
-    def placed(self) -> deferred.Step:
+    def placed(self) -> deferred.PendingStep:
         if self.place is None:
             if self.parent is None:
                 inputs = [x for x in self.family.projection if x is not None]
-                step = deferred.Step(F.linear, inputs, self.sample)
+                step = deferred.PendingStep(F.linear, inputs, self.sample)
             else:
                 function, rest, named = self.steps[-1]
                 source = self.parent.placed()
-                step = deferred.Step(lambda x: function(x, *rest, **named), source, self.sample)
+                step = deferred.PendingStep(
+                    lambda x: function(x, *rest, **named), source, self.sample
+                )
             self.family.deferred.append(step)
             self.place = step
         return self.place
@@ -115,7 +117,7 @@ class PendingLogits(Tensor):
             with torch.autocast(device, *cast):
                 return F.cross_entropy(logits, *args, **kwargs)
 
-        step = deferred.Step(unfused, self.placed(), fused, shortcut=fused)
+        step = deferred.PendingStep(unfused, self.placed(), fused, shortcut=fused)
         family.deferred.append(step)
         return step.result
 

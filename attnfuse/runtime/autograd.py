@@ -193,10 +193,10 @@ def define_derivatives(
         call, summary = _parted(op, given)
         return list(_Gradients.apply(replace(call, wanted=tuple(wanted)), summary, *tensors))
 
-    for key in autograd.KEYS:
-        library.impl(forward, attend, key)
-        library.impl(op.gradients, differentiate, key)
+    for each, rule in ((forward, attend), (op.gradients, differentiate)):
+        library.impl(each, rule, "Autograd")
+        transforms.add_rule(library, each, rule)
     each_sample = transforms.for_each_sample(op.gradients)
     library.impl(op.gradients, each_sample, transforms.BATCHED_GRADIENTS)
-    library.impl(plain, lambda *args: as_site(*args)(args[at])[0], autograd.UNDER_A_TRANSFORM)
+    transforms.add_rule(library, plain, lambda *args: as_site(*args)(args[at])[0])
     return op.gradients

@@ -110,5 +110,5 @@ blocks = library.define(
     "blocks(str program, Tensor[] tensors, SymInt[] ints, bool compiles) -> Tensor[]", _run, _fake
 )
 library.library.impl(blocks, _with_autograd, "Autograd")
-library.library.impl(blocks, _whole, autograd.UNDER_A_TRANSFORM)
+transforms.add_rule(library.library, blocks, _whole)
 library.library.impl(blocks, transforms.for_each_sample(blocks), transforms.BATCHED_GRADIENTS)

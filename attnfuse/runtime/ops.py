@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.compat.autograd import UNDER_A_TRANSFORM, below_autograd, has_tangent, in_forward_mode
+from attnfuse.compat import transforms
+from attnfuse.compat.autograd import below_autograd, has_tangent, in_forward_mode
 from attnfuse.compat.dispatch import assert_on_device
 from attnfuse.errors import IndexOutOfRange, ProgramError
 from attnfuse.ir.program import Site, Summary, Update
@@ -154,6 +155,6 @@ def _snapshot_with_autograd(source: Tensor) -> Tensor:
 
 
 library.impl(snapshot, _snapshot_with_autograd, "Autograd")
-library.impl(snapshot, Tensor.clone, UNDER_A_TRANSFORM)
+transforms.add_rule(library, snapshot, Tensor.clone)
 # Under a transform, a site does without its summary.
-library.impl(mask_summary, lambda *args: torch.empty(0, dtype=torch.uint8), UNDER_A_TRANSFORM)
+transforms.add_rule(library, mask_summary, lambda *args: torch.empty(0, dtype=torch.uint8))

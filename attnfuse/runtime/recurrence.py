@@ -150,7 +150,7 @@ recurrence = library.define(
     _allocated,
 )
 library.library.impl(recurrence, _with_autograd, "Autograd")
-library.library.impl(recurrence, _in_plain_pytorch, autograd.UNDER_A_TRANSFORM)
+transforms.add_rule(library.library, recurrence, _in_plain_pytorch)
 library.library.impl(
     recurrence, transforms.for_each_sample(recurrence), transforms.BATCHED_GRADIENTS
 )

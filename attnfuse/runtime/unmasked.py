@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.compat import autograd
+from attnfuse.compat import autograd, transforms
 from attnfuse.runtime import library
 
 
@@ -44,4 +44,4 @@ attend = library.define(
     "unmasked_linear_attention(Tensor q, Tensor k, Tensor v) -> Tensor", _in_the_other_order, _fake
 )
 library.library.impl(attend, _with_autograd, "Autograd")
-library.library.impl(attend, _in_the_other_order, autograd.UNDER_A_TRANSFORM)
+transforms.add_rule(library.library, attend, _in_the_other_order)
