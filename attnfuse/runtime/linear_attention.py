@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.ir.recurrence import Mode, Sequences
 from attnfuse.runtime.recurrence import carried
 
@@ -95,13 +96,8 @@ def fused_recurrent_gated_delta_rule(
     beta = v.new_ones(v.shape[:-1]) if beta is None else beta
     if use_beta_sigmoid_in_kernel:
         beta = beta.float().sigmoid() * (2.0 if allow_neg_eigval else 1.0)
-    if use_qk_l2norm_in_kernel:
-        q, k = (
-            x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q.float(), k.float())
-        )
-    return _attend(
-        q, k, v, gate, beta, scale, initial_state, output_final_state, state_v_first, cu_seqlens
-    )
+    states = initial_state, output_final_state, state_v_first
+    return _attend(q, k, v, gate, beta, scale, *states, cu_seqlens, use_qk_l2norm_in_kernel)
 
 
 def chunk_gated_delta_rule(
@@ -163,30 +159,42 @@ def _attend(
     wants_state: bool,
     state_v_first: bool,
     starts: Tensor | None,
+    normalises: bool = False,
 ) -> Result:
     if q.ndim != 4 or v.ndim != 4 or q.shape[:2] != v.shape[:2] or v.shape[2] % q.shape[2]:
         raise ValueError("attnfuse: v must have q's batch and tokens, and a multiple of its heads")
     _require_shape("k", k, q.shape)
+    if not {q.dtype, k.dtype, v.dtype} <= set(FLOAT_DTYPES):
+        raise ValueError("attnfuse: q, k and v must be float32, bfloat16 or float16")
     batch, tokens, heads, width = v.shape
     bounds = [0, tokens] if starts is None else _bounds(starts, batch, tokens)
     features = (width, q.shape[-1]) if state_v_first else (q.shape[-1], width)
     _require_shape("initial_state", state, (batch * (len(bounds) - 1), heads, *features))
     state = state if state is None else (state.mT if state_v_first else state).float()
 
-    def by_head(x: Any) -> Any:
-        if x is not None:
-            x = x.transpose(1, 2)[:, :, None].expand(-1, -1, heads // x.shape[2], -1, -1)
-            return x.to(torch.float32, memory_format=torch.contiguous_format).flatten(0, 2)
+    def by_head(x: Tensor, factor: Tensor | None = None) -> Tensor:
+        """[batch * heads, tokens, features]. With the factor first, one pass makes that layout."""
+        x = x.transpose(1, 2)
+        x = x.float() if factor is None else factor.transpose(1, 2).contiguous() * x
+        return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(0, 2)
 
-    scaled = by_head(q) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    tensors = scaled, *map(by_head, (k, v, gate, None if beta is None else beta[..., None]))
+    def length_one(x: Tensor) -> Tensor:
+        if not normalises:
+            return x.new_ones((*x.shape[:-1], 1), dtype=torch.float32)
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        return (norm.square() + 1e-6).rsqrt()
+
+    queries = by_head(q, length_one(q) * (q.shape[-1] ** -0.5 if scale is None else scale))
+    keys, strength = by_head(k, length_one(k)), None if beta is None else beta.float()[..., None]
+    values, gates = by_head(v, strength), None if gate is None else by_head(gate)
+    probes = None if strength is None else keys * by_head(strength)
     outs, finals = [], []
     for n, (first, stop) in enumerate(pairwise(bounds)):
         own = None if state is None else state[n * batch : (n + 1) * batch].flatten(0, 1)
-        *parts, strength = (x if x is None else x[:, first:stop] for x in tensors)
-        inputs = Sequences(*parts, own)  # type: ignore[call-arg, arg-type]
-        if strength is not None:
-            system = inputs._replace(q=inputs.k * strength, v=inputs.v * strength)
+        parts: Any = (x if x is None else x[:, first:stop] for x in (queries, keys, values, gates))
+        inputs = Sequences(*parts, own)  # type: ignore[call-arg]
+        if probes is not None:
+            system = inputs._replace(q=probes[:, first:stop])
             inputs = inputs._replace(v=carried(system, Mode(strict=True, solves=True)).out)
         found = carried(inputs, Mode())
         outs.append(found.out)

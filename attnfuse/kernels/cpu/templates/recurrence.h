@@ -12,6 +12,7 @@ constexpr int SNAPSHOT_EVERY = 64, STRIP = 4;  // tokens; vectors of the values'
 // One long sum would gather more rounding error than eager's. So in a long sequence, the state is
 // moved to a second one every so many tokens, and starts again from zero.
 constexpr int SETTLE_EVERY = 128, LONGEST_SUM = 1024;
+constexpr float FADES = -0.25f;  // if the gates of so many tokens sum to less, no sum is long
 enum Gating { NO_GATE, ON_KEYS, ON_VALUES };
 
 struct Recurrence {
@@ -70,27 +71,36 @@ class Strip {
   const Recurrence r;
   const i64 entry, first;
   float *state, *settled;
+  bool has_settled = false;
   // For each feature. `faded` is the factor on `settled`, and `level` its logarithm.
   float *decays, *faded, *lost, *level, *zeros;
 
   i64 place(i64 token) const { return entry * r.tokens + token; }
 
-  bool settles() const { return r.tokens > LONGEST_SUM; }
   INLINE vf whole(i64 d, int n) const {
     const i64 cell = (d * N + n) * W;
-    if (!settles()) return at(state + cell);
+    if (!has_settled) return at(state + cell);
     return fma(at(settled + cell), G == ON_KEYS ? splat(faded[d]) : at(faded + n * W),
                at(state + cell));
   }
-  void settle() const {
+  void settle() {
+    bool lasts = false;
+    for (i64 d = 0; d < (r.gates <= 1   ? 1
+                         : G == ON_KEYS ? r.keys
+                                        : min(r.values - first, i64(N * W)));
+         d++)
+      lasts |= level[d] > FADES;
     for (i64 d = 0; d < r.keys; d++)
-      for (int n = 0; n < N; n++)
-        at(settled + (d * N + n) * W) = whole(d, n), at(state + (d * N + n) * W) = vf{};
+      for (int n = 0; n < N; n++) {
+        const vf sum = whole(d, n);
+        at(settled + (d * N + n) * W) = sum, at(state + (d * N + n) * W) = lasts ? vf{} : sum;
+      }
     for (i64 d = 0; d < features(r); d += W) {
       vf rest{};
-      decay(at(level + d), rest);
+      if (has_settled) decay(at(level + d), rest);
       at(level + d) = rest, at(faded + d) = splat(1.0f);
     }
+    has_settled = lasts;
   }
   INLINE void read_settled(const float* query, vf (&seen)[N]) const {
     vf sums[N] = {};
@@ -132,7 +142,8 @@ class Strip {
       at(decays + d) = decay(own, at(lost + d));
       // A running product of factors near 1 would round the same way each time.
       vf unused{};
-      if (settles()) at(faded + d) = decay(at(level + d) += own, unused);
+      at(level + d) += own;
+      if (has_settled) at(faded + d) = decay(at(level + d), unused);
     }
   }
 
@@ -157,7 +168,7 @@ class Strip {
         seen[n] = fma(q, x, seen[n]);
       }
     }
-    if (settles()) read_settled(query, seen);
+    if (has_settled) read_settled(query, seen);
   }
 
   INLINE vf own_score(const float* query, const float* key) const {
@@ -191,11 +202,10 @@ class Strip {
         level(lost + features(r)),
         zeros(level + features(r)) {}
 
-  OUTLINE void run() const {
+  OUTLINE void run() {
     const i64 state_size = r.keys * r.values, ahead = r.reverse ? -4 : 4;
     for (i64 d = 0; d < 3 * features(r); d++) lost[d] = 0;
     for (i64 d = 0; d < features(r); d++) faded[d] = 1;
-    for (i64 cell = 0; settles() && cell < r.keys * N * W; cell++) settled[cell] = 0;
     for (i64 d = 0; d < r.keys; d++)
       for (int n = 0; n < N; n++)
         at(state + (d * N + n) * W) =
@@ -208,7 +218,7 @@ class Strip {
       const i64 token = r.reverse ? r.tokens - 1 - step : step;
       const float* query = r.q + place(token) * r.keys;
       send_for_token(token + ahead);
-      if (settles() && step % SETTLE_EVERY == 0) settle();
+      if (r.tokens > LONGEST_SUM && step && step % SETTLE_EVERY == 0) settle();
       if constexpr (G != NO_GATE) find_decays(token + r.reverse);
       advance(key, value, query, seen);
       if (!r.reverse) snapshot(token, zeros, {});

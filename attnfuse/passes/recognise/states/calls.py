@@ -121,7 +121,8 @@ def _pays(reader: Reader, factors: Factors, features: list[Expr], mode: Mode | N
     if reader.operands.device.type != "cpu":
         return reader.operands.device.type == "cuda" and keys >= _FEWEST_ON_A_GPU
     is_fixed = isinstance(extents[0], int)
-    return not is_fixed or keys >= max(inner, 64) * (1 if factors.decays or mode.solves else 4)
+    fewest = max(3 * inner, 192) if factors.decays or mode.solves else max(6 * inner, 256)
+    return not is_fixed or keys >= fewest
 
 
 def _gate(is_reversed: bool, gate: Tensor, *levels: Tensor) -> Tensor:
