@@ -133,6 +133,8 @@ class Site(Program):
     unrounded: bool = False
     # What a masked key or value holds never shows, even NaN: see `runtime/masked_contents.py`.
     ignores_masked: bool = False
+    # Most keys lie outside each row's own range, so a summary would cost more than the attention.
+    unsummarized: bool = False
 
     @property
     def result_dtype(self) -> torch.dtype:

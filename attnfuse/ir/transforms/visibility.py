@@ -60,7 +60,7 @@ def visibility(site: Site) -> Visibility:
     rest_visible = all_of(c for c in visible if c not in bounds)
     rest_unmasked = all_of(c for c in _conjuncts(all_of(gate.unmasked)) if c not in bounds)
     summary, unmasked_score = None, gate.plain
-    if site.query_count is not None or site.key_count is not None:
+    if site.unsummarized or site.query_count is not None or site.key_count is not None:
         unmasked_score = unmasked_score if rest_unmasked is TRUE else site.score
     elif rest_unmasked is not TRUE or rest_visible is not TRUE:
         used = rest_visible.axes | rest_unmasked.axes

@@ -256,6 +256,7 @@ class Launcher:
                 same_bits=same_bits,
                 unrounded=learns and work.reduction is SOFTMAX and dtype != torch.float32,
                 ignores_masked=self.ignores_masked,
+                unsummarized=listed is not None and listed.has_other_keys,
             )
 
         # Rows that see the same keys go next to each other, so that they share their tiles.

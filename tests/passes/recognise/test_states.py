@@ -112,11 +112,27 @@ def unmasked(q, k, v):
     return weights / weights.sum(-1, keepdim=True) @ v
 
 
+def scattered(index, size):
+    return torch.zeros(*index.shape[:-1], size, dtype=torch.bool).scatter(-1, index, True)
+
+
 def listed(q, k, v, index):
-    is_listed = torch.zeros(*index.shape[:-1], q.shape[-2], dtype=torch.bool).scatter(
-        -1, index, True
-    )
-    return (q @ k.mT).masked_fill(~is_listed | (distance(q) < 0), -math.inf).softmax(-1) @ v
+    is_hidden = ~scattered(index, q.shape[-2]) | (distance(q) < 0)
+    return (q @ k.mT).masked_fill(is_hidden, -math.inf).softmax(-1) @ v
+
+
+def listed_under_a_finite_fill(q, k, v, index):
+    """The first rows see no key, and the scores of the last ones are about as low as the fill."""
+    lowered = q @ k.mT - 1e3 * (torch.arange(q.shape[-2]) > 250)[:, None]
+    is_hidden = ~scattered(index, q.shape[-2]) | (distance(q) < 9)
+    return lowered.masked_fill(is_hidden, -1e3).softmax(-1) @ v
+
+
+def listed_under_an_added_minimum(q, k, v, index):
+    """As transformers builds its mask for eager attention. Some rows list nothing."""
+    n = q.shape[-2]
+    is_listed = scattered(index.masked_fill(index < 5, n), n + 1)[..., :n].contiguous()
+    return (q @ k.mT + torch.where(is_listed, 0.0, torch.finfo(q.dtype).min)).softmax(-1) @ v
 
 
 def listed_with_padding(q, k, v, index):
@@ -127,9 +143,14 @@ def listed_with_padding(q, k, v, index):
 
 
 def listed_blocks(q, k, v, index):
-    blocks = torch.zeros(*index.shape[:-1], q.shape[-2] // 4, dtype=torch.bool)
-    is_listed = blocks.scatter(-1, index[..., :3] // 4, True).repeat_interleave(4, -1)
+    is_listed = scattered(index[..., :3] // 4, q.shape[-2] // 4).repeat_interleave(4, -1)
     return (q @ k.mT).masked_fill(~is_listed, -math.inf).softmax(-1) @ v
+
+
+def listed_blocks_under_two_fills(q, k, v, index):
+    is_listed = scattered(index[..., :3] // 4, q.shape[-2] // 4).repeat_interleave(4, -1)
+    scores = (q @ k.mT).masked_fill(~is_listed, -1e9)
+    return scores.masked_fill(distance(q) % 8 > 0, -math.inf).softmax(-1) @ v
 
 
 # Each with its number of recurrences.
@@ -150,6 +171,9 @@ CHEAPER = {
     listed: 0,
     listed_with_padding: 0,
     listed_blocks: 0,
+    listed_under_a_finite_fill: 0,
+    listed_under_an_added_minimum: 0,
+    listed_blocks_under_two_fills: 0,
 }
 
 
@@ -238,16 +262,9 @@ def forgetting(q, k, v, g):
     return (q @ k.mT + segments(g)).masked_fill(distance(q) < 0, -math.inf).softmax(-1) @ v
 
 
-def listed_under_a_finite_fill(q, k, v, index):
-    is_listed = torch.zeros(*index.shape[:-1], q.shape[-2], dtype=torch.bool).scatter(
-        -1, index, True
-    )
-    return (q @ k.mT).masked_fill(~is_listed | (distance(q) < 9), -1e9).softmax(-1) @ v
-
-
 @pytest.mark.parametrize(
     "function",
-    [windowed, squared, stabilised, with_padded_times, forgetting, listed_under_a_finite_fill],
+    [windowed, squared, stabilised, with_padded_times, forgetting],
 )
 def test_anything_else_stays_on_the_quadratic_kernel(function, monkeypatch):
     monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
