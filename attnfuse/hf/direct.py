@@ -12,14 +12,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from attnfuse.compat import hf_recording, modules
 from attnfuse.hf import attention, eager, linears, substitute
 from attnfuse.hf.interrupts import with_cleanup
 from attnfuse.hf.substitute import ConfigView
+from attnfuse.runtime import choices
 
 _lock = threading.RLock()
+# Queries x keys x hidden size. Below it, the stand-ins cost more than a kernel saves over SDPA.
+_SHORT_ATTENTION = 2**27
 
 
 class Parts(NamedTuple):
@@ -68,6 +71,17 @@ def _is_known(block: nn.Module, module: nn.Module) -> bool:
         and eager.obstacle(module, {}) is None
         and not any(map(hf_recording.has_other_hooks, path[1:]))
         and all(eager.has_stock_forward(each) for each in path)
+    )
+
+
+def stock_is_faster(parts: Parts, settings: substitute.Preferences, hidden: Tensor) -> bool:
+    """For a block with no cached tokens."""
+    return (
+        not (parts.linears or settings.strict)
+        and hidden.ndim > 1
+        and hidden.numel() * hidden.shape[-2] < _SHORT_ATTENTION
+        and choices.preference(settings.prefer) == "measured"
+        and all(substitute.implementation(module.config) == "sdpa" for module in parts.attentions)
     )
 
 

@@ -135,6 +135,16 @@ def call(block: Callable[[], Any], arguments: Sequence[Any], index: int) -> Any:
         return with_cleanup(run, leave)
 
 
+def has_no_past(arguments: Sequence[Any], index: int) -> bool:
+    """Whether no cache among a block's arguments holds tokens for the layer `index`."""
+    return all(
+        _has_layers(cache)
+        and not any(getattr(x, "is_initialized", True) for x in cache.layers[index : index + 1])
+        for cache in arguments
+        if isinstance(cache, _CACHES)
+    )
+
+
 def _focuses(cache: Any, index: int) -> list[_Focus | _FlagFocus]:
     """None for a cache that keeps no list of layers."""
     if isinstance(cache, EncoderDecoderCache):

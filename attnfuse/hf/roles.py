@@ -138,11 +138,11 @@ class BlockRole:
             return unpad.run(parts, compiler.settings, original, args, kwargs)
 
         used = parts if linears.can_gain(hidden) else parts._replace(linears=[])
-
-        def run() -> Any:
-            return direct.run(used, compiler.settings, lambda: original(*args, **kwargs))
-
-        return focus.call(run, (*args, *kwargs.values()), self.cache_index)
+        run, given = functools.partial(original, *args, **kwargs), (*args, *kwargs.values())
+        has_no_past = focus.has_no_past(given, self.cache_index)
+        if not (has_no_past and direct.stock_is_faster(used, compiler.settings, hidden)):
+            run = functools.partial(direct.run, used, compiler.settings, run)
+        return focus.call(run, given, self.cache_index)
 
     def _compiled(self, block: Any, original: Method, args: Any, kwargs: Any) -> Any:
         recorded = hf_recording.begin(block)

@@ -45,9 +45,9 @@ def apply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def differs_from_stock(dtype: torch.dtype, rows: int) -> bool:
     """Whether any layer may get another product than `F.linear`."""
-    if rows <= few_rows.MOST_ROWS:
+    if rows <= few_rows.most_rows(dtype):
         return True
-    return onednn_from() < math.inf if dtype == torch.float32 else not onednn.multiplies(dtype)
+    return onednn_from() < math.inf if dtype == torch.float32 else not _has_product(dtype)
 
 
 def prepare(x: Tensor, weights: Sequence[Tensor], biases: few_rows.Biases) -> few_rows.Product:
@@ -69,10 +69,15 @@ def _pytorchs_best(x: Tensor, weight: Tensor, bias: Tensor | None) -> _OneLayer:
     if not is_usual or (bias is not None and bias.shape != weight.shape[:1]) or not weight.numel():
         return _plain
     if x.dtype in (torch.bfloat16, torch.float16):
-        return _plain if onednn.multiplies(x.dtype) else _in_float32
+        return _plain if _has_product(x.dtype) else _in_float32
     work = math.prod(x.shape[:-1]) * weight.numel()
     is_dense = all(tensor.is_contiguous() for tensor in tensors[1:]) and x.ndim > 1
     return _on_onednn if x.dtype == torch.float32 and is_dense and work >= onednn_from() else _plain
+
+
+def _has_product(dtype: torch.dtype) -> bool:
+    """Whether the CPU has instructions that multiply this half precision."""
+    return onednn.multiplies(dtype) and not isa.emulates_bf16()
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

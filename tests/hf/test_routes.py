@@ -1,5 +1,6 @@
 """By name, a call that stock runs fused stays on SDPA unless our kernel is known to be faster."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -9,9 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from attnfuse.hf import attention
+import attnfuse.hf
+from attnfuse.hf import attention, direct, linears
+from attnfuse.hf.substitute import Substitution
 from attnfuse.runtime import lowerings
-from tests.hf.models import causal_lm, enabled, generate, left_padded, prompts, t5
+from tests.hf.models import CACHE, causal_lm, enabled, generate, left_padded, prompts, t5
 from tests.probes import fused, ops_run
 
 slow = pytest.mark.slow
@@ -129,3 +132,29 @@ def test_with_no_compiler_it_runs_on_sdpa(tmp_path):
     )
     assert done.returncode == 0 and "runs on PyTorch's SDPA" in done.stderr
     assert "reference" not in done.stderr
+
+
+@torch.no_grad()
+def test_a_short_prompt_with_no_faster_linear_layers_runs_as_stock(monkeypatch):
+    monkeypatch.delenv("ATTNFUSE_PREFER", raising=False)
+    monkeypatch.setattr(linears, "can_gain", lambda hidden: False)
+    model, ids = causal_lm("llama", "sdpa"), torch.tensor(prompts(9))
+
+    def substitutions(ours, tokens=ids, **more):
+        with mock.patch.object(
+            Substitution, "run", autospec=True, side_effect=Substitution.run
+        ) as run:
+            ours(tokens, **more)
+        return run.call_count
+
+    def lenient(model, **options):
+        return attnfuse.hf.enable(copy.deepcopy(model), options=options)
+
+    ours, layers = lenient(model), model.config.num_hidden_layers
+    assert substitutions(ours) == 0 and torch.equal(ours(ids).logits, model(ids).logits)
+    assert substitutions(ours, ids[:, :1], **{CACHE: model(ids)[CACHE]}) == layers
+    assert substitutions(lenient(causal_lm("llama", "eager"))) == layers
+    assert substitutions(lenient(model, prefer="attnfuse")) == layers
+    assert substitutions(lenient(model, strict=True)) == layers
+    monkeypatch.setattr(direct, "_SHORT_ATTENTION", 9 * 9 * model.config.hidden_size)
+    assert substitutions(ours) == layers

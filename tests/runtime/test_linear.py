@@ -85,7 +85,7 @@ def test_no_weight_is_copied(dtype, transposed):
 
 
 @each_dtype
-@pytest.mark.parametrize("shape", [(0, 300), (17, 300), (2, 70, 300)])
+@pytest.mark.parametrize("shape", [(0, 300), (65, 300), (2, 70, 300)])
 @pytest.mark.parametrize("onednn_from", [1, math.inf])
 def test_more_rows_go_to_pytorch(dtype, shape, onednn_from, monkeypatch):
     monkeypatch.setattr(linear, "onednn_from", lambda: onednn_from)
@@ -96,6 +96,30 @@ def test_more_rows_go_to_pytorch(dtype, shape, onednn_from, monkeypatch):
         assert_rounded_once(linear.apply(x, layer, bias), x, layer, bias)
     is_onednn = dtype == torch.float32 and onednn_from == 1 and x.numel() > 0
     assert names["mkldnn::_linear_pointwise"] == is_onednn
+
+
+@each_dtype
+@each_orientation
+@pytest.mark.parametrize("instructions", isa.supported())
+def test_the_table_may_give_the_kernel_more_rows(dtype, transposed, instructions, monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_CPU_ISA", instructions)
+    monkeypatch.setattr(few_rows, "most_rows", lambda dtype: 64)
+    for rows in (17, 47, 64):
+        x, layer = torch.randn(rows, 333).to(dtype), weight(67, 333, dtype, transposed)
+        with ops_run() as names:
+            found = linear.apply(x, layer, None)
+        assert names["aten::linear"] == transposed
+        if not transposed:
+            assert_rounded_once(found, x, layer, None)
+
+
+def test_an_emulated_bfloat16_product_is_not_used(monkeypatch):
+    monkeypatch.setattr(onednn, "multiplies", lambda dtype: True)
+    monkeypatch.setattr(isa, "emulates_bf16", lambda: True)
+    seen, stock = [], F.linear
+    monkeypatch.setattr(F, "linear", lambda *args: seen.append(args[0].dtype) or stock(*args))
+    linear.apply(torch.ones(100, 8).bfloat16(), torch.ones(4, 8).bfloat16(), None)
+    assert seen == [torch.float32] and linear.differs_from_stock(torch.bfloat16, 100)
 
 
 def test_bad_shapes_raise_as_in_pytorch():

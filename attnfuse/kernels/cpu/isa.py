@@ -53,6 +53,12 @@ def has_amx() -> bool:
     return "amx_bf16" in _features()
 
 
+@cache
+def emulates_bf16() -> bool:
+    """On such a CPU oneDNN offers a bfloat16 product, at a quarter of the speed of float32's."""
+    return "avx512f" in _features() and "avx512_bf16" not in _features()
+
+
 def chosen() -> InstructionSet:
     name = os.environ.get("ATTNFUSE_CPU_ISA") or supported()[0]
     if name not in supported():

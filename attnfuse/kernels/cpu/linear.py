@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from attnfuse.compat.dispatch import empty_on_cpu
@@ -12,10 +13,17 @@ from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.kernels.cpu import isa, runtime, tape
 from attnfuse.kernels.geometry import contiguous
 
-MOST_ROWS = 16
+_FEW_ROWS = 16
+# By the CPU's best instruction set: the rows up to which the kernel was measured to be no slower
+# than PyTorch's best product, in float32 and in half precision.
+_MORE_ROWS = {"avx2": (_FEW_ROWS, 64), "avx512": (32, 64)}
 Biases = Sequence[Tensor | None]
 # (input, weights, biases) -> each layer's result
 Product = Callable[[Tensor, Sequence[Tensor], Biases], list[Tensor]]
+
+
+def most_rows(dtype: torch.dtype) -> int:
+    return _MORE_ROWS.get(isa.supported()[0], (_FEW_ROWS, _FEW_ROWS))[dtype != torch.float32]
 
 
 def fits(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> bool:
@@ -23,8 +31,8 @@ def fits(x: Tensor, weights: Sequence[Tensor], biases: Biases) -> bool:
     return (
         x.dtype in FLOAT_DTYPES
         and all(t.is_cpu and t.dtype == x.dtype and t.numel() and t.ndim for t in tensors)
-        and math.prod(x.shape[:-1]) <= MOST_ROWS
         and all(weight.shape[1:] == x.shape[-1:] for weight in weights)
+        and math.prod(x.shape[:-1]) <= (_FEW_ROWS if _by_inputs(weights) else most_rows(x.dtype))
         and any(all(weight.stride(dim) == 1 for weight in weights) for dim in (0, 1))
         and all(
             bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous())
@@ -57,8 +65,13 @@ def launch(x: Tensor, weights: Sequence[Tensor]) -> tape.BoundKernel:
     return tape.BoundKernel(*_kernel(x, weights))
 
 
+def _by_inputs(weights: Sequence[Tensor]) -> bool:
+    """Whether they have a line for each input, as GPT-2's have."""
+    return any(weight.stride(1) != 1 for weight in weights)
+
+
 def _kernel(x: Tensor, weights: Sequence[Tensor]) -> tuple[runtime.Entry, bytes]:
-    by_inputs = any(weight.stride(1) != 1 for weight in weights)
+    by_inputs = _by_inputs(weights)
     numbers = [math.prod(x.shape[:-1]), x.shape[-1], x.shape[-1], by_inputs, len(weights)]
     for weight in weights:
         numbers += weight.shape[0], weight.stride(int(by_inputs))

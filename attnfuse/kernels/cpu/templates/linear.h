@@ -8,7 +8,6 @@ namespace attnfuse {
 // Lines of a weight that are read together, each in a stream of its own. With GROUP rows of the
 // input, their sums fill the registers.
 constexpr int LINES = PANEL == 4 ? 4 : 3;
-constexpr int MOST_ROWS = 16;  // as in linear.py
 
 // One layer: result[row][output] = sum of input[row][i] * weight[output][i], plus bias[output].
 template <class T>
@@ -159,6 +158,7 @@ class ByOutputs {
 template <class T>
 class ByInputs {
   using S = Step<T, false>;
+  static constexpr int FEW_ROWS = 16;  // as in linear.py
   const Layers<T>& layers;
   const Layer<T> layer;
   const i64 pieces, width;
@@ -169,7 +169,7 @@ class ByInputs {
   OUTLINE void add(float* to, const i64* inputs) const {
     const i64 rows = layers.rows(), outputs = layer.outputs;
     const T* lines[N];
-    float factors[MOST_ROWS][N];
+    float factors[FEW_ROWS][N];
     for (int n = 0; n < N; n++) {
       lines[n] = layer.weight + inputs[n] * layer.stride;
       for (int m = 0; m < rows; m++) factors[m][n] = element(layers.input(m) + inputs[n]);
