@@ -1,7 +1,7 @@
 """Opening what users stored with an earlier release: exported programs, and pickles.
 
-`tests/stored/` has files of each form. The enabled transformers models' migrations are in `hf/`,
-because they need transformers.
+`tests/stored/` has files of each form. Enabled models need transformers, so their migration is in
+`hf/stored.py`.
 """
 
 import importlib

@@ -7,7 +7,8 @@ from attnfuse.hf import releases
 
 releases.require_supported()
 
-from attnfuse.hf import attention, batching, hooks, progress, substitute  # noqa: E402  (they import transformers)
+# These import transformers.
+from attnfuse.hf import attention, batching, hooks, progress, stored, substitute  # noqa: E402
 from attnfuse.hf.compiler import Compiler  # noqa: E402
 from attnfuse.hf.pickles import restore  # noqa: E402
 
@@ -19,6 +20,7 @@ attention.register()
 batching.register()
 progress.register()
 substitute.register()
+stored.keep_old_names()
 
 
 def enable(

@@ -64,17 +64,6 @@ class Compiler:
         fields = backend.compiler_name, backend.options, self.unpads, self.wants_graphs, attributes
         return pickles.restore, ("settings", *fields)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Earlier releases pickled the attributes."""
-        backend = state["backend"]
-        if "mode" in state:
-            made = Compiler(backend, state["mode"], state["options"])
-        else:
-            made = _restored(
-                backend.compiler_name, backend.options, False, False, state["symbolic_attributes"]
-            )
-        vars(self).update(vars(made))
-
     def with_defaults(self, mode: str | None, given: Mapping[str, Any] | None) -> "Compiler":
         """The same, with this mode and these options wherever `enable` was given none."""
         name = self.backend.compiler_name

@@ -24,10 +24,6 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class Progress:
-    """Older pickles name this class."""
-
-
 def call(model: Callable[[], Any]) -> Any:
     """All the waits within one call of the user's are announced together."""
     depth, start = thread.depth, time.perf_counter()

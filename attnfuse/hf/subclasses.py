@@ -92,11 +92,6 @@ def _is_ours(kind: Any) -> bool:
     return kind.__bases__[0] is _Enabled
 
 
-def _new(base: Any) -> Any:
-    """Older pickles name this function."""
-    return object.__new__(_subclass(base))
-
-
 @functools.cache
 def _subclass(base: Any) -> Any:
     namespace = {name: _method(base, name) for name in METHODS if hasattr(base, name)}
