@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfuse.ir import text
+from attnfuse.ir import recurrence, text
 from attnfuse.ir.build import axis
 from attnfuse.ir.expr import Expr, Operand
 from attnfuse.ir.program import Site
@@ -28,6 +28,7 @@ from attnfuse.runtime import library
 _ROWS, _ENTRIES = 4, 2  # sampled along the outer row axis, and along each batch axis
 _LARGEST_ERROR = 0.05  # as a share of the largest number; bfloat16's rounding is 0.004
 _ATTEMPTS = 3  # a call on zeros or NaN proves nothing, as when a server warms up
+_TOKENS = 40  # of a recurrence, from the end at which it starts
 _FEW_ROWS = 32  # decoding has other tiles than a prompt, and so another binary
 
 
@@ -48,7 +49,7 @@ def checking(
     """A forward kernel, or a backward one if gradients are `wanted`, that raises `Unavailable`
     once it is found wrong."""
     decodes = math.prod(map(geometry.size, site.rows)) <= _FEW_ROWS
-    verdict = _verdict(site, wanted, decodes, geometry.device)
+    verdict = _verdict(site, (wanted, decodes), geometry.device)
     if not verdict.attempts_left and not verdict.failure:
         return kernel
 
@@ -69,11 +70,20 @@ def checking(
     return run
 
 
+def check_recurrence(inputs: recurrence.Sequences, mode: recurrence.Mode, out: Tensor) -> None:
+    """After a launch. Raises `Unavailable` once its kernel is found wrong."""
+    widths = tuple(x if x is None else x.shape[-1] for x in inputs)
+    verdict = _verdict(mode, widths, out.device)
+    if verdict.attempts_left and not torch.cuda.is_current_stream_capturing():
+        _judge(verdict, lambda: _recurrence_agrees(inputs, mode, out), out.device)
+    if verdict.failure:
+        raise Unavailable(verdict.failure)
+
+
 @lru_cache(maxsize=4096)
-def _verdict(
-    site: Site, wanted: tuple[Operand, ...] | None, decodes: bool, device: torch.device
-) -> _Verdict:
-    facts = text.dumps(site), wanted, decodes, _setting(device), library.source_hash()
+def _verdict(program: Site | recurrence.Mode, variant: Any, device: torch.device) -> _Verdict:
+    source = text.dumps(program) if isinstance(program, Site) else program
+    facts = source, variant, _setting(device), library.source_hash()
     entry = f"checked-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
     return _Verdict(entry, 0 if cache.lookup(entry) else _ATTEMPTS)
 
@@ -160,6 +170,18 @@ def _backward_agrees(
     expected = reference.gradients(sample, geometry, wanted)(tensors, None, seeds)
     # A gradient may cancel to almost nothing, and leave the rounding of numbers of the seeds' size.
     return _agree(kernel(tensors, summary, seeds), expected, least_scale=0.1)
+
+
+def _recurrence_agrees(
+    inputs: recurrence.Sequences, mode: recurrence.Mode, out: Tensor
+) -> bool | None:
+    entries = slice(-_ENTRIES, None)
+    sample = entries, slice(-_TOKENS, None) if mode.reverse else slice(_TOKENS)
+    q, k, v, gate, state = inputs
+    gate, state = (x if x is None else x[at] for x, at in ((gate, sample), (state, entries)))
+    few = recurrence.Sequences(q[sample], k[sample], v[sample], gate, state)
+    expected = recurrence.reference(few, mode._replace(snapshots=False))
+    return _agree([out[sample]], [expected.out])
 
 
 def _agree(

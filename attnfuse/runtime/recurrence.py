@@ -17,7 +17,7 @@ from attnfuse.ir.recurrence import (
     snapshot_count,
 )
 from attnfuse.kernels.lowering import Unavailable
-from attnfuse.runtime import gate_gradients, library, lowerings
+from attnfuse.runtime import first_call, gate_gradients, library, lowerings
 
 
 def carried(inputs: Sequences, mode: Mode) -> Results:
@@ -58,6 +58,8 @@ def _run(*args: Any) -> list[Tensor]:
         name = lowerings.choose(device, lowerings.forced())
         if results.out.numel():
             lowerings.lowering(name).recurrence(inputs, mode, results)
+            if name != "reference" and first_call.applies_to(device):
+                first_call.check_recurrence(inputs, mode, results.out)
             return list(results)
     except Unavailable as error:
         lowerings.warn_once(f"linear attention runs on the PyTorch reference, because {error}")

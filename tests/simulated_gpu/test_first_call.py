@@ -12,14 +12,17 @@ if CAPABILITY < 80:
 
 from triton.backends.nvidia.driver import CudaUtils
 
+from attnfuse.ir import recurrence as definition
 from attnfuse.kernels import reference
-from attnfuse.kernels.triton.device import backward, forward
+from attnfuse.kernels.triton.device import backward, forward, recurrence
 from attnfuse.runtime import call_cache, first_call, ops
+from attnfuse.runtime.recurrence import carried
 from tests.kernels import programs, test_gradients
 from tests.kernels.programs import F16, Shape, assert_accurate
 
 DEVICE = torch.device("cuda" if torch.version.cuda else "cpu")
-WRONG = r"running unfused.*wrong result on simulated sm_\d+ with torch [\d.]+.*triton [\d.]+"
+NAMED = r"wrong result on simulated sm_\d+ with torch [\d.]+.*triton [\d.]+"
+WRONG = f"running unfused.*{NAMED}"
 
 
 def case(keys=150):
@@ -30,7 +33,12 @@ def restart():
     """As a new process finds things."""
     call_cache.clear()
     first_call._verdict.cache_clear()
-    for kernel in (forward.attend, backward.row_gradients, backward.key_gradients):
+    for kernel in (
+        forward.attend,
+        backward.row_gradients,
+        backward.key_gradients,
+        recurrence.carry,
+    ):
         kernel.device_caches.clear()
 
 
@@ -94,6 +102,20 @@ def test_a_wrong_backward_warns_and_falls_back(kernel, monkeypatch, cache):
     with pytest.warns(RuntimeWarning, match=WRONG):
         test_gradients.check(case(), DEVICE)
     assert len(list(cache.glob("checked-*"))) == 1  # that of the forward pass
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_wrong_recurrence_warns_and_falls_back(reverse, monkeypatch, cache):
+    given, mode = (*torch.randn(3, 3, 50, 16), -torch.rand(3, 50, 1)), definition.Mode(reverse)
+    expected = definition.reference(definition.Sequences(*given, None), mode).out
+    inputs = definition.Sequences(*(x.to(DEVICE) for x in given), None)
+    with monkeypatch.context() as planted, pytest.warns(RuntimeWarning, match=NAMED):
+        miscompile(planted, "carry")
+        torch.testing.assert_close(carried(inputs, mode).out.cpu(), expected)
+    assert not list(cache.glob("checked-*"))
+    restart()
+    carried(inputs, mode)
+    assert list(cache.glob("checked-*"))
 
 
 def test_a_call_on_zeros_proves_nothing(cache):

@@ -55,7 +55,7 @@ def test_planted_faults_are_found():
 
 
 def test_a_first_call_finds_a_miscompile():
-    assert passed(80, "tests/simulated_gpu/test_first_call.py") >= 7
+    assert passed(80, "tests/simulated_gpu/test_first_call.py") >= 9
 
 
 def test_simulated_binaries_never_reach_a_real_cache(monkeypatch, tmp_path):
