@@ -18,6 +18,7 @@ from attnfuse.compat import hf_recording, modules
 from attnfuse.hf import attention, eager, linears, substitute
 from attnfuse.hf.interrupts import with_cleanup
 from attnfuse.hf.substitute import ConfigView
+from attnfuse.ir.program import FLOAT_DTYPES
 from attnfuse.runtime import choices
 
 _lock = threading.RLock()
@@ -74,14 +75,19 @@ def _is_known(block: nn.Module, module: nn.Module) -> bool:
     )
 
 
-def stock_is_faster(parts: Parts, settings: substitute.Preferences, hidden: Tensor) -> bool:
-    """For a block with no cached tokens."""
+def stock_is_faster(
+    parts: Parts, settings: substitute.Preferences, tensors: list[Tensor], kwargs: dict[str, Any]
+) -> bool:
+    """For a block with no cached tokens. Its input is the first of its tensors."""
+    hidden = tensors[0]
+    if parts.linears or settings.strict or hidden.dtype not in FLOAT_DTYPES:
+        return False
+    keys = max((x.shape[-2] for x in tensors if x.ndim > 1), default=1)  # perhaps an encoder's
     return (
-        not (parts.linears or settings.strict)
-        and hidden.ndim > 1
-        and hidden.numel() * hidden.shape[-2] < _SHORT_ATTENTION
+        hidden.numel() * keys < _SHORT_ATTENTION
         and choices.preference(settings.prefer) == "measured"
         and all(substitute.implementation(module.config) == "sdpa" for module in parts.attentions)
+        and not any(hf_recording.wants_weights(module, kwargs) for module in parts.attentions)
     )
 
 

@@ -126,10 +126,11 @@ class BlockRole:
                 return result
         if _must_not_compile(compiler, kwargs, block):
             return original(*args, **kwargs)
-        hidden = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-        if hidden is None or not may_skip_graph:
+        given = (*args, *kwargs.values())
+        tensors = [x for x in given if isinstance(x, Tensor)]
+        if not (tensors and may_skip_graph):
             return self._compiled(block, original, args, kwargs)
-        is_direct = compiler.unpads or not _repays_a_graph(block, hidden, args, kwargs)
+        is_direct = compiler.unpads or not _repays_a_graph(block, tensors[0], args, kwargs)
         parts = direct.parts_of(block) if is_direct else None
         if parts is None:
             return self._compiled(block, original, args, kwargs)
@@ -137,10 +138,10 @@ class BlockRole:
         if compiler.unpads:
             return unpad.run(parts, compiler.settings, original, args, kwargs)
 
-        used = parts if linears.can_gain(hidden) else parts._replace(linears=[])
-        run, given = functools.partial(original, *args, **kwargs), (*args, *kwargs.values())
+        used = parts if linears.can_gain(tensors[0]) else parts._replace(linears=[])
+        run = functools.partial(original, *args, **kwargs)
         has_no_past = focus.has_no_past(given, self.cache_index)
-        if not (has_no_past and direct.stock_is_faster(used, compiler.settings, hidden)):
+        if not (has_no_past and direct.stock_is_faster(used, compiler.settings, tensors, kwargs)):
             run = functools.partial(direct.run, used, compiler.settings, run)
         return focus.call(run, given, self.cache_index)
 

@@ -224,6 +224,9 @@ def _pieces(
         queries = count(site.rows[0], site.query_count, windows) if site.rows else None
         if site.invariant and site.rows:  # PyTorch's rounding depends on the shapes
             cuts = [{site.rows[0]: (row, 1)} for row in range(queries or 0)]
+        elif site.unsummarized and site.batch:  # each entry gathers all the keys for itself
+            longest = max(site.batch, key=geometry.size)
+            cuts = list(_row_windows((longest,), (*scored, site.feature), geometry))
         else:
             cuts = list(_row_windows(site.rows, scored, geometry, queries))
         yield from (evaluator(windows | cut) for cut in cuts)

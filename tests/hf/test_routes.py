@@ -156,5 +156,7 @@ def test_a_short_prompt_with_no_faster_linear_layers_runs_as_stock(monkeypatch):
     assert substitutions(lenient(causal_lm("llama", "eager"))) == layers
     assert substitutions(lenient(model, prefer="attnfuse")) == layers
     assert substitutions(lenient(model, strict=True)) == layers
+    with pytest.warns(RuntimeWarning, match="do not take torch.float64"):
+        lenient(copy.deepcopy(model).double())(ids)
     monkeypatch.setattr(direct, "_SHORT_ATTENTION", 9 * 9 * model.config.hidden_size)
     assert substitutions(ours) == layers

@@ -50,6 +50,18 @@ def lonely():
     return *qkv(), (~hidden()).float().index_fill(0, torch.tensor([2]), 0)
 
 
+@pytest.mark.parametrize(
+    "then", [lambda s: s + torch.arange(150) / 64, lambda s: s / 16], ids=["a bias", "a scale"]
+)
+def test_a_later_fill_uncovers_keys_that_were_hidden(then, kernel, device):
+    def function(q, k, v):
+        scores = (q @ k.mT).masked_fill(hidden(150), -torch.inf)
+        return then(scores.masked_fill(torch.arange(150) % 4 < 3, -1024.0)).softmax(-1) @ v
+
+    with device:
+        assert sites_if_equal(function, lambda: qkv(150, grad=True)) == 1
+
+
 def test_nan_that_a_factor_makes_is_cleared():
     def function(q, k, v, edges):
         weights = (q @ k.mT).softmax(-1) * edges / edges.sum(-1, keepdim=True)

@@ -49,6 +49,11 @@ class _Gate:
         ceilings = [(condition, max(ceiling * scale, floor)) for condition, ceiling in self.visible]
         return _Gate(plain, tuple(c for c in ceilings if c[1] <= _LOW_FILL), self.unmasked)
 
+    def filled(self, condition: Expr, ceiling: float) -> "_Gate":
+        """Under one more mask. Its fill also replaces that of a key which was hidden already."""
+        earlier = ((each, max(top, ceiling)) for each, top in self.visible)
+        return _Gate(self.plain, (*earlier, (condition, ceiling)), (*self.unmasked, condition))
+
 
 @lru_cache(maxsize=1024)
 def visibility(site: Site) -> Visibility:
@@ -109,9 +114,7 @@ def _gate(score: Expr, key: Expr, half: bool = False) -> _Gate:
         if kept.is_const():
             condition, kept, fill = ~condition, fill, kept
         if fill.is_const() and fill.value <= _LOW_FILL:
-            inner = _gate(kept, key)
-            visible = (*inner.visible, (condition, fill.value))
-            return _Gate(inner.plain, visible, (*inner.unmasked, condition))
+            return _gate(kept, key).filled(condition, fill.value)
     if score.op == Op.WHERE and score.args[1].is_const():  # a clamp
         beyond, bound, main = score.args
         if beyond in (main < bound, main > bound):
@@ -179,10 +182,8 @@ def _added(term: Expr, key: Expr, minimum: float) -> _Gate:
         if kept.is_const() and kept.value <= minimum:
             condition, kept, fill = ~condition, fill, kept
         if fill.is_const() and fill.value <= minimum:
-            inner = _added(kept, key, minimum)
             ceiling = -math.inf if fill.value == -math.inf else minimum / 4
-            visible = (*inner.visible, (condition, ceiling))
-            return _Gate(inner.plain, visible, (*inner.unmasked, condition))
+            return _added(kept, key, minimum).filled(condition, ceiling)
     if _may_be_a_mask(term, key):
         return _Gate(const(0.0), ((~(term <= minimum), minimum / 4),), (apply(Op.EQ, term, 0.0),))
     return _Gate(term)

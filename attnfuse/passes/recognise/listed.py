@@ -58,13 +58,12 @@ def key_list(space: Space, score: Expr, key: Expr) -> KeyList | None:
         return None
     width, keys = place.args[1].value if is_a_block else 1, space.extents[key]
     count = tidy(space.extents[entry] * width)
-    listed, whole, entries = space.sizes.examples([count, keys, space.extents[entry]])
+    listed, whole = space.sizes.examples([count, keys])
     if isinstance(keys, int) and listed * _COST_OF_A_LIST > whole:
         return None
-    halvings, has_other_keys = (entries - 1).bit_length(), fill > -math.inf
-    if has_other_keys and not space.sizes.is_positive(2**halvings + 1 - space.extents[entry]):
+    entries, has_other_keys = space.extents[entry], fill > -math.inf
+    if has_other_keys and not isinstance(entries, int):  # the search takes a fixed number of steps
         return None
-    last_entry = entry.size - 1
 
     def item(number: Expr) -> Expr:
         return substitute(index, {entry: number})
@@ -73,25 +72,25 @@ def key_list(space: Space, score: Expr, key: Expr) -> KeyList | None:
         return apply(Op.MAX, apply(Op.MIN, at, space.scalar(tidy(keys - 1))), 0)
 
     axis = space.axis("listed", tidy(count + keys) if has_other_keys else count)
-    block = item(apply(Op.MIN, axis // width, last_entry) if has_other_keys else axis // width)
+    block = item(apply(Op.MIN, axis // width, entries - 1) if has_other_keys else axis // width)
     at = block * width + axis % width
     exists = (block >= 0) & (at < key.size)
     if not has_other_keys:
         return KeyList(axis, {found[0]: TRUE, key: inside(at)}, exists)
     in_list, other = axis < space.scalar(count), axis - space.scalar(count)
-    is_new = ~_holds(item, last_entry, halvings, inside(other) // width)
+    is_new = ~_holds(item, entries - 1, inside(other) // width)
     changes = {found[0]: in_list, key: inside(where(in_list, at, other))}
     return KeyList(axis, changes, where(in_list, exists, is_new), has_other_keys=True)
 
 
-def _holds(item: Callable[[Expr], Expr], last: Expr, halvings: int, wanted: Expr) -> Expr:
+def _holds(item: Callable[[Expr], Expr], last: int, wanted: Expr) -> Expr:
     """A binary search in a list from `listed_once`."""
 
     def index_at(number: Expr) -> Expr:
         return apply(Op.MAX, item(number), -1 - item(number))
 
     found = ZERO
-    for power in reversed(range(halvings)):
+    for power in reversed(range(last.bit_length())):
         probe = apply(Op.MIN, found + 2**power, last)
         found = where(index_at(probe) <= wanted, probe, found)
     return apply(Op.EQ, index_at(found), wanted)

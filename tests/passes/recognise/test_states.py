@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import attnfuse
+from attnfuse.kernels import reference
 from attnfuse.runtime import coarse_summary
 from tests.compare import assert_same, assert_same_gradients
 from tests.probes import graphs_compiled, largest_allocation, ops_run
@@ -153,6 +154,11 @@ def listed_blocks_under_two_fills(q, k, v, index):
     return scores.masked_fill(distance(q) % 8 > 0, -math.inf).softmax(-1) @ v
 
 
+def listed_before_a_finite_fill(q, k, v, index):
+    scores = (q @ k.mT).masked_fill(~scattered(index, q.shape[-2]), -math.inf)
+    return scores.masked_fill(distance(q) % 8 > 0, -1e9).softmax(-1) @ v
+
+
 # Each with its number of recurrences.
 CHEAPER = {
     normalised: 2,
@@ -174,6 +180,7 @@ CHEAPER = {
     listed_under_a_finite_fill: 0,
     listed_under_an_added_minimum: 0,
     listed_blocks_under_two_fills: 0,
+    listed_before_a_finite_fill: 0,
 }
 
 
@@ -277,6 +284,23 @@ def test_the_report_says_which_time_a_site_takes():
     assert "time is linear" in linear.why and "exp(gate)" in linear.formula
     assert "time is quadratic" in other.why
     assert "is_listed(key)" in attnfuse.explain(listed)(*inputs_for(listed)).sites[0].formula
+
+
+def test_a_lists_length_needs_no_guard(monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
+    run, (*args, index) = compiled(listed_before_a_finite_fill, dynamic=True), inputs_for(listed)
+    for length in (3, 5, 9):
+        given = *args, index[..., :length].contiguous()
+        assert_same(run(*given), listed_before_a_finite_fill(*given))
+    assert graphs_compiled() == 1
+
+
+def test_the_reference_gathers_all_keys_for_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setenv("ATTNFUSE_KERNEL", "reference")
+    monkeypatch.setattr(reference, "_SCORES_AT_ONCE", 2**20)
+    run, args = compiled(listed_under_an_added_minimum), inputs_for(listed)
+    check(run, listed_under_an_added_minimum, args)
+    assert largest_allocation(lambda: run(*args)) <= 8 * 2**20
 
 
 def test_a_listed_index_out_of_range_raises():
