@@ -206,13 +206,14 @@ def doubled(x):
 
 
 READERS = {
-    "script": lambda mask: torch.jit.script(doubled)(mask),
     "tensor": torch.tensor,
     "as_subclass": lambda mask: mask.as_subclass(torch.Tensor),
     "vmap": torch.func.vmap(doubled),
     "numpy": lambda mask: mask.numpy(),
     "pickle": lambda mask: pickle.loads(pickle.dumps(mask)),
 }
+if hasattr(torch.jit, "script"):  # until torch 2.16
+    READERS["script"] = lambda mask: torch.jit.script(doubled)(mask)
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct", "ignore::DeprecationWarning")

@@ -23,8 +23,9 @@ TRANSFORMS = {
     "jvp": lambda f, x: torch.func.jvp(f, (x,), (x.cos(),))[1],
     "vmap": lambda f, x: torch.func.vmap(f)(torch.stack([x, x.flip(1)])),
     "jacrev": lambda f, x: torch.func.jacrev(lambda x: f(x)[:, 3, :2])(x),
-    "trace": lambda f, x: torch.jit.trace(f, x, check_trace=False)(x.flip(1)),
 }
+if hasattr(torch.jit, "trace"):  # until torch 2.16
+    TRANSFORMS["trace"] = lambda f, x: torch.jit.trace(f, x, check_trace=False)(x.flip(1))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")

@@ -167,6 +167,7 @@ def test_a_mask_made_for_a_larger_batch_serves_a_smaller_one():
     assert_same(strictly(flex_attention)(*args, block_mask=blocks), dense(*args, keep=keep))
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="Dynamo refuses it, with any backend")
 @pytest.mark.parametrize(
     "limit", [lambda s, c: c * torch.tanh(s / c), lambda s, c: s.clamp(-1.0, c)]
 )
