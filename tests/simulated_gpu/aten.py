@@ -5,7 +5,7 @@ What a CUDA kernel would refuse is refused: mixed devices, and waiting during a 
 
 import warnings
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -90,7 +90,13 @@ def _for_the_cpu(aliases, value):
         return aliases[id(value)]
     if isinstance(value, torch.device):
         return torch.device("cpu")
-    return None if isinstance(value, torch.Generator) else value
+    return _generator(value.initial_seed()) if isinstance(value, torch.Generator) else value
+
+
+@cache
+def _generator(seed):
+    """It stands in for the device's, and leaves the CPU's default generator alone."""
+    return torch.Generator().manual_seed(seed)
 
 
 def _cpu_kernel(op, name, args, kwargs):
