@@ -59,7 +59,8 @@ def speed(machine: Machine) -> Table:
     """Tokens a second in `generate`, from the median step. The limit is reading the weights and the
     cache once, which is timed after each step. By name only attention differs from stock, so the
     time that it saves, over the time that `enable` saves, is attention's share. In float32 the
-    tokens are stock's. The error is the distance of the logits from float32's, over stock's."""
+    tokens are stock's. The error is the distance of the logits from float32's, over stock's: the
+    geometric mean for 96 replies, with its standard error."""
     header = ["model", "context", "`enable`", "by name", "SDPA", "speed-up", "of the limit"]
     table = [[*header, "attention's", "error"]]
     for name, load, lengths in (
@@ -69,13 +70,13 @@ def speed(machine: Machine) -> Table:
     ):
         contenders = _contenders(load())
         stock = contenders["SDPA"]
-        error = _error(contenders) if name == "SmolLM2" and stock.dtype != torch.float32 else None
+        error = _error(contenders) if name == "SmolLM2" and stock.dtype != torch.float32 else ""
         for length in lengths:
             (ours, named, peer), limit = step_times(contenders, length)
             row = [f"{name}, {_NAMES[stock.dtype]}", f"{length:,}"]
             row += [f"{1 / seconds:.1f}" for seconds in (ours, named, peer)]
             row += [f"**{peer / ours:.2f}**", f"**{limit / ours:.0%}**" if limit else ""]
-            row += [f"{max(peer - named, 0) / (peer - ours):.0%}", f"{error:.2f}" if error else ""]
+            row += [f"{max(peer - named, 0) / (peer - ours):.0%}", error]
             print(*row, sep=", ", flush=True)
             table.append(row)
     return table
@@ -159,19 +160,26 @@ def _random_llama() -> Any:
     return model.eval()
 
 
-def _error(contenders: dict[str, Any]) -> float:
-    """Over 24 steps, in which all three are made to take the tokens of float32."""
-    ids, options = _prompt(100), {"output_logits": True, "return_dict_in_generate": True}
-    exact = _reply(smollm(torch.float32), ids, **options)
+def _error(contenders: dict[str, Any]) -> str:
+    """All three are made to take the tokens of float32. Rounding errors grow through the layers by
+    chance, so one prompt's ratio may be anything from 0.7 to 1.6."""
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    float32 = smollm(torch.float32)
 
-    def same_token(batch: int, tokens: Tensor) -> list[int]:
-        return [int(exact.sequences[0, len(tokens)])]
+    def log_ratios(ids: Tensor) -> Tensor:
+        exact = _reply(float32, ids, 8, **options)
 
-    def distance(model: Any) -> float:
-        logits = _reply(model, ids, prefix_allowed_tokens_fn=same_token, **options).logits
-        return float((torch.cat(logits) - torch.cat(exact.logits)).norm())
+        def same_token(row: int, tokens: Tensor) -> list[int]:
+            return [int(exact.sequences[row, len(tokens)])]
 
-    return distance(contenders[OURS]) / distance(contenders["SDPA"])
+        def distances(model: Any) -> Tensor:
+            logits = _reply(model, ids, 8, prefix_allowed_tokens_fn=same_token, **options).logits
+            return (torch.cat(logits, 1) - torch.cat(exact.logits, 1)).norm(dim=1)
+
+        return (distances(contenders[OURS]) / distances(contenders["SDPA"])).log()
+
+    logs = torch.cat([log_ratios(ids) for ids in _prompt(40, 96).split(4)])
+    return f"{logs.mean().exp():.2f} ± {logs.std() / len(logs) ** 0.5:.2f}"
 
 
 @torch.no_grad()
