@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from attnfuse.kernels.cpu import isa
 from benchmarks import limits
 
 
@@ -49,7 +50,7 @@ def _cpu() -> Machine:
     threads, data = torch.get_num_threads(), torch.ones(2**27)
     flops = _best_rate(2e9 * threads, limits.computing(2e9 * threads))
     bandwidth = _best_rate(data.nbytes, limits.reading([data]))
-    instructions = torch.backends.cpu.get_cpu_capability()
+    instructions = isa.chosen().name.upper()
     return Machine("cpu", f"{_cpu_name()}, {instructions}, {threads} threads", flops, bandwidth)
 
 
