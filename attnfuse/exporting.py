@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from attnfuse import options
 from attnfuse.backend import transform
 from attnfuse.compat import dispatch, exported
-from attnfuse.compat.faults import flex_on_cpu
+from attnfuse.compat.faults import flex_on_cpu, merged_strides
 from attnfuse.ir.expr import Expr
 from attnfuse.ir.primitives import Op
 from attnfuse.ir.program import Site
@@ -46,13 +46,13 @@ def export(
     """
     if settings.get("preserve_module_call_signature"):
         raise ValueError("attnfuse: preserve_module_call_signature is not supported in an export")
-    with flex_on_cpu.exporting():
+    with flex_on_cpu.exporting(), merged_strides.simplified():
         plain = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, **settings)
     module, trains = plain.module(), torch.is_grad_enabled()
     exported.open_regions(module)
     written = _written_storages(module.graph)
     exported.add_examples(module, set(_learnt(module)) if trains else set())
-    with exported.editing(module):
+    with exported.editing(module), merged_strides.simplified():
         outcome = transform(module, replace(options.parse(None, None), may_guard=False))
         unfused = [site for site in describe.left_alone(outcome, {}) if site.is_attention]
         is_rewritten = any(done.after is not done.before for done in outcome.rewrites)
@@ -69,7 +69,8 @@ def export(
     # Tracing again makes the signature, the metadata and the checks of sizes export's own.
     shapes = _for_each_argument(dynamic_shapes, model, args, kwargs or {})
     settings["strict"] = False
-    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **settings)
+    with merged_strides.simplified():
+        return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **settings)
 
 
 def fill_cache(

@@ -159,6 +159,8 @@ def test_inductors_code_skips_the_dispatcher_unless_it_is_watched(monkeypatch):
     assert len(calls) == fused(names) == 1
 
 
+# In torch 2.11, each call sets this for all threads, and may leave it set.
+@torch._dynamo.config.patch(assume_static_by_default=True)
 def test_calls_from_several_threads():
     compiled, found = torch.compile(causal, backend="attnfuse", dynamic=True), {}
     jobs = [qkv(2, 40 + n) for n in range(8)]
