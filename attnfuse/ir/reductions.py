@@ -73,6 +73,8 @@ def _is_nan(x: Expr) -> Expr:
 
 
 _TOTAL, _D_TOTAL = given("total"), given("d_total")
+# It also tells whether the total is 1. Each further number of a row would spill a GPU's registers.
+_NOISE_IF_ONE = where(apply(Op.EQ, _TOTAL, 1.0), NOISE, -1.0)
 
 
 class Sum(Reduction):
@@ -97,23 +99,28 @@ class Softmax(Reduction):
     totals = (Total("total", 0.0, _exp(SCORE - TOP), Op.ADD, _TOTAL * _exp(TOP - HIGHER)),)
     results: ClassVar = {"total": _TOTAL}
     top = where(_is_nan(_TOTAL) & (TOP < math.inf), _TOTAL, TOP)
-    divisor, has_keys, is_ordinary = _TOTAL, _TOTAL > 0, _TOTAL > 1
+    divisor, has_keys = _TOTAL, _TOTAL > 0
+    # No key takes all the weight, and no score is huge.
+    is_ordinary = where(apply(Op.ABS, TOP) < 256, _TOTAL, 0.0) > 1
 
     def probability(self, careful: bool) -> Expr:
+        scale = where(self.has_keys, 1.0 / _TOTAL, 0.0)
+        if not careful:
+            return _exp(SCORE - TOP) * scale
         # A huge score may be rounded otherwise than in the forward pass. None exceeds the largest,
         # and a row whose total is 1 has no other score within 16 of it.
-        gap, reach = SCORE - TOP, where(apply(Op.EQ, _TOTAL, 1.0), -8.0, 0.0) if careful else 0.0
-        found = _exp(where(gap > reach, 0.0, gap)) * (1.0 / _TOTAL)
-        return where(self.has_keys, found, 0.0) if careful else found
+        gap = SCORE - TOP
+        is_top = (gap > 0) | (~(_NOISE_IF_ONE < 0) & (gap > -8))
+        return where(scale > 0, _exp(where(is_top, 0.0, gap)) * scale, 0.0)
 
     def d_score(self, careful: bool) -> Expr:
         of_total = _D_TOTAL * _TOTAL
-        slope = WEIGHED - (OF_RESULT - of_total)
-        if careful:
-            # Where the total is 1, the result is mostly one key's own term. In eager the two
-            # cancel. Here they would leave their rounding.
-            noise = where(apply(Op.EQ, _TOTAL, 1.0), NOISE, -1.0)
-            slope = where(apply(Op.ABS, WEIGHED - OF_RESULT) <= noise, of_total, slope)
+        if not careful:
+            return self.probability(careful) * (WEIGHED - (OF_RESULT - of_total))
+        # Where the total is 1, the result is mostly one key's own term. In eager the two cancel.
+        # Here they would leave their rounding.
+        gap = WEIGHED - OF_RESULT
+        slope = where(apply(Op.ABS, gap) <= _NOISE_IF_ONE, 0.0, gap) + of_total
         return self.probability(careful) * slope
 
 

@@ -196,7 +196,8 @@ class Forward(Schedule):
         (programs, count, packed), size = self.tiling("by_row", tiles.own), self.code.sizes[-1]
         parts = max(-(-size // min(padded(size), tiles.width)), 1)
         to_fill = 2 * self._target.processors // (programs * parts)
-        splits = min(to_fill, self.keys // _KEYS_PER_SPLIT, _MOST_SPLITS)
+        # A whole prompt is not split: it would gain little, and wait for two more binaries.
+        splits = min(to_fill, self.keys // max(_KEYS_PER_SPLIT, self.rows), _MOST_SPLITS)
         return (programs, parts, 1 if self._site.invariant else max(splits, 1)), count, packed
 
     def _best_tiles(self, tma: bool, launches: Callable[[Tiles], list[Launch]]) -> Tiles:

@@ -161,11 +161,13 @@ class SiteCode:
 
     def constants(self, code: ModuleType, own: Side, tiles: Tiles) -> dict[str, Any]:
         rows, keys = (tiles.own, tiles.other) if own == "by_row" else (tiles.other, tiles.own)
+        # A partial tile is not fetched by TMA, so its addresses take registers.
+        slices = (2 if own == "by_row" else 4) if tiles.tma and tiles.other >= 64 else 1
         return {
             "earlier": getattr(code, f"earlier_{own}", None),
             "ROWS": rows,
             "KEYS": keys,
-            "SLICE": tiles.other // 2 if tiles.tma and tiles.other >= 64 else tiles.other,
+            "SLICE": tiles.other // slices,
             "WINDOW": tuning.WINDOW if own == "by_row" else min(tuning.WINDOW, 1024 // rows),
             "SUMMARISED": self.summarised,
             # Whether a tile is full depends on all its rows, so an invariant site has none.

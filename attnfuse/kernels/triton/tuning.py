@@ -78,8 +78,9 @@ TABLES = {
     }
     for architecture, rows in _ROWS.items()
 }
-# FlexAttention's measured size. Its others for sm_80, sm_86 and sm_120 spill in these kernels.
-TABLES["sm_80"]["prefill 256"] = Tiles(32, 64, 4, 3)
+# FlexAttention's measured size, with one stage less. With that stage it spills in these kernels,
+# as do its other sizes for sm_80, sm_86 and sm_120.
+TABLES["sm_80"]["prefill 256"] = Tiles(32, 64, 4, 2)
 # With no addresses to keep in registers, some tiles can be larger.
 TABLES["sm_90"] |= {
     "prefill 64 tma": Tiles(64, 128, 4, 3, tma=True),

@@ -47,7 +47,7 @@ def count_binaries(architecture):
     return len(found)
 
 
-@pytest.mark.parametrize("architecture", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_four_padded_generations_need_at_most_eight(architecture, pytestconfig):
     pytest.importorskip("transformers")
     script = f"from {__name__} import count_binaries; print(count_binaries({architecture!r}))"
