@@ -1,4 +1,4 @@
-"""In an export, a view that merges dimensions gets a stride such as min(8 * n, 24 * n) (torch 2.11).
+"""In an export, a view that merges dimensions gets a stride like min(8 * n, 24 * n) (torch 2.11).
 
 Export cannot prove the guards on that, and so refuses a dynamic length.
 """
