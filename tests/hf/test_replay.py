@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import random
 import sys
@@ -69,6 +70,30 @@ def test_it_gives_stocks_logits_and_the_same_bits_each_time(family, attention, r
         assert sum(runs) == (STEPS - 1) * FEWER.get(family, 2)
         assert_close(recorded, logits(model, rows))
     assert graphs_compiled() == 0
+
+
+def test_finalisers_of_unrelated_garbage_stay_out_of_a_recording(runs):
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            finalised.append(sys.getrecursionlimit())  # a call that no block may make
+            if is_running:
+                Garbage()
+
+    model, finalised, is_running, threshold = llama(), [], True, gc.get_threshold()
+    ours = enabled(model)
+    gc.set_threshold(3, 2**30, 2**30)
+    try:
+        Garbage()
+        recorded = logits(ours)
+    finally:
+        is_running = False
+        gc.set_threshold(*threshold)
+    runs.clear()
+    assert torch.equal(logits(ours), recorded) and sum(runs) == (STEPS - 1) * 2
+    assert len(finalised) > 100 and gc.isenabled()
 
 
 @OLD

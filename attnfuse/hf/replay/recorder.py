@@ -5,6 +5,7 @@ which state it can read. A function mode shows what the code asks of tensors, an
 shows the operators. The cache's length must reach nothing but the attention function.
 """
 
+import gc
 import sys
 import types
 import weakref
@@ -81,6 +82,7 @@ class BlockRecorder:
         self._ports: dict[int, Port] = {}  # of those that have been read
         self._cached: tuple[Tensor, ...] = ()  # what the cache returned
         self._is_busy = False
+        self._on_event: Any = None
 
     def record(
         self, run: Callable[..., Any], args: Any, kwargs: Any, cache: Any, layer: int
@@ -96,15 +98,21 @@ class BlockRecorder:
             return run(args, kwargs, None)
         stand_in = _CacheStandIn(cache, self, layer)
         args, kwargs = masks.replaced(args, kwargs, lambda x: stand_in if x is cache else x)
-        profiler = sys.getprofile()
+        profiler, collects = sys.getprofile(), gc.isenabled()
 
         def observed() -> Any:
+            gc.disable()  # a collection would run finalisers, as if the block had called them
+            # If one runs all the same, Python 3.11 may call a profiler that it no longer holds.
+            self._on_event = self._event
             self._observe()
             return run(args, kwargs, self._attend)
 
         def end() -> None:
             sys.setprofile(None)
             recording.stop_watching()
+            self._on_event = None
+            if collects:
+                gc.enable()
             _restore_profiler(profiler)
 
         result = with_cleanup(observed, end)
@@ -126,7 +134,7 @@ class BlockRecorder:
     def _observe(self) -> None:
         if self.refusal is None:
             recording.start_watching(self._function, self._operator)
-            sys.setprofile(self._event)
+            sys.setprofile(self._on_event)
 
     def _step(self, work: Callable[..., Any], *args: Any) -> None:
         if self.refusal is None:
